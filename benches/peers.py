@@ -1,0 +1,149 @@
+"""Times PyTorch eager, torch.compile and Liger-Kernel on the shapes of `cargo bench`.
+
+Uses the GPU if there is one, and writes the JSON that report.py reads.
+"""
+
+import argparse
+import json
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+EPS = 1e-5
+WIDTH = 4096
+SAMPLES = 10
+
+Operator = Callable[..., Tensor | tuple[Tensor, ...]]
+
+
+def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    return functional.rms_norm(x, weight.shape, weight, EPS)
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return rms_norm(total, weight), total
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return functional.layer_norm(x, weight.shape, weight, bias, EPS)
+
+
+def poly_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    def term(power: Tensor, k: int) -> Tensor:
+        return weight[k] * power * torch.rsqrt(power.square().mean(-1, keepdim=True) + EPS)
+
+    wide = x.float()
+    return (term(wide**3, 0) + term(wide**2, 1) + term(wide, 2) + bias).to(x.dtype)
+
+
+def poly_norm_mul(gate: Tensor, up: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return poly_norm(gate, weight, bias) * up
+
+
+# Each with its number of activations and the lengths of its parameters.
+OPERATORS: list[tuple[Operator, int, list[int]]] = [
+    (rms_norm, 1, [WIDTH]),
+    (add_rms_norm, 2, [WIDTH]),
+    (layer_norm, 1, [WIDTH, WIDTH]),
+    (poly_norm, 1, [3, 1]),
+    (poly_norm_mul, 2, [3, 1]),
+]
+
+
+def liger_operators() -> dict[str, Operator]:
+    try:
+        from liger_kernel.transformers import functional as liger  # noqa: PLC0415
+    except ImportError:
+        print("Liger-Kernel is not installed, so it is left out")
+        return {}
+    # Not in place: like the others, it must leave the incoming gradient alone.
+    return {
+        "rms_norm": partial(liger.liger_rms_norm, eps=EPS, in_place=False),
+        "add_rms_norm": partial(liger.liger_fused_add_rms_norm, eps=EPS, in_place=False),
+        "layer_norm": partial(liger.liger_layer_norm, eps=EPS),
+        "poly_norm": partial(liger.liger_poly_norm, eps=EPS, in_place=False),
+    }
+
+
+def wall_ms(run: Callable[[], object], on_gpu: bool) -> float:
+    """The median over batches, with the device synchronised after each, as in `cargo bench`."""
+
+    def batch(size: int) -> float:
+        start = time.perf_counter()
+        for _ in range(size):
+            run()
+        if on_gpu:
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start) * 1e3 / size
+
+    batch(2)
+    size = max(1, int((25 if on_gpu else 100) / batch(2)))
+    return statistics.median(batch(size) for _ in range(SAMPLES))
+
+
+def kernel_ms(run: Callable[[], object]) -> float:
+    """The time inside GPU kernels alone, without Python's share."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(SAMPLES):
+            run()
+        torch.cuda.synchronize()
+    microseconds: float = sum(event.self_device_time_total for event in profile.key_averages())
+    return microseconds / 1e3 / SAMPLES
+
+
+def passes(operator: Operator, arguments: list[Tensor]) -> dict[str, Callable[[], object]]:
+    outputs = operator(*arguments)
+    dys = [torch.randn_like(y) for y in (outputs if isinstance(outputs, tuple) else [outputs])]
+    return {
+        "forward": lambda: operator(*arguments),
+        "both": lambda: torch.autograd.grad(operator(*arguments), arguments, dys),
+    }
+
+
+def measure(dtype_name: str, on_gpu: bool) -> Iterator[dict[str, object]]:
+    dtype = {"f32": torch.float32, "bf16": torch.bfloat16}[dtype_name]
+    rows, device = (32768, "cuda") if on_gpu else (2048, "cpu")
+    liger = liger_operators() if on_gpu else {}
+    for operator, activations, lengths in OPERATORS:
+        name = operator.__name__
+        shapes = [(rows, WIDTH)] * activations + [(length,) for length in lengths]
+        arguments = [torch.randn(s, dtype=dtype, device=device).requires_grad_() for s in shapes]
+        peers = {"eager": operator, "compile": torch.compile(operator, dynamic=False)}
+        if name in liger:
+            peers["liger"] = liger[name]
+        for peer, function in peers.items():
+            for pass_name, run in passes(function, arguments).items():
+                ms = wall_ms(run, on_gpu)
+                inside = kernel_ms(run) if on_gpu else ms
+                print(f"{dtype_name:5}{name:14}{peer:8}{pass_name:8}{ms:9.3f}{inside:9.3f}")
+                yield {
+                    "dtype": dtype_name,
+                    "operator": name,
+                    "peer": peer,
+                    "pass": pass_name,
+                    "ms": round(ms, 4),
+                    "kernel_ms": round(inside, 4),
+                }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", type=Path, help="the JSON file to write")
+    output = parser.parse_args().output
+    on_gpu = torch.cuda.is_available()
+    hardware = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} threads"
+    print(f"PyTorch {torch.__version__}, {hardware}; ms of wall time, then of kernels")
+    dtypes = ["bf16"] if on_gpu else ["f32", "bf16"]
+    lines = [json.dumps(record) for dtype in dtypes for record in measure(dtype, on_gpu)]
+    output.write_text("[\n" + ",\n".join(lines) + "\n]\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+// The element type of this module. build.rs compiles every .cu file once per dtype, so a process
+// pays the driver's PTX compilation only for the dtypes that it uses.
+#pragma once
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#if defined(DTYPE_F32)
+using Element = float;
+#elif defined(DTYPE_F16)
+using Element = __half;
+#elif defined(DTYPE_BF16)
+using Element = __nv_bfloat16;
+#else
+#error "define DTYPE_F32, DTYPE_F16 or DTYPE_BF16"
+#endif
+
+#define DEVICE __device__ __forceinline__
+
+constexpr int WARP = 32;
+// The widest access that one thread can make.
+constexpr int PACK_BYTES = 16;
+constexpr int PACK = PACK_BYTES / sizeof(Element);
+
+// One pack of elements, widened for arithmetic.
+struct Pack {
+  float values[PACK];
+
+  DEVICE float& operator[](int i) { return values[i]; }
+  DEVICE float operator[](int i) const { return values[i]; }
+};
+
+// A pack whose element `i` is `formula(i)`.
+template <class Formula>
+DEVICE Pack pack_of(Formula formula) {
+  Pack pack;
+#pragma unroll
+  for (int i = 0; i < PACK; ++i) pack[i] = formula(i);
+  return pack;
+}
+
+template <class Body>
+DEVICE void for_pack(Body body) {
+#pragma unroll
+  for (int i = 0; i < PACK; ++i) body(i);
+}
+
+// Conversions work on whole 32-bit words, because one instruction rounds two halves at once.
+DEVICE Pack widen(uint4 bits) {
+  const unsigned words[] = {bits.x, bits.y, bits.z, bits.w};
+  return pack_of([&](int i) {
+#if defined(DTYPE_F32)
+    return __uint_as_float(words[i]);
+#elif defined(DTYPE_F16)
+    return __half2float(__ushort_as_half(i % 2 ? words[i / 2] >> 16 : words[i / 2]));
+#else
+    return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
+#endif
+  });
+}
+
+DEVICE uint4 narrow(const Pack& pack) {
+  const auto word = [&](int i) {
+#if defined(DTYPE_F32)
+    const float bits = pack[i];
+#elif defined(DTYPE_F16)
+    const __half2 bits = __floats2half2_rn(pack[2 * i], pack[2 * i + 1]);
+#else
+    const __nv_bfloat162 bits = __floats2bfloat162_rn(pack[2 * i], pack[2 * i + 1]);
+#endif
+    return reinterpret_cast<const unsigned&>(bits);
+  };
+  return make_uint4(word(0), word(1), word(2), word(3));
+}

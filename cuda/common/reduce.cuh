@@ -1,0 +1,83 @@
+// Summaries of a row, and their reduction over the row's threads in a fixed order.
+// A summary is a struct of floats whose zero value is the summary of no columns.
+#pragma once
+#include "element.cuh"
+
+template <int N>
+struct Sums {
+  float values[N];
+
+  DEVICE float& operator[](int i) { return values[i]; }
+  DEVICE float operator[](int i) const { return values[i]; }
+  DEVICE void merge(const Sums& other) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] += other[i];
+  }
+};
+
+// Welford's running mean and sum of squared deviations, which do not cancel under a large mean.
+struct Moments {
+  float count, mean, squares;
+
+  // Deviations from the pack's first element are exactly zero on a constant row.
+  template <class Span>
+  static DEVICE Moments of(const Span& span, const Pack& x) {
+    const float count = span.count();
+    float shift = 0.f, squares = 0.f;
+    const Pack offset = pack_of([&](int i) { return x[i] - x[0]; });
+    for_pack([&](int i) { shift += i > 0 && span.has(i) ? offset[i] : 0.f; });
+    shift = __fdividef(shift, count);
+    for_pack([&](int i) {
+      const float deviation = span.has(i) ? offset[i] - shift : 0.f;
+      squares += deviation * deviation;
+    });
+    return {count, x[0] + shift, squares};
+  }
+
+  DEVICE void merge(const Moments& other) {
+    const float total = count + other.count;
+    const float delta = other.mean - mean;
+    const float step = count == 0.f ? delta : delta * __fdividef(other.count, total);
+    mean += step;
+    // The factor that can be zero comes first, so that a huge delta never meets it as infinity.
+    squares += other.squares + (count * step) * delta;
+    count = total;
+  }
+};
+
+template <class Summary, class Shuffle>
+DEVICE Summary shuffled(Summary summary, Shuffle shuffle) {
+  float* fields = reinterpret_cast<float*>(&summary);
+#pragma unroll
+  for (int i = 0; i < int(sizeof(Summary) / sizeof(float)); ++i) fields[i] = shuffle(fields[i]);
+  return summary;
+}
+
+// Merges the first `filled` lanes of each group of `group` lanes, and hands the group the result.
+template <class Summary>
+DEVICE Summary reduce_lanes(Summary summary, int filled, int group) {
+#pragma unroll
+  for (int offset = WARP / 2; offset > 0; offset /= 2) {
+    if (offset < filled) {
+      summary.merge(shuffled(summary, [&](float v) { return __shfl_xor_sync(~0u, v, offset); }));
+    }
+  }
+  // Merging is not exactly commutative, so all take one lane's bits.
+  return shuffled(summary, [&](float v) { return __shfl_sync(~0u, v, 0, group); });
+}
+
+// Reduces over threadIdx.x. blockDim.x is a power of two below 32, or a multiple of 32.
+// Successive calls must alternate `turn`, which spares a second barrier.
+template <class Summary>
+DEVICE Summary reduce_row(Summary summary, int turn = 0) {
+  const int lanes = min(int(blockDim.x), WARP);
+  summary = reduce_lanes(summary, lanes, lanes);
+  if (blockDim.x <= WARP) return summary;
+
+  __shared__ Summary per_warp[2][WARP];
+  const int warps = blockDim.x / WARP, lane = threadIdx.x % WARP;
+  Summary* row = per_warp[turn] + threadIdx.y * warps;
+  if (lane == 0) row[threadIdx.x / WARP] = summary;
+  __syncthreads();
+  return reduce_lanes(lane < warps ? row[lane] : Summary{}, warps, WARP);
+}

@@ -1,0 +1,132 @@
+// The row-reduction skeleton: summarise each row, then write it. An operator supplies
+//
+//   INPUTS, input(i)                    the tensors that it reads row by row
+//   Summary, Row                        what it gathers over a row, and what it knows about one
+//   open(row) -> Row                    loads what an earlier pass saved
+//   gather(Row, span, packs, Summary&)  first pass
+//   close(Row&, Summary, row, width)    between the passes; thread 0 of the row saves statistics
+//   write(Row, span, packs, offset)     second pass; `offset` is the row's start in the outputs
+//
+// threadIdx.x runs along a row, and threadIdx.y over the block's rows.
+#pragma once
+#include "reduce.cuh"
+#include "span.cuh"
+#include "stage.cuh"
+
+// A tensor as rows whose elements are adjacent. Up to three strided axes index the rows.
+struct Rows {
+  const Element* data;
+  size_t strides[3];  // outermost first
+  unsigned sizes[2];  // of the two inner axes
+
+  DEVICE const Element* operator[](size_t row) const {
+    if (sizes[1] == 1) return data + row * strides[0];
+    const unsigned outer = unsigned(row) / sizes[1];
+    return data + outer / sizes[0] * strides[0] + outer % sizes[0] * strides[1] +
+           unsigned(row) % sizes[1] * strides[2];
+  }
+};
+
+struct Geometry {
+  size_t rows, width;
+  size_t spans;     // per row
+  int stages;       // rows of each input that one row of threads keeps in shared memory
+  int stage_bytes;  // room for one row of one input
+};
+
+extern __shared__ __align__(PACK_BYTES) char stage_memory[];
+
+// One row of each of an operator's inputs.
+template <int N>
+struct Inputs {
+  const Element* rows[N];
+
+  template <class Span>
+  DEVICE void load(const Span& span, Pack (&packs)[N]) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) packs[i] = span.load(rows[i]);
+  }
+};
+
+template <class Op>
+DEVICE Inputs<Op::INPUTS> global_inputs(const Op& op, size_t row) {
+  Inputs<Op::INPUTS> inputs;
+#pragma unroll
+  for (int i = 0; i < Op::INPUTS; ++i) inputs.rows[i] = op.input(i)[row];
+  return inputs;
+}
+
+template <class Op>
+DEVICE char* stage_of(const Geometry& geometry, int stage, int input) {
+  return stage_memory +
+         ((stage * blockDim.y + threadIdx.y) * Op::INPUTS + input) * geometry.stage_bytes;
+}
+
+template <class Span, class Op>
+DEVICE void start_staging(const Op& op, const Geometry& geometry, size_t row, int stage) {
+  if (row < geometry.rows) {
+#pragma unroll
+    for (int i = 0; i < Op::INPUTS; ++i) {
+      start_copy<Span>(stage_of<Op>(geometry, stage, i), op.input(i)[row], geometry.width);
+    }
+  }
+  close_copy_group();
+}
+
+template <class Span, class Op>
+DEVICE Inputs<Op::INPUTS> staged_inputs(const Op& op, const Geometry& geometry, size_t row,
+                                        int stage) {
+  Inputs<Op::INPUTS> inputs;
+#pragma unroll
+  for (int i = 0; i < Op::INPUTS; ++i) {
+    inputs.rows[i] = reinterpret_cast<const Element*>(stage_of<Op>(geometry, stage, i) +
+                                                      lead_bytes<Span>(op.input(i)[row]));
+  }
+  return inputs;
+}
+
+// Each row of threads takes one row. Without a stage, a row too wide for shared memory, it is read
+// from global memory in both passes.
+template <class Span, class Op>
+DEVICE void reduce_rows(const Op& op, const Geometry& geometry) {
+  const size_t row = size_t(blockIdx.x) * blockDim.y + threadIdx.y;
+  // Threads past the last row stay for the barriers.
+  const bool active = row < geometry.rows;
+  const size_t spans = active ? geometry.spans : 0;
+
+  if (geometry.stages) start_staging<Span>(op, geometry, row, 0);
+  typename Op::Row state = op.open(active ? row : 0);
+  const auto inputs =
+      geometry.stages ? staged_inputs<Span>(op, geometry, row, 0) : global_inputs(op, row);
+  await_copies<Span>(0);
+
+  Pack packs[Op::INPUTS];
+  typename Op::Summary summary{};
+#pragma unroll 1
+  for (size_t index = threadIdx.x; index < spans; index += blockDim.x) {
+    const Span span(index, geometry.width);
+    inputs.load(span, packs);
+    op.gather(state, span, packs, summary);
+  }
+  summary = reduce_row(summary);
+  if (active) op.close(state, summary, row, geometry.width);
+#pragma unroll 1
+  for (size_t index = threadIdx.x; index < spans; index += blockDim.x) {
+    const Span span(index, geometry.width);
+    inputs.load(span, packs);
+    op.write(state, span, packs, row * geometry.width);
+  }
+}
+
+// Defines the kernels `name_aligned` and `name_unaligned`, which run `skeleton` on `Op`.
+#define ROW_KERNELS(name, skeleton, max_threads, Op)                                 \
+  extern "C" __global__ void __launch_bounds__(max_threads)                          \
+      name##_aligned(const __grid_constant__ Op op, const Geometry geometry) {       \
+    skeleton<AlignedSpan>(op, geometry);                                             \
+  }                                                                                  \
+  extern "C" __global__ void __launch_bounds__(max_threads)                          \
+      name##_unaligned(const __grid_constant__ Op op, const Geometry geometry) {     \
+    skeleton<UnalignedSpan>(op, geometry);                                           \
+  }
+
+#define REDUCE_ROWS(name, Op) ROW_KERNELS(name, reduce_rows, 1024, Op)

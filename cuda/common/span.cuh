@@ -1,0 +1,81 @@
+// A span is the columns of a row that one thread handles at a time: at most one pack of them.
+#pragma once
+#include "element.cuh"
+
+// A weight or bias, stored as `Element` or as f32. `data` is null when it is absent.
+struct Parameter {
+  const void* data;
+  int is_f32;
+
+  DEVICE float operator[](size_t i) const {
+    return is_f32 ? static_cast<const float*>(data)[i]
+                  : float(static_cast<const Element*>(data)[i]);
+  }
+};
+
+// Adjacent columns, moved in one access. Every row must start and end on a 16-byte boundary.
+struct AlignedSpan {
+  static constexpr bool ALIGNED = true;
+  size_t column;
+
+  DEVICE AlignedSpan(size_t index, size_t) : column(index * PACK) {}
+  DEVICE int count() const { return PACK; }
+  DEVICE bool has(int) const { return true; }
+  DEVICE size_t column_of(int i) const { return column + i; }
+
+  DEVICE Pack load(const Element* row) const {
+    return widen(*reinterpret_cast<const uint4*>(row + column));
+  }
+
+  DEVICE Pack load_f32(const float* row) const {
+    Pack pack;
+#pragma unroll
+    for (int i = 0; i < PACK; i += 4) {
+      const float4 four = *reinterpret_cast<const float4*>(row + column + i);
+      pack[i] = four.x, pack[i + 1] = four.y, pack[i + 2] = four.z, pack[i + 3] = four.w;
+    }
+    return pack;
+  }
+
+  DEVICE void store(Element* row, const Pack& pack) const {
+    *reinterpret_cast<uint4*>(row + column) = narrow(pack);
+  }
+};
+
+// Columns a warp apart, moved one by one, so that the warp's accesses still coalesce. Columns past
+// the end of the row load as zero. A row needs whole warps.
+struct UnalignedSpan {
+  static constexpr bool ALIGNED = false;
+  size_t column;
+  int reach;  // columns from `column` to the end of the row, capped to fit an int
+
+  DEVICE UnalignedSpan(size_t index, size_t width)
+      : column(index / WARP * (WARP * PACK) + index % WARP),
+        reach(min(width - column, size_t(WARP * PACK))) {}
+  DEVICE int count() const { return (reach + WARP - 1) / WARP; }
+  DEVICE bool has(int i) const { return i * WARP < reach; }
+  DEVICE size_t column_of(int i) const { return column + i * WARP; }
+
+  DEVICE Pack load(const Element* row) const {
+    return pack_of([&](int i) { return float(has(i) ? row[column_of(i)] : Element{}); });
+  }
+
+  DEVICE Pack load_f32(const float* row) const {
+    return pack_of([&](int i) { return has(i) ? row[column_of(i)] : 0.f; });
+  }
+
+  DEVICE void store(Element* row, const Pack& pack) const {
+    for_pack([&](int i) {
+      if (has(i)) row[column_of(i)] = Element(pack[i]);
+    });
+  }
+};
+
+template <class Span>
+DEVICE Pack load_or(const Span& span, const Parameter& parameter, float absent) {
+  if (!parameter.data) return pack_of([&](int) { return absent; });
+  if (sizeof(Element) == sizeof(float) || !parameter.is_f32) {
+    return span.load(static_cast<const Element*>(parameter.data));
+  }
+  return span.load_f32(static_cast<const float*>(parameter.data));
+}

@@ -1,0 +1,95 @@
+//! Caches that grow a preallocated buffer.
+
+use std::sync::OnceLock;
+
+use candle_core::{Context, Result, Tensor};
+
+use super::{delegate, key_value_pair, splice};
+
+/// One growing tensor.
+#[derive(Clone, Debug)]
+pub struct Cache {
+    stock: candle_nn::kv_cache::Cache,
+    tracked: Option<Tracked>,
+}
+
+/// The contents after an append of tracked entries.
+#[derive(Clone, Debug)]
+struct Tracked {
+    current: Tensor,
+    /// Built on demand, as the whole buffer can be far longer than its contents.
+    all: OnceLock<Option<Tensor>>,
+}
+
+impl Cache {
+    /// An empty cache that appends along `dim`, and grows by `max_seq_len` at a time.
+    pub fn new(dim: usize, max_seq_len: usize) -> Self {
+        Self {
+            stock: candle_nn::kv_cache::Cache::new(dim, max_seq_len),
+            tracked: None,
+        }
+    }
+
+    delegate! { stock:
+        fn dim(&self) -> usize;
+        fn current_seq_len(&self) -> usize;
+        fn max_seq_len(&self) -> usize;
+    }
+
+    /// The whole buffer. After a tracked append it is a copy, or `None` if there is no memory for one.
+    pub fn all_data(&self) -> &Option<Tensor> {
+        match (&self.tracked, self.stock.all_data()) {
+            (Some(Tracked { current, all }), Some(buffer)) => {
+                all.get_or_init(|| splice(buffer, self.dim(), 0, current).ok())
+            }
+            (_, buffer) => buffer,
+        }
+    }
+
+    /// The positions so far.
+    pub fn current_data(&self) -> Result<Option<Tensor>> {
+        match &self.tracked {
+            Some(tracked) => Ok(Some(tracked.current.clone())),
+            None => self.stock.current_data(),
+        }
+    }
+
+    /// Empties the cache.
+    pub fn reset(&mut self) {
+        self.stock.reset();
+        self.tracked = None;
+    }
+
+    /// Adds positions at the end.
+    pub fn append(&mut self, src: &Tensor) -> Result<()> {
+        let start = self.current_seq_len();
+        self.stock.append(&src.detach().contiguous()?)?;
+        self.tracked = None;
+        if src.track_op() {
+            let history = self.stock.current_data()?.context("the cache is empty")?;
+            self.tracked = Some(Tracked {
+                current: splice(&history, self.dim(), start, src)?,
+                all: OnceLock::new(),
+            });
+        }
+        Ok(())
+    }
+}
+
+/// A [`Cache`] each for keys and values.
+#[derive(Clone, Debug)]
+pub struct KvCache {
+    k: Cache,
+    v: Cache,
+}
+
+impl KvCache {
+    key_value_pair!(Cache);
+
+    /// Adds positions, and returns all keys and values so far.
+    pub fn append(&mut self, k: &Tensor, v: &Tensor) -> Result<(Tensor, Tensor)> {
+        self.k.append(k)?;
+        self.v.append(v)?;
+        self.k()?.zip(self.v()?).context("the cache is empty")
+    }
+}

@@ -1,0 +1,109 @@
+//! Caches that keep a sliding window in a ring buffer.
+
+use candle_core::{Context, Device, Result, Tensor};
+
+use super::{delegate, key_value_pair, splice};
+
+/// The last `max_seq_len` positions of one tensor.
+#[derive(Clone, Debug)]
+pub struct RotatingCache {
+    stock: candle_nn::kv_cache::RotatingCache,
+    /// The ring after an append of tracked entries.
+    tracked: Option<Tensor>,
+}
+
+impl RotatingCache {
+    /// An empty cache that appends along `dim`.
+    pub fn new(dim: usize, max_seq_len: usize) -> Self {
+        Self {
+            stock: candle_nn::kv_cache::RotatingCache::new(dim, max_seq_len),
+            tracked: None,
+        }
+    }
+
+    delegate! { stock:
+        fn offset(&self) -> usize;
+        fn dim(&self) -> usize;
+        fn current_seq_len(&self) -> usize;
+        fn max_seq_len(&self) -> usize;
+        fn positions(&self, seq_len: usize) -> Vec<usize>;
+        fn attn_mask(&self, seq_len: usize, device: &Device) -> Result<Option<Tensor>>;
+    }
+
+    /// The whole ring.
+    pub fn all_data(&self) -> &Option<Tensor> {
+        if self.tracked.is_some() {
+            &self.tracked
+        } else {
+            self.stock.all_data()
+        }
+    }
+
+    /// The part of the ring that has been written.
+    pub fn current_data(&self) -> Result<Option<Tensor>> {
+        let filled = self.current_seq_len().min(self.max_seq_len());
+        let ring = self.all_data().as_ref();
+        ring.map(|ring| ring.narrow(self.dim(), 0, filled))
+            .transpose()
+    }
+
+    /// Empties the cache.
+    pub fn reset(&mut self) {
+        self.stock.reset();
+        self.tracked = None;
+    }
+
+    /// Adds positions and returns the window, or `src` itself if that fills one.
+    pub fn append(&mut self, src: &Tensor) -> Result<Tensor> {
+        let (dim, capacity, offset) = (self.dim(), self.max_seq_len(), self.offset());
+        let window = self.stock.append(&src.detach())?;
+        self.tracked = None;
+        if !src.track_op() {
+            return Ok(window);
+        }
+        let len = src.dim(dim)?;
+        if len >= capacity {
+            self.tracked = Some(src.narrow(dim, len - capacity, capacity)?);
+            return Ok(src.clone());
+        }
+        let ring = self
+            .stock
+            .all_data()
+            .as_ref()
+            .context("the cache is empty")?;
+        let before_end = len.min(capacity - offset);
+        let mut ring = splice(ring, dim, offset, &src.narrow(dim, 0, before_end)?)?;
+        if before_end < len {
+            ring = splice(
+                &ring,
+                dim,
+                0,
+                &src.narrow(dim, before_end, len - before_end)?,
+            )?;
+        }
+        self.tracked = Some(ring);
+        self.current_data()?.context("the cache is empty")
+    }
+}
+
+/// A [`RotatingCache`] each for keys and values.
+#[derive(Clone, Debug)]
+pub struct RotatingKvCache {
+    k: RotatingCache,
+    v: RotatingCache,
+}
+
+impl RotatingKvCache {
+    key_value_pair!(RotatingCache);
+
+    delegate! { k:
+        fn offset(&self) -> usize;
+        fn positions(&self, seq_len: usize) -> Vec<usize>;
+        fn attn_mask(&self, seq_len: usize, device: &Device) -> Result<Option<Tensor>>;
+    }
+
+    /// Adds positions, and returns the windows of keys and values.
+    pub fn append(&mut self, k: &Tensor, v: &Tensor) -> Result<(Tensor, Tensor)> {
+        Ok((self.k.append(k)?, self.v.append(v)?))
+    }
+}

@@ -1,0 +1,111 @@
+//! A cache whose sequences each have their own position.
+
+use candle_core::{DType, Device, Result, Tensor};
+use candle_nn::kv_cache::{self as stock, IndicesAndMask};
+
+use super::delegate;
+
+/// Keys and values of shape `[batch, heads, context, head_dim]`.
+#[derive(Clone, Debug)]
+pub struct ScatteredKvCache {
+    stock: stock::ScatteredKvCache,
+    /// The contents after an append of tracked entries.
+    tracked: Option<(Tensor, Tensor)>,
+}
+
+impl ScatteredKvCache {
+    /// Writes entries where `iam` says, and returns the contents, or the entries themselves if
+    /// they fill the context.
+    pub fn append(
+        &mut self,
+        k: &Tensor,
+        v: &Tensor,
+        iam: &IndicesAndMask,
+    ) -> Result<(Tensor, Tensor)> {
+        let (batch, _, context, _) = self.stock.k().dims4()?;
+        let len = k.dim(2)?;
+        if len >= context {
+            return Ok((k.clone(), v.clone()));
+        }
+        let (all_k, all_v) = self.stock.append(&k.detach(), &v.detach(), iam)?;
+        self.tracked = None;
+        if len == 0 || !(k.track_op() || v.track_op()) {
+            return Ok((all_k, all_v));
+        }
+
+        // The indices are private, so a scratch cache shows where each entry lands: it gets the
+        // entries' numbers from 1, and keeps 0 elsewhere.
+        let device = k.device();
+        let numbers = Tensor::arange(1.0, len as f32 + 1.0, device)?.reshape((1, 1, len, 1))?;
+        let numbers = numbers.broadcast_as((batch, 1, len, 1))?.contiguous()?;
+        let scratch = stock::ScatteredCacheBuilder::new(batch, context, DType::F32, device)?;
+        let (landed, _) = scratch.make_cache(1, 1)?.append(&numbers, &numbers, iam)?;
+        let source = (&landed - 1.0)?.relu()?.to_dtype(DType::U32)?;
+        let source = source.broadcast_as(all_k.shape())?.contiguous()?;
+        let is_new = landed.gt(0.0)?.broadcast_as(all_k.shape())?;
+        let join = |entries: &Tensor, history: &Tensor| {
+            is_new.where_cond(&entries.contiguous()?.gather(&source, 2)?, history)
+        };
+        Ok(self
+            .tracked
+            .insert((join(k, &all_k)?, join(v, &all_v)?))
+            .clone())
+    }
+
+    /// The keys.
+    pub fn k(&self) -> &Tensor {
+        self.tracked.as_ref().map_or(self.stock.k(), |(k, _)| k)
+    }
+
+    /// The values.
+    pub fn v(&self) -> &Tensor {
+        self.tracked.as_ref().map_or(self.stock.v(), |(_, v)| v)
+    }
+}
+
+/// Makes [`ScatteredKvCache`]s, and keeps the positions that they share.
+#[derive(Clone, Debug)]
+pub struct ScatteredCacheBuilder {
+    stock: stock::ScatteredCacheBuilder,
+}
+
+impl ScatteredCacheBuilder {
+    /// A builder with every sequence at position 0.
+    pub fn new(batch_size: usize, context: usize, dtype: DType, device: &Device) -> Result<Self> {
+        let stock = stock::ScatteredCacheBuilder::new(batch_size, context, dtype, device)?;
+        Ok(Self { stock })
+    }
+
+    delegate! { stock:
+        fn positions(&self) -> &[usize];
+        fn batch_size(&self) -> usize;
+        fn device(&self) -> &Device;
+    }
+
+    /// A cache of zeros.
+    pub fn make_cache(&self, num_heads: usize, head_dim: usize) -> Result<ScatteredKvCache> {
+        Ok(ScatteredKvCache {
+            stock: self.stock.make_cache(num_heads, head_dim)?,
+            tracked: None,
+        })
+    }
+
+    /// Rewinds every sequence.
+    pub fn reset(&mut self) {
+        self.stock.reset();
+    }
+
+    /// Rewinds one sequence.
+    pub fn reset_batch_index(&mut self, batch_index: usize) {
+        self.stock.reset_batch_index(batch_index);
+    }
+
+    /// Advances the sequences in `batch_mask` by `seq_len`, and says where their entries go.
+    pub fn indices_and_mask(
+        &mut self,
+        seq_len: usize,
+        batch_mask: &[bool],
+    ) -> Result<IndicesAndMask> {
+        self.stock.indices_and_mask(seq_len, batch_mask)
+    }
+}

@@ -1,0 +1,54 @@
+//! Fused, differentiable tensor operators for candle, as a drop-in for candle-nn.
+//!
+//! This crate re-exports all of candle-nn, and shadows what would lose its gradient there:
+//!
+//! ```toml
+//! candle-nn = { package = "candle-fused", version = "0.1" }
+//! ```
+//!
+//! ```
+//! use candle_core::{DType, Device, Tensor};
+//! use candle_fused::{Module, VarBuilder, VarMap};
+//!
+//! let variables = VarMap::new();
+//! let vb = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
+//! let norm = candle_fused::rms_norm(2, 1e-5, vb)?;
+//! let y = norm.forward(&Tensor::new(&[[3f32, 4.]], &Device::Cpu)?)?;
+//! assert!(y.sum_all()?.backward()?.get(norm.weight()).is_some());
+//! # Ok::<(), candle_core::Error>(())
+//! ```
+//!
+//! [`ops`] has the operators as functions. [`forward`] and [`backward`] offer their two passes
+//! outside the graph.
+#![warn(missing_docs)]
+
+pub mod attention;
+pub mod backward;
+pub mod cpu_flash_attention;
+pub mod forward;
+pub mod kv_cache;
+pub mod layer_norm;
+mod memory;
+pub mod moe;
+mod norm;
+pub mod ops;
+mod plumbing;
+pub mod poly_norm;
+pub mod rotary_emb;
+mod simd;
+mod softmax;
+
+/// The older path of [`attention::varlen`].
+pub mod varlen_attention {
+    pub use crate::attention::varlen::*;
+}
+
+#[doc(no_inline)]
+pub use candle_nn::*;
+pub use layer_norm::{
+    LayerNorm, RmsNorm, layer_norm, layer_norm_nd, layer_norm_no_affine, layer_norm_no_bias,
+    rms_norm, rms_norm_with,
+};
+pub use memory::retain_freed_memory;
+pub use ops::{LayerNormOptions, RmsNormOptions};
+pub use poly_norm::{PolyNorm, poly_norm};

@@ -1,0 +1,219 @@
+//! Launch plans for the skeletons in cuda/common/rows.cuh and columns.cuh.
+
+use candle_core::cuda::cudarc::driver::LaunchConfig;
+use candle_core::cuda::cudarc::driver::sys::CUdevice_attribute::{
+    CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR as SHARED_MEMORY_PER_SM,
+    CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT as SM_COUNT,
+};
+use candle_core::{DType, Error, Result};
+
+use super::{Address, Buffer, Gpu, Module, PACK_BYTES, STATIC_SHARED_MEMORY};
+use crate::plumbing::rows::RowShape;
+
+const WARP: usize = 32;
+/// As in cuda/common/columns.cuh.
+const COLUMNS_PER_THREAD: usize = 32;
+const PERSISTENT_THREADS: usize = 512;
+const COLUMN_THREADS: usize = 128;
+/// Keeps partial sums a small fraction of the input.
+const MIN_ROWS_PER_PARTIAL: usize = 16;
+
+pub(super) fn knob(name: &str) -> Option<usize> {
+    std::env::var(name).ok()?.parse().ok()
+} // KNOB
+
+/// A family of kernels that one of the skeletons' macros defines.
+pub(crate) struct RowKernel<'a> {
+    pub module: &'a Module,
+    pub name: &'a str,
+    /// The operator's `INPUTS`.
+    pub inputs: usize,
+    pub shape: RowShape,
+}
+
+/// Mirrors `Geometry` in cuda/common/rows.cuh.
+#[repr(C)]
+struct Geometry {
+    rows: usize,
+    width: usize,
+    spans: usize,
+    stages: u32,
+    stage_bytes: u32,
+}
+
+/// How a block's threads cover rows.
+struct Plan {
+    variant: &'static str,
+    aligned: bool,
+    spans: usize,
+    stage_bytes: usize,
+    row_threads: usize,
+    block_rows: usize,
+    stages: usize,
+    grid: (usize, usize),
+}
+
+impl Plan {
+    fn new(gpu: &Gpu, width: usize) -> Self {
+        let element_bytes = gpu.dtype.size_in_bytes();
+        let pack = PACK_BYTES / element_bytes;
+        let aligned = gpu.aligned.get() && width.is_multiple_of(pack);
+        let row_bytes = (width * element_bytes).next_multiple_of(PACK_BYTES);
+        let (spans, stage_bytes) = if aligned {
+            (width / pack, row_bytes)
+        } else {
+            let per_warp = WARP * pack;
+            let spans = width / per_warp * WARP + (width % per_warp).min(WARP);
+            (spans, row_bytes + PACK_BYTES)
+        };
+        Self {
+            variant: "",
+            aligned,
+            spans,
+            stage_bytes,
+            row_threads: 1,
+            block_rows: 1,
+            stages: 0,
+            grid: (1, 1),
+        }
+    }
+
+    /// Enough threads that none has more than `spans_per_thread`, in a count that `reduce_row` takes.
+    fn threads_for(&self, spans_per_thread: usize) -> usize {
+        let threads = self.spans.div_ceil(spans_per_thread);
+        if self.aligned && threads < WARP {
+            threads.next_power_of_two()
+        } else {
+            threads.next_multiple_of(WARP)
+        }
+    }
+
+    /// The shared memory of one stage of a block.
+    fn block_stage_bytes(&self, kernel: &RowKernel) -> usize {
+        self.block_rows * kernel.inputs * self.stage_bytes
+    }
+}
+
+impl Gpu {
+    /// Runs `reduce_rows`.
+    ///
+    /// # Safety
+    /// `op` must mirror the kernel's struct, with operands of `kernel.shape` from this `Gpu`.
+    pub unsafe fn reduce_rows<Op>(&self, kernel: &RowKernel, op: &Op) -> Result<()> {
+        let mut plan = Plan::new(self, kernel.shape.width);
+        plan.row_threads = plan
+            .threads_for(knob("SPT").unwrap_or(4))
+            .min(knob("MAXT").unwrap_or(512));
+        plan.block_rows = (knob("BT").unwrap_or(128) / plan.row_threads).max(1);
+        plan.stages = usize::from(plan.block_stage_bytes(kernel) <= self.shared_memory_limit()?);
+        plan.grid.0 = kernel.shape.rows.div_ceil(plan.block_rows);
+        // SAFETY: the caller vouches for `op`.
+        unsafe { self.launch_plan(kernel, &plan, op) }
+    }
+
+    /// Runs an operator with `column_sums` sums over its rows, and returns their partials, of
+    /// shape `[groups, column_sums * width]`. `op` builds its struct from their address.
+    ///
+    /// # Safety
+    /// As for [`Self::reduce_rows`].
+    pub unsafe fn reduce_rows_and_columns<Op>(
+        &self,
+        kernel: &RowKernel,
+        column_sums: usize,
+        writes_rows: bool,
+        op: impl FnOnce(Address) -> Op,
+    ) -> Result<Buffer> {
+        let persistent = self.plan_persistent(kernel)?;
+        let rows_apart = writes_rows && persistent.is_none();
+        let (groups, plan) = match persistent {
+            Some(plan) => (plan.grid.0, plan),
+            None => {
+                let plan = self.plan_columns(kernel.shape)?;
+                (plan.grid.1, plan)
+            }
+        };
+        let partials = self.buffer(&[groups, column_sums * kernel.shape.width], DType::F32)?;
+        let op = op(partials.address);
+        // SAFETY: the caller vouches for `op`, and the partials have a row for each group.
+        unsafe {
+            self.launch_plan(kernel, &plan, &op)?;
+            if rows_apart {
+                self.reduce_rows(kernel, &op)?;
+            }
+        }
+        Ok(partials)
+    }
+
+    /// `None` if a row does not fit one block's registers and shared memory.
+    fn plan_persistent(&self, kernel: &RowKernel) -> Result<Option<Plan>> {
+        const MAX_STAGES: usize = 4;
+        /// The driver's own shared memory in each block.
+        const RESERVED: usize = 1 << 10;
+
+        let RowShape { rows, width } = kernel.shape;
+        let mut plan = Plan::new(self, width);
+        plan.variant = "_persistent";
+        let slots = COLUMNS_PER_THREAD * self.dtype.size_in_bytes() / PACK_BYTES;
+        plan.row_threads = plan.threads_for(slots);
+        if plan.row_threads > PERSISTENT_THREADS {
+            return Ok(None);
+        }
+        if plan.row_threads > PERSISTENT_THREADS / 2 {
+            plan.row_threads = knob("PFULL")
+                .unwrap_or(plan.row_threads)
+                .max(plan.row_threads);
+        }
+        plan.block_rows = (knob("PBT").unwrap_or(256) / plan.row_threads).max(1);
+        let stage = plan.block_stage_bytes(kernel);
+        if stage > self.shared_memory_limit()? {
+            return Ok(None);
+        }
+        let overhead = STATIC_SHARED_MEMORY + RESERVED;
+        let shared_memory = self.attribute(SHARED_MEMORY_PER_SM)?;
+        let blocks_per_sm = (PERSISTENT_THREADS / (plan.row_threads * plan.block_rows))
+            .min(shared_memory / (stage + overhead))
+            .max(1);
+        plan.stages = ((shared_memory / blocks_per_sm - overhead) / stage)
+            .clamp(1, knob("STAGES").unwrap_or(MAX_STAGES));
+        let resident = blocks_per_sm * self.attribute(SM_COUNT)? * knob("WAVES").unwrap_or(1);
+        plan.grid.0 = resident.min(rows.div_ceil(MIN_ROWS_PER_PARTIAL.max(plan.block_rows)));
+        Ok(Some(plan))
+    }
+
+    fn plan_columns(&self, shape: RowShape) -> Result<Plan> {
+        const BLOCKS_PER_SM: usize = 12;
+        let mut plan = Plan::new(self, shape.width);
+        plan.variant = "_columns";
+        plan.row_threads = COLUMN_THREADS;
+        let tiles = plan.spans.div_ceil(COLUMN_THREADS);
+        let groups = (BLOCKS_PER_SM * self.attribute(SM_COUNT)?).div_ceil(tiles);
+        plan.grid = (tiles, groups.min(shape.rows.div_ceil(MIN_ROWS_PER_PARTIAL)));
+        Ok(plan)
+    }
+
+    unsafe fn launch_plan<Op>(&self, kernel: &RowKernel, plan: &Plan, op: &Op) -> Result<()> {
+        let RowShape { rows, width } = kernel.shape;
+        let blocks = i32::try_from(plan.grid.0)
+            .map_err(|_| Error::msg(format!("{}: {rows} rows are too many", kernel.name)))?;
+        let config = LaunchConfig {
+            grid_dim: (blocks as u32, plan.grid.1 as u32, 1),
+            block_dim: (plan.row_threads as u32, plan.block_rows as u32, 1),
+            shared_mem_bytes: (plan.stages * plan.block_stage_bytes(kernel)) as u32,
+        };
+        let geometry = Geometry {
+            rows,
+            width,
+            spans: plan.spans,
+            stages: plan.stages as u32,
+            stage_bytes: plan.stage_bytes as u32,
+        };
+        let access = if plan.aligned {
+            "_aligned"
+        } else {
+            "_unaligned"
+        };
+        let name = [kernel.name, plan.variant, access].concat();
+        // SAFETY: the caller vouches for `op`, and the plan covers the shape.
+        unsafe { self.launch(kernel.module, &name, config, (op, &geometry)) }
+    }
+}

@@ -1,0 +1,89 @@
+//! Turns partial sums into parameter gradients, with cuda/sum_rows.cu.
+
+use candle_core::backend::BackendStorage;
+use candle_core::cuda::cudarc::driver::LaunchConfig;
+use candle_core::{DType, Result, Tensor};
+
+use super::{Address, Buffer, Gpu, Module, Parameter, include_module};
+use crate::plumbing::output::Output;
+
+static MODULE: Module = include_module!("sum_rows");
+
+const BLOCK_THREADS: usize = 1024;
+/// Beyond this many rows for a thread, the rows are first spread over several blocks.
+const ROWS_PER_THREAD: usize = 32;
+
+#[repr(C)]
+struct Partials {
+    data: Address,
+    rows: usize,
+    width: usize,
+}
+
+#[repr(C)]
+struct Totals {
+    split: usize,
+    head: Parameter,
+    tail: Parameter,
+}
+
+impl Gpu {
+    /// Sums the rows of `partials`. The first `split` columns are the gradient of `parameters[0]`
+    /// and the rest that of `parameters[1]`, where those are given.
+    pub fn parameter_gradients(
+        &self,
+        mut partials: Buffer,
+        split: usize,
+        parameters: [Option<&Tensor>; 2],
+    ) -> Result<[Option<Output>; 2]> {
+        let (rows, width) = partials.shape.dims2()?;
+        let columns = width.next_power_of_two().min(32);
+        let block = (
+            columns,
+            (BLOCK_THREADS / columns).min(rows.next_power_of_two()),
+        );
+        if rows > block.1 * ROWS_PER_THREAD {
+            let groups = rows.div_ceil(block.1 * 8).min(1024);
+            let fewer = Some(self.buffer(&[groups, width], DType::F32)?);
+            self.sum_rows(&partials, block, groups, width, [&fewer, &None])?;
+            partials = fewer.unwrap_or(partials);
+        }
+        let head = self.buffer_like(parameters[0])?;
+        let tail = self.buffer_like(parameters[1])?;
+        self.sum_rows(&partials, block, 1, split, [&head, &tail])?;
+        Ok([
+            Buffer::finish_optional(head)?,
+            Buffer::finish_optional(tail)?,
+        ])
+    }
+
+    fn sum_rows(
+        &self,
+        partials: &Buffer,
+        block: (usize, usize),
+        groups: usize,
+        split: usize,
+        destinations: [&Option<Buffer>; 2],
+    ) -> Result<()> {
+        let (rows, width) = partials.shape.dims2()?;
+        let [head, tail] = destinations.map(|buffer| Parameter {
+            data: Buffer::address_of(buffer),
+            is_f32: buffer
+                .iter()
+                .any(|b| b.storage.dtype() == DType::F32)
+                .into(),
+        });
+        let config = LaunchConfig {
+            grid_dim: (width.div_ceil(block.0) as u32, groups as u32, 1),
+            block_dim: (block.0 as u32, block.1 as u32, 1),
+            shared_mem_bytes: 0,
+        };
+        let data = partials.address;
+        let arguments = (
+            &Partials { data, rows, width },
+            &Totals { split, head, tail },
+        );
+        // SAFETY: the structs mirror the kernel's, and each destination holds its columns.
+        unsafe { self.launch(&MODULE, "sum_rows", config, arguments) }
+    }
+}

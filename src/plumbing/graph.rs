@@ -1,0 +1,227 @@
+//! Joins finished outputs to candle's graph.
+//!
+//! Kernels run first and are attached afterwards, so one launch can feed several nodes, and a node
+//! can depend on any number of tensors of any dtype.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, ThreadId};
+
+use candle_core::{
+    Context, CpuStorage, CudaStorage, CustomOp1, CustomOp2, CustomOp3, DType, Error, Layout,
+    MetalStorage, Result, Shape, Storage, Tensor, bail,
+};
+
+use super::output::Output;
+
+/// Makes `output` depend on `inputs`.
+///
+/// `backward` gets the incoming gradient and a mask of the inputs that need one, and must return
+/// those. It should hold detached tensors only. With no tracked input it is dropped at once.
+pub(crate) fn attach<const N: usize>(
+    name: &'static str,
+    output: Output,
+    inputs: [Option<&Tensor>; N],
+    backward: impl Fn(&Tensor, [bool; N]) -> Result<[Option<Tensor>; N]> + Send + Sync + 'static,
+) -> Result<Tensor> {
+    let edges = inputs.map(|input| input.filter(|input| carries_gradient(input)));
+    let wanted = edges.map(|edge| edge.is_some());
+    let edges: Vec<&Tensor> = edges.into_iter().flatten().collect();
+    let per_edge = move |dy: &Tensor| {
+        let gradients = backward(dy, wanted)?.into_iter().zip(wanted);
+        gradients
+            .filter(|(_, wanted)| *wanted)
+            .map(|(gradient, _)| gradient.with_context(|| format!("{name}: a gradient is missing")))
+            .collect()
+    };
+    link(name, output, &edges, Box::new(per_edge))
+}
+
+/// Returns `result`, which has lost its gradient, such that `backward()` through it is an error.
+pub(crate) fn refuse_backward(
+    name: &'static str,
+    mut result: Tensor,
+    inputs: &[Option<&Tensor>],
+) -> Result<Tensor> {
+    for &input in inputs.iter().flatten().filter(|t| carries_gradient(t)) {
+        let zero = Output::zeros(&[], result.dtype(), result.device())?;
+        let refusal = attach(name, zero, [Some(input)], move |_, _| {
+            bail!("{name} has no backward pass: detach its inputs, or use differentiable operators")
+        })?;
+        result = result.broadcast_add(&refusal)?;
+    }
+    Ok(result)
+}
+
+/// Indices computed from a variable count as tracked, but the engine never visits them.
+fn carries_gradient(input: &Tensor) -> bool {
+    input.track_op() && input.dtype().is_float()
+}
+
+/// From the incoming gradient to one gradient per edge.
+type Backward = Box<dyn Fn(&Tensor) -> Result<Vec<Tensor>> + Send + Sync>;
+
+fn link(
+    name: &'static str,
+    output: Output,
+    edges: &[&Tensor],
+    backward: Backward,
+) -> Result<Tensor> {
+    match *edges {
+        [] => Ok(output.into_tensor()),
+        [a] => a.apply_op1(Node::new(name, output, backward)),
+        [a, b] => a.apply_op2(b, Node::new(name, output, backward)),
+        [a, b, c] => a.apply_op3(b, c, Node::new(name, output, backward)),
+        // candle's nodes have three edges at most, so an empty token stands in for the rest. The
+        // engine visits it after this node, on the same thread, and it hands their gradients on.
+        [a, b, ref rest @ ..] => {
+            let parked = Arc::new(Mutex::new(HashMap::<ThreadId, Vec<Tensor>>::new()));
+            let pickup = Arc::clone(&parked);
+            let hand_on = move |_: &Tensor| {
+                let gradients = lock(&pickup).remove(&thread::current().id());
+                gradients.with_context(|| format!("{name}: gradients were not parked"))
+            };
+            let empty = Output::zeros(&[0], DType::F32, a.device())?;
+            let token = link(name, empty, rest, Box::new(hand_on))?;
+            let token_gradient = token.detach();
+            let park = move |dy: &Tensor| {
+                let mut gradients = backward(dy)?;
+                lock(&parked).insert(thread::current().id(), gradients.split_off(2));
+                gradients.push(token_gradient.clone());
+                Ok(gradients)
+            };
+            link(name, output, &[a, b, &token], Box::new(park))
+        }
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A custom op whose forward only hands over the finished output.
+struct Node {
+    name: &'static str,
+    output: Mutex<Option<Output>>,
+    backward: Backward,
+}
+
+impl Node {
+    fn new(name: &'static str, output: Output, backward: Backward) -> Self {
+        Self {
+            name,
+            output: Mutex::new(Some(output)),
+            backward,
+        }
+    }
+
+    fn gradients<const N: usize>(&self, dy: &Tensor) -> Result<[Option<Tensor>; N]> {
+        let mut gradients = (self.backward)(dy)?.into_iter();
+        Ok(std::array::from_fn(|_| gradients.next()))
+    }
+}
+
+/// The forward methods of a custom op, given one name per input.
+macro_rules! forward_methods {
+    ($($input:ident),+) => {
+        fn name(&self) -> &'static str {
+            self.name
+        }
+        forward_methods!(@on cpu_fwd Cpu CpuStorage: $($input),+);
+        forward_methods!(@on cuda_fwd Cuda CudaStorage: $($input),+);
+        forward_methods!(@on metal_fwd Metal MetalStorage: $($input),+);
+    };
+    (@on $method:ident $device:ident $storage:ty: $($input:ident),+) => {
+        fn $method(&self, $($input: &$storage, _: &Layout),+) -> Result<($storage, Shape)> {
+            match lock(&self.output).take() {
+                Some(Output { storage: Storage::$device(storage), shape }) => Ok((storage, shape)),
+                _ => Err(Error::msg(format!("{}: inputs are on different devices", self.name))),
+            }
+        }
+    };
+}
+
+impl CustomOp1 for Node {
+    forward_methods!(_a);
+
+    fn bwd(&self, _: &Tensor, _: &Tensor, dy: &Tensor) -> Result<Option<Tensor>> {
+        self.gradients(dy).map(|[a]| a)
+    }
+}
+
+impl CustomOp2 for Node {
+    forward_methods!(_a, _b);
+
+    fn bwd(
+        &self,
+        _: &Tensor,
+        _: &Tensor,
+        _: &Tensor,
+        dy: &Tensor,
+    ) -> Result<(Option<Tensor>, Option<Tensor>)> {
+        self.gradients::<2>(dy).map(Into::into)
+    }
+}
+
+impl CustomOp3 for Node {
+    forward_methods!(_a, _b, _c);
+
+    fn bwd(
+        &self,
+        _: &Tensor,
+        _: &Tensor,
+        _: &Tensor,
+        _: &Tensor,
+        dy: &Tensor,
+    ) -> Result<(Option<Tensor>, Option<Tensor>, Option<Tensor>)> {
+        self.gradients::<3>(dy).map(Into::into)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use candle_core::Var;
+
+    use super::*;
+    use crate::plumbing::test_devices;
+
+    #[test]
+    fn a_node_takes_many_inputs_from_several_threads() -> Result<()> {
+        for device in test_devices() {
+            let leaf = Var::new(&[1f32], &device)?;
+            let scaled = (1..=8).map(|i| leaf.affine(10f64.powi(i - 4), 0.0));
+            let scaled = scaled.collect::<Result<Vec<_>>>()?;
+            let inputs: [_; 8] = std::array::from_fn(|i| Some(&scaled[i]));
+            let y = attach("test", Output::zeros_like(&leaf)?, inputs, |dy, _| {
+                Ok(std::array::from_fn(|i| dy.affine(i as f64 + 1.0, 0.0).ok()))
+            })?;
+            let check = |factor: f64| {
+                let gradients = y.affine(factor, 0.0).unwrap().backward().unwrap();
+                let got = gradients.get(&leaf).unwrap().to_vec1::<f32>().unwrap()[0];
+                assert!((f64::from(got) / factor - 87654.321).abs() < 0.02, "{got}");
+            };
+            device.synchronize()?;
+            thread::scope(|scope| {
+                for factor in [1.0, 2.0, 4.0] {
+                    scope.spawn(move || (0..50).for_each(|_| check(factor)));
+                }
+            });
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn indices_from_a_variable_get_no_gradient() -> Result<()> {
+        for device in test_devices() {
+            let x = Var::new(&[1f32, 2.0], &device)?;
+            let ids = x.argmax_keepdim(0)?;
+            let inputs = [Some(x.as_tensor()), Some(&ids)];
+            let y = attach("test", Output::zeros_like(&x)?, inputs, |dy, wanted| {
+                assert_eq!(wanted, [true, false]);
+                Ok([Some(dy.clone()), None])
+            })?;
+            assert_eq!(y.backward()?.get(&x).unwrap().to_vec1::<f32>()?, [1.0, 1.0]);
+        }
+        Ok(())
+    }
+}

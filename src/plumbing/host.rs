@@ -1,0 +1,156 @@
+//! Inputs and outputs of CPU kernels.
+
+use candle_core::{DType, Result, Shape, Storage, Tensor, WithDType, bail};
+
+use super::operands::Operands;
+use super::output::Output;
+use super::rows::{RowLayout, RowShape};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Rows<'a, T> {
+    data: &'a [T],
+    layout: RowLayout,
+    width: usize,
+}
+
+impl<'a, T> Rows<'a, T> {
+    #[inline(always)]
+    pub fn get(&self, row: usize) -> &'a [T] {
+        &self.data[self.layout.start(row)..][..self.width]
+    }
+}
+
+/// A weight or bias, which may be f32 under half-precision activations.
+#[derive(Clone, Copy)]
+pub(crate) enum Parameter<'a, T> {
+    Absent,
+    Same(&'a [T]),
+    F32(&'a [f32]),
+}
+
+impl<T: WithDType> Parameter<'_, T> {
+    /// The first `N` values.
+    pub fn scalars<const N: usize>(self) -> [f32; N] {
+        std::array::from_fn(|i| match self {
+            Self::Absent => 0.0,
+            Self::Same(values) => values[i].to_f64() as f32,
+            Self::F32(values) => values[i],
+        })
+    }
+}
+
+impl Operands {
+    pub fn rows<T: WithDType>(&self, tensor: &Tensor, axes: usize) -> Result<Rows<'_, T>> {
+        let (Storage::Cpu(storage), layout) = self.read(tensor, axes)? else {
+            bail!(
+                "no kernel for {:?}: build with its feature",
+                tensor.device()
+            )
+        };
+        Ok(Rows {
+            data: storage.as_slice()?,
+            layout,
+            width: RowShape::of(tensor, axes).width,
+        })
+    }
+
+    pub fn optional_rows<T: WithDType>(
+        &self,
+        tensor: Option<&Tensor>,
+        axes: usize,
+    ) -> Result<Option<Rows<'_, T>>> {
+        tensor.map(|tensor| self.rows(tensor, axes)).transpose()
+    }
+
+    pub fn parameter<T: WithDType>(&self, tensor: Option<&Tensor>) -> Result<Parameter<'_, T>> {
+        Ok(match tensor {
+            None => Parameter::Absent,
+            Some(t) if t.dtype() == T::DTYPE => Parameter::Same(self.rows(t, t.rank())?.get(0)),
+            Some(t) => Parameter::F32(self.rows(t, t.rank())?.get(0)),
+        })
+    }
+}
+
+/// Uninitialised memory that threads fill in disjoint parts. It is never zeroed, so each page is
+/// first touched by the thread that writes it.
+pub(crate) struct Buffer<T> {
+    memory: Vec<T>,
+    start: *mut T,
+    shape: Shape,
+    len: usize,
+}
+
+// SAFETY: a shared `Buffer` gives out nothing but raw pointers.
+unsafe impl<T: Send> Sync for Buffer<T> {}
+
+impl<T: WithDType> Buffer<T> {
+    pub fn new(dims: &[usize]) -> Result<Self> {
+        let shape = Shape::from(dims);
+        let len = shape.elem_count();
+        let mut memory = Vec::<T>::new();
+        if let Err(error) = memory.try_reserve_exact(len) {
+            bail!("cannot allocate an output of shape {dims:?}: {error}");
+        }
+        let start = memory.as_mut_ptr();
+        advise_huge_pages(start.cast(), len * size_of::<T>());
+        Ok(Self {
+            memory,
+            start,
+            shape,
+            len,
+        })
+    }
+
+    pub fn when(wanted: bool, dims: &[usize]) -> Result<Option<Self>> {
+        wanted.then(|| Self::new(dims)).transpose()
+    }
+
+    /// Where to write `len` elements from `offset` on.
+    #[inline(always)]
+    pub fn part(&self, offset: usize, len: usize) -> *mut T {
+        assert!(offset + len <= self.len);
+        self.start.wrapping_add(offset)
+    }
+
+    /// # Safety
+    /// Every element must have been written.
+    pub unsafe fn finish(mut self) -> Output {
+        // SAFETY: `len` elements were reserved, and the caller wrote them.
+        unsafe { self.memory.set_len(self.len) };
+        Output {
+            storage: Storage::Cpu(T::to_cpu_storage_owned(self.memory)),
+            shape: self.shape,
+        }
+    }
+}
+
+/// The gradient of `parameter`, rounded once from f64 totals.
+pub(crate) fn parameter_gradient<T: WithDType>(totals: &[f64], parameter: &Tensor) -> Output {
+    fn round<P: WithDType>(totals: &[f64]) -> Storage {
+        let values = totals.iter().map(|&total| P::from_f64(total));
+        Storage::Cpu(P::to_cpu_storage_owned(values.collect()))
+    }
+    Output {
+        storage: match parameter.dtype() {
+            DType::F32 => round::<f32>(totals),
+            _ => round::<T>(totals),
+        },
+        shape: parameter.shape().clone(),
+    }
+}
+
+/// Faulting in a fresh output 4 KB at a time costs more than computing it.
+#[cfg(target_os = "linux")]
+fn advise_huge_pages(start: *mut u8, bytes: usize) {
+    const HUGE_PAGE: usize = 2 << 20;
+    if bytes >= 2 * HUGE_PAGE {
+        let skipped = start.align_offset(HUGE_PAGE);
+        let whole_pages = (bytes - skipped) / HUGE_PAGE * HUGE_PAGE;
+        // SAFETY: the range lies inside the allocation, and the advice leaves its contents alone.
+        // A refusal only costs speed.
+        unsafe { libc::madvise(start.add(skipped).cast(), whole_pages, libc::MADV_HUGEPAGE) };
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn advise_huge_pages(_: *mut u8, _: usize) {}

@@ -1,0 +1,25 @@
+//! What every operator stands on. Only this module touches candle's storage and graph.
+
+pub(crate) mod check;
+#[cfg(feature = "cuda")]
+pub(crate) mod cuda;
+pub(crate) mod graph;
+pub(crate) mod host;
+#[cfg_attr(
+    not(test),
+    expect(dead_code, reason = "no operator updates in place yet")
+)]
+pub(crate) mod in_place;
+pub(crate) mod operands;
+pub(crate) mod output;
+pub(crate) mod route;
+pub(crate) mod rows;
+
+#[cfg(test)]
+fn test_devices() -> Vec<candle_core::Device> {
+    vec![
+        candle_core::Device::Cpu,
+        #[cfg(feature = "cuda")]
+        candle_core::Device::new_cuda(0).expect("the cuda feature needs a GPU"),
+    ]
+}

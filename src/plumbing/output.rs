@@ -1,0 +1,33 @@
+//! A kernel's result before it is a tensor, while it can still become a node of the graph.
+
+use candle_core::backend::BackendDevice;
+use candle_core::cpu_backend::CpuDevice;
+use candle_core::op::BackpropOp;
+use candle_core::{DType, Device, Result, Shape, Storage, Tensor};
+
+/// Contiguous storage that nothing else refers to.
+pub(crate) struct Output {
+    pub(super) storage: Storage,
+    pub(super) shape: Shape,
+}
+
+impl Output {
+    pub fn zeros(dims: &[usize], dtype: DType, device: &Device) -> Result<Self> {
+        let shape = Shape::from(dims);
+        let storage = match device {
+            Device::Cpu => Storage::Cpu(CpuDevice.zeros_impl(&shape, dtype)?),
+            Device::Cuda(device) => Storage::Cuda(device.zeros_impl(&shape, dtype)?),
+            Device::Metal(device) => Storage::Metal(device.zeros_impl(&shape, dtype)?),
+        };
+        Ok(Self { storage, shape })
+    }
+
+    pub fn zeros_like(tensor: &Tensor) -> Result<Self> {
+        Self::zeros(tensor.dims(), tensor.dtype(), tensor.device())
+    }
+
+    /// An untracked tensor.
+    pub fn into_tensor(self) -> Tensor {
+        Tensor::from_storage(self.storage, self.shape, BackpropOp::none(), false)
+    }
+}

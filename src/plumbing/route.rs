@@ -1,0 +1,82 @@
+//! Chooses between an operator's kernels and its composed version in plain candle ops.
+
+use std::sync::LazyLock;
+
+use candle_core::{DType, Result, Tensor, Var};
+
+/// The dtype of arithmetic and of saved statistics.
+pub(crate) fn compute_dtype(dtype: DType) -> DType {
+    if dtype == DType::F64 {
+        DType::F64
+    } else {
+        DType::F32
+    }
+}
+
+/// An empty input needs no kernel, and candle's own ops would cut its parameters' gradients.
+pub(crate) fn lacks_kernel(x: &Tensor) -> bool {
+    let covered = matches!(x.dtype(), DType::F32 | DType::F16 | DType::BF16);
+    (!covered || x.device().is_metal()) && x.elem_count() > 0
+}
+
+pub(crate) fn any_tracked(inputs: &[Option<&Tensor>]) -> bool {
+    inputs.iter().flatten().any(|input| input.track_op())
+}
+
+/// Whether candle keeps the graph of gradients. A fused backward cannot be differentiated again.
+pub(crate) fn wants_second_order(inputs: &[Option<&Tensor>]) -> bool {
+    static KEEPS_GRAPH: LazyLock<bool> = LazyLock::new(|| {
+        std::env::var("CANDLE_GRAD_DO_NOT_DETACH").is_ok_and(|flag| !matches!(&*flag, "" | "0"))
+    });
+    *KEEPS_GRAPH && any_tracked(inputs) && inputs.iter().flatten().all(|t| t.elem_count() > 0)
+}
+
+/// `backward::*` without a kernel: candle differentiates the composed forward.
+pub(crate) fn composed_gradients<const N: usize>(
+    dy: &Tensor,
+    inputs: [Option<&Tensor>; N],
+    wanted: [bool; N],
+    forward: impl FnOnce([Option<&Tensor>; N]) -> Result<Tensor>,
+) -> Result<[Option<Tensor>; N]> {
+    let mut leaves = inputs.map(|input| input.map(Tensor::detach));
+    for (leaf, wanted) in leaves.iter_mut().zip(wanted) {
+        if let Some(leaf) = leaf.as_mut().filter(|_| wanted) {
+            *leaf = Var::from_tensor(leaf)?.into_inner();
+        }
+    }
+    let y = forward(leaves.each_ref().map(Option::as_ref))?;
+    let gradients = y.mul(&dy.detach())?.backward()?;
+    Ok(leaves.map(|leaf| {
+        let variable = leaf.filter(Tensor::is_variable)?;
+        gradients.get(&variable).map(Tensor::detach)
+    }))
+}
+
+/// The gradients of an operator on an empty input.
+pub(crate) fn zero_gradients<const N: usize>(
+    inputs: [Option<&Tensor>; N],
+    wanted: [bool; N],
+) -> Result<[Option<Tensor>; N]> {
+    let mut gradients = [const { None }; N];
+    for (i, input) in inputs.into_iter().enumerate() {
+        gradients[i] = input
+            .filter(|_| wanted[i])
+            .map(Tensor::zeros_like)
+            .transpose()?;
+    }
+    Ok(gradients)
+}
+
+/// Calls `cpu::function::<T>` or `cuda::function` of the calling module, by the device of `x`.
+macro_rules! run_kernel {
+    ($x:expr, $function:ident($($argument:expr),*)) => {
+        match ($x.device(), $x.dtype()) {
+            #[cfg(feature = "cuda")]
+            (candle_core::Device::Cuda(_), _) => cuda::$function($($argument),*),
+            (_, candle_core::DType::F16) => cpu::$function::<half::f16>($($argument),*),
+            (_, candle_core::DType::BF16) => cpu::$function::<half::bf16>($($argument),*),
+            _ => cpu::$function::<f32>($($argument),*),
+        }
+    };
+}
+pub(crate) use run_kernel;

@@ -1,0 +1,91 @@
+//! A tensor seen as rows of adjacent elements, without a copy.
+
+use candle_core::{Layout, Tensor};
+
+#[derive(Clone, Copy)]
+pub(crate) struct RowShape {
+    pub rows: usize,
+    pub width: usize,
+}
+
+impl RowShape {
+    /// The last `axes` axes form a row.
+    pub fn of(tensor: &Tensor, axes: usize) -> Self {
+        let (leading, trailing) = tensor.dims().split_at(tensor.rank() - axes);
+        Self {
+            rows: leading.iter().product(),
+            width: trailing.iter().product(),
+        }
+    }
+}
+
+/// The shape of `per_row` statistics for each row of `x`.
+pub(crate) fn stats_dims(x: &Tensor, axes: usize, per_row: usize) -> Vec<usize> {
+    [&x.dims()[..x.rank() - axes], &[per_row]].concat()
+}
+
+/// Where rows start. Three strided axes cover a slice of a packed tensor, a broadcast gradient
+/// and transposed attention heads.
+#[derive(Clone, Copy)]
+pub(crate) struct RowLayout {
+    pub offset: usize,
+    /// Outermost first.
+    pub strides: [usize; 3],
+    /// Of the two inner axes; both are 1 when one stride is enough.
+    pub sizes: [u32; 2],
+}
+
+impl RowLayout {
+    /// `None` when the rows cannot be described, and need a copy.
+    pub fn of(layout: &Layout, axes: usize) -> Option<Self> {
+        let split = layout.dims().len() - axes;
+        let merged = |range: std::ops::Range<usize>| {
+            merge_axes(&layout.dims()[range.clone()], &layout.stride()[range])
+        };
+        if !matches!(merged(split..split + axes)[..], [] | [(_, 1)]) {
+            return None;
+        }
+        let leading = merged(0..split);
+        if leading.len() > 1 {
+            // The GPU splits a row number with 32-bit division.
+            u32::try_from(layout.dims()[..split].iter().product::<usize>()).ok()?;
+        }
+        let (strides, sizes) = match leading[..] {
+            [] => ([0; 3], [1, 1]),
+            [(_, outer)] => ([outer, 0, 0], [1, 1]),
+            [(_, outer), (size, inner)] => ([outer, 0, inner], [1, size]),
+            [(_, outer), middle, inner] => ([outer, middle.1, inner.1], [middle.0, inner.0]),
+            _ => return None,
+        };
+        Some(Self {
+            offset: layout.start_offset(),
+            strides,
+            sizes: sizes.map(|size| size as u32),
+        })
+    }
+
+    #[inline(always)]
+    pub fn start(&self, row: usize) -> usize {
+        let [middle, inner] = self.sizes.map(|size| size as usize);
+        if inner == 1 {
+            return self.offset + row * self.strides[0];
+        }
+        let outer = row / inner;
+        self.offset
+            + outer / middle * self.strides[0]
+            + outer % middle * self.strides[1]
+            + row % inner * self.strides[2]
+    }
+}
+
+/// The fewest `(size, stride)` axes that visit the same elements in the same order.
+fn merge_axes(dims: &[usize], strides: &[usize]) -> Vec<(usize, usize)> {
+    let mut axes: Vec<(usize, usize)> = Vec::new();
+    for (&size, &stride) in dims.iter().zip(strides).filter(|(size, _)| **size != 1) {
+        match axes.last_mut() {
+            Some(outer) if outer.1 == size * stride => *outer = (outer.0 * size, stride),
+            _ => axes.push((size, stride)),
+        }
+    }
+    axes
+}

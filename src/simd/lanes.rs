@@ -1,0 +1,140 @@
+//! The unit of CPU arithmetic, and how each dtype is widened to it and rounded from it.
+
+use std::ops::{Add, Mul, Sub};
+
+use candle_core::WithDType;
+use half::{bf16, f16};
+use macerator::{Scalar, Simd, Vector, vload_unaligned, vstore_unaligned};
+
+/// Two registers of f32: what one register of a half type widens to.
+pub(crate) struct Lanes<S: Simd>([Vector<S, f32>; 2]);
+
+/// The most lanes of any instruction set.
+pub(super) const MAX_LANES: usize = 32;
+
+impl<S: Simd> Lanes<S> {
+    #[inline(always)]
+    pub fn count() -> usize {
+        2 * f32::lanes::<S>()
+    }
+
+    #[inline(always)]
+    pub fn splat(value: f32) -> Self {
+        Self([value.splat(); 2])
+    }
+
+    /// `self * factor + addend`, fused where the instruction set can.
+    #[inline(always)]
+    pub fn mul_add(self, factor: Self, addend: Self) -> Self {
+        Self([
+            self.0[0].mul_add(factor.0[0], addend.0[0]),
+            self.0[1].mul_add(factor.0[1], addend.0[1]),
+        ])
+    }
+
+    #[inline(always)]
+    pub fn total(self) -> f32 {
+        (self.0[0] + self.0[1]).reduce_add()
+    }
+}
+
+macro_rules! lanewise {
+    ($trait:ident, $method:ident) => {
+        impl<S: Simd> $trait for Lanes<S> {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                Self([self.0[0].$method(other.0[0]), self.0[1].$method(other.0[1])])
+            }
+        }
+
+        impl<S: Simd> $trait<f32> for Lanes<S> {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, other: f32) -> Self {
+                self.$method(Self::splat(other))
+            }
+        }
+    };
+}
+lanewise!(Add, add);
+lanewise!(Sub, sub);
+lanewise!(Mul, mul);
+
+/// A dtype with kernels. Widening is exact; rounding is to nearest, ties to even.
+pub(crate) trait Element: WithDType + Default {
+    /// # Safety
+    /// `source` must be readable for `Lanes::count()` elements.
+    unsafe fn load<S: Simd>(source: *const Self) -> Lanes<S>;
+
+    /// # Safety
+    /// `target` must be writable for `Lanes::count()` elements.
+    unsafe fn store<S: Simd>(target: *mut Self, lanes: Lanes<S>);
+
+    /// The values that storing and loading again would give.
+    fn round<S: Simd>(lanes: Lanes<S>) -> Lanes<S>;
+
+    fn widen(self) -> f32;
+}
+
+impl Element for f32 {
+    #[inline(always)]
+    unsafe fn load<S: Simd>(source: *const Self) -> Lanes<S> {
+        // SAFETY: the caller vouches for both registers.
+        unsafe {
+            let second = source.add(Self::lanes::<S>());
+            Lanes([vload_unaligned(source), vload_unaligned(second)])
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store<S: Simd>(target: *mut Self, lanes: Lanes<S>) {
+        // SAFETY: the caller vouches for both registers.
+        unsafe {
+            vstore_unaligned(target, lanes.0[0]);
+            vstore_unaligned(target.add(Self::lanes::<S>()), lanes.0[1]);
+        }
+    }
+
+    #[inline(always)]
+    fn round<S: Simd>(lanes: Lanes<S>) -> Lanes<S> {
+        lanes
+    }
+
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        self
+    }
+}
+
+macro_rules! half_element {
+    ($type:ty) => {
+        impl Element for $type {
+            #[inline(always)]
+            unsafe fn load<S: Simd>(source: *const Self) -> Lanes<S> {
+                // SAFETY: the caller vouches for one register.
+                Lanes(unsafe { vload_unaligned::<S, Self>(source) }.widen())
+            }
+
+            #[inline(always)]
+            unsafe fn store<S: Simd>(target: *mut Self, Lanes([low, high]): Lanes<S>) {
+                // SAFETY: the caller vouches for one register.
+                unsafe { vstore_unaligned(target, Vector::<S, Self>::narrow(low, high)) }
+            }
+
+            #[inline(always)]
+            fn round<S: Simd>(Lanes([low, high]): Lanes<S>) -> Lanes<S> {
+                Lanes(Vector::<S, Self>::narrow(low, high).widen())
+            }
+
+            #[inline(always)]
+            fn widen(self) -> f32 {
+                self.to_f32()
+            }
+        }
+    };
+}
+half_element!(f16);
+half_element!(bf16);

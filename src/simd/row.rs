@@ -1,0 +1,231 @@
+//! Passes over one row. They own tails and widening, so that an operator only states formulas.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use macerator::Simd;
+
+use super::lanes::{Element, Lanes, MAX_LANES};
+use crate::plumbing::host::{Buffer, Parameter, Rows};
+
+/// Sums restart in f32 after this many columns and go on in f64, so that their error does not grow
+/// with the width. A tile also stays in the L1 cache.
+const TILE: usize = 1024;
+
+/// One row of a kernel's shape. While it exists, its thread alone writes that row of the outputs.
+pub(crate) struct Row<S: Simd> {
+    index: usize,
+    width: usize,
+    /// The raw pointer keeps the row on its thread.
+    owner: PhantomData<*const S>,
+}
+
+impl<S: Simd> Row<S> {
+    /// # Safety
+    /// No other thread may write the same row of the same buffers meanwhile.
+    #[inline(always)]
+    pub(super) unsafe fn new(index: usize, width: usize) -> Self {
+        let owner = PhantomData;
+        Self {
+            index,
+            width,
+            owner,
+        }
+    }
+
+    #[inline(always)]
+    pub fn width(self) -> usize {
+        self.width
+    }
+
+    #[inline(always)]
+    pub fn of<'a, T>(self, rows: &Rows<'a, T>) -> &'a [T] {
+        rows.get(self.index)
+    }
+
+    #[inline(always)]
+    pub fn for_each(self, body: impl FnMut(Span<S>)) {
+        self.for_each_in(0..self.width, body);
+    }
+
+    #[inline(always)]
+    fn for_each_in(self, columns: Range<usize>, mut body: impl FnMut(Span<S>)) {
+        let (row, len) = (self, Lanes::<S>::count());
+        let mut column = columns.start;
+        // `body` is inlined twice, so this loop's copy knows that its spans are full.
+        while column + len <= columns.end {
+            body(Span { row, column, len });
+            column += len;
+        }
+        if column < columns.end {
+            let len = columns.end - column;
+            body(Span { row, column, len });
+        }
+    }
+
+    /// `N` sums over the row. `body` adds a span's terms to the running lanes.
+    #[inline(always)]
+    pub fn sums<const N: usize>(
+        self,
+        mut body: impl FnMut(Span<S>, &mut [Lanes<S>; N]),
+    ) -> [f64; N] {
+        let mut totals = [0.0; N];
+        for tile in self.tiles() {
+            let sums = self.sums_in(
+                tile,
+                #[inline(always)]
+                |span, running| body(span, running),
+            );
+            for (total, sum) in totals.iter_mut().zip(sums) {
+                *total += f64::from(sum);
+            }
+        }
+        totals
+    }
+
+    #[inline(always)]
+    fn sums_in<const N: usize>(
+        self,
+        columns: Range<usize>,
+        mut body: impl FnMut(Span<S>, &mut [Lanes<S>; N]),
+    ) -> [f32; N] {
+        let mut running = [Lanes::splat(0.0); N];
+        self.for_each_in(
+            columns,
+            #[inline(always)]
+            |span| body(span, &mut running),
+        );
+        let mut sums = [0.0; N];
+        for (sum, lanes) in sums.iter_mut().zip(running) {
+            *sum = lanes.total();
+        }
+        sums
+    }
+
+    /// The mean and variance of `x` in one pass over memory: Welford's update, a tile at a time.
+    #[inline(always)]
+    pub fn moments<T: Element>(self, x: &[T]) -> (f64, f64) {
+        let (mut mean, mut squares) = (0.0, 0.0);
+        for tile in self.tiles() {
+            // Offsets from the tile's first element are exactly zero on a constant row.
+            let first = x[tile.start].widen();
+            let [offsets] = self.sums_in(
+                tile.clone(),
+                #[inline(always)]
+                |span, [sum]| *sum = *sum + span.trim(span.load(x) - first),
+            );
+            // An outlier in first place makes this rough; the deviations' own sum corrects it.
+            let center = first + offsets / tile.len() as f32;
+            let [deviations, squared] = self.sums_in(
+                tile.clone(),
+                #[inline(always)]
+                |span, [sum, squared]| {
+                    let deviation = span.trim(span.load(x) - center);
+                    *sum = *sum + deviation;
+                    *squared = deviation.mul_add(deviation, *squared);
+                },
+            );
+            let correction = f64::from(deviations) / tile.len() as f64;
+            let tile_squares = f64::from(squared) - correction * f64::from(deviations);
+            let delta = f64::from(center) + correction - mean;
+            let step = delta * (tile.len() as f64 / tile.end as f64);
+            mean += step;
+            squares += tile_squares + tile.start as f64 * step * delta;
+        }
+        (mean, squares / self.width as f64)
+    }
+
+    #[inline(always)]
+    fn tiles(self) -> impl Iterator<Item = Range<usize>> {
+        let width = self.width;
+        (0..width)
+            .step_by(TILE)
+            .map(move |start| start..width.min(start + TILE))
+    }
+
+    /// Writes this row's statistics.
+    #[inline(always)]
+    pub fn save(self, stats: &Option<Buffer<f32>>, values: &[f32]) {
+        if let Some(stats) = stats {
+            let target = stats.part(self.index * values.len(), values.len());
+            // SAFETY: `part` checked the bounds, and the row is this thread's.
+            unsafe { target.copy_from_nonoverlapping(values.as_ptr(), values.len()) }
+        }
+    }
+}
+
+/// Up to `Lanes::count()` adjacent columns of a row. Lanes past its end load as zero.
+pub(crate) struct Span<S: Simd> {
+    row: Row<S>,
+    column: usize,
+    len: usize,
+}
+
+impl<S: Simd> Span<S> {
+    #[inline(always)]
+    fn is_full(self) -> bool {
+        self.len == Lanes::<S>::count()
+    }
+
+    #[inline(always)]
+    pub fn load<T: Element>(self, row: &[T]) -> Lanes<S> {
+        let values = &row[self.column..self.column + self.len];
+        if self.is_full() {
+            // SAFETY: a full span has an element for each lane.
+            return unsafe { T::load(values.as_ptr()) };
+        }
+        let mut padded = [T::default(); MAX_LANES];
+        padded[..self.len].copy_from_slice(values);
+        // SAFETY: no instruction set has more lanes than `padded`.
+        unsafe { T::load(padded.as_ptr()) }
+    }
+
+    #[inline(always)]
+    pub fn load_or<T: Element>(self, parameter: Parameter<T>, absent: f32) -> Lanes<S> {
+        match parameter {
+            Parameter::Absent => Lanes::splat(absent),
+            Parameter::Same(values) => self.load(values),
+            Parameter::F32(values) => self.load(values),
+        }
+    }
+
+    /// Zeroes the finite lanes past the end.
+    #[inline(always)]
+    pub fn trim(self, lanes: Lanes<S>) -> Lanes<S> {
+        if self.is_full() {
+            return lanes;
+        }
+        lanes * Self { column: 0, ..self }.load(&[1f32; MAX_LANES])
+    }
+
+    #[inline(always)]
+    pub fn store<T: Element>(self, output: &Buffer<T>, lanes: Lanes<S>) {
+        let offset = self.row.index * self.row.width + self.column;
+        // SAFETY: `part` checks the bounds, and the row is this thread's.
+        unsafe { self.write(output.part(offset, self.len), lanes) }
+    }
+
+    /// Adds to one running sum per column.
+    #[inline(always)]
+    pub fn add_to(self, sums: &mut [f32], lanes: Lanes<S>) {
+        let total = self.load(sums) + lanes;
+        let target = &mut sums[self.column..self.column + self.len];
+        // SAFETY: `target` has the span's length.
+        unsafe { self.write(target.as_mut_ptr(), total) }
+    }
+
+    /// # Safety
+    /// `target` must be writable for the span's length.
+    #[inline(always)]
+    unsafe fn write<T: Element>(self, target: *mut T, lanes: Lanes<S>) {
+        // SAFETY: `target` takes whole lanes only from a full span, and `padded` takes any.
+        unsafe {
+            if self.is_full() {
+                return T::store(target, lanes);
+            }
+            let mut padded = [T::default(); MAX_LANES];
+            T::store(padded.as_mut_ptr(), lanes);
+            target.copy_from_nonoverlapping(padded.as_ptr(), self.len);
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! f64 arithmetic that also tracks how much cancellation a result has been through.
+
+use std::ops::{Add, Mul, Sub};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Bounded {
+    pub value: f64,
+    /// What one rounding on the way is relative to: `|value|`, unless terms cancelled.
+    pub scale: f64,
+}
+
+impl From<f64> for Bounded {
+    fn from(value: f64) -> Self {
+        Self {
+            value,
+            scale: value.abs(),
+        }
+    }
+}
+
+impl Bounded {
+    pub fn rsqrt(self) -> Self {
+        let value = self.value.sqrt().recip();
+        let scale = value * self.scale / self.value;
+        Self { value, scale }
+    }
+}
+
+impl<T: Into<Bounded>> Add<T> for Bounded {
+    type Output = Self;
+
+    fn add(self, other: T) -> Self {
+        let other = other.into();
+        Self {
+            value: self.value + other.value,
+            scale: self.scale + other.scale,
+        }
+    }
+}
+
+impl<T: Into<Bounded>> Sub<T> for Bounded {
+    type Output = Self;
+
+    fn sub(self, other: T) -> Self {
+        self + other.into() * -1.0
+    }
+}
+
+impl<T: Into<Bounded>> Mul<T> for Bounded {
+    type Output = Self;
+
+    fn mul(self, other: T) -> Self {
+        let other = other.into();
+        Self {
+            value: self.value * other.value,
+            scale: (self.scale * other.value.abs()).max(self.value.abs() * other.scale),
+        }
+    }
+}
+
+pub fn sum(len: usize, term: impl Fn(usize) -> Bounded) -> Bounded {
+    (0..len).fold(Bounded::default(), |total, i| total + term(i))
+}
+
+pub fn mean(len: usize, term: impl Fn(usize) -> Bounded) -> Bounded {
+    sum(len, term) * (1.0 / len as f64)
+}

@@ -1,0 +1,122 @@
+//! Settings that are read once per process, tested by running this binary again.
+
+use std::process::Command;
+
+use candle_core::{DType, Device, Tensor};
+use rayon::ThreadPoolBuilder;
+
+use crate::harness::{Case, for_each};
+use crate::operators::results;
+use crate::records::{self, KERNELS, RMS_NORM};
+use crate::support::{
+    CPU_ONLY, KERNEL_DTYPES, assert_close, assert_error, finite_differences, gradient, values,
+    variable,
+};
+
+fn rerun(tests: &[&str], settings: &[(&str, &str)]) {
+    let output = Command::new(std::env::current_exe().unwrap())
+        .args(["--exact", "--include-ignored"])
+        .args(tests)
+        .envs(settings.iter().copied())
+        .output()
+        .unwrap();
+    let report = String::from_utf8_lossy(&output.stdout);
+    let all_passed = format!("ok. {} passed", tests.len());
+    assert!(report.contains(&all_passed), "with {settings:?}:\n{report}");
+}
+
+#[test]
+fn every_instruction_set_of_this_cpu() {
+    let sets = [
+        ("scalar", true),
+        #[cfg(target_arch = "x86_64")]
+        ("sse4", is_x86_feature_detected!("sse4.2")),
+        #[cfg(target_arch = "x86_64")]
+        ("avx2", is_x86_feature_detected!("avx2")),
+        #[cfg(target_arch = "x86_64")]
+        ("avx512", is_x86_feature_detected!("avx512bw")),
+        #[cfg(target_arch = "aarch64")]
+        ("neon", true),
+    ];
+    let tests = [
+        "operators::widths_around_each_threshold",
+        "operators::options_and_ranks",
+        "operators::f32_parameters_under_half_precision",
+        "hard_inputs::extreme_rows",
+        "hard_inputs::a_nan_stays_in_its_row",
+    ];
+    for (name, _) in sets.into_iter().filter(|(_, present)| *present) {
+        rerun(&tests, &[("CANDLE_FUSED_SIMD", name), (CPU_ONLY, "1")]);
+        println!("passed with {name}");
+    }
+}
+
+#[test]
+fn an_unknown_instruction_set() {
+    rerun(
+        &["environment::is_refused"],
+        &[("CANDLE_FUSED_SIMD", "mmx")],
+    );
+}
+
+#[test]
+#[ignore = "run by an_unknown_instruction_set"]
+fn is_refused() {
+    let case = Case::new(&RMS_NORM, &[2, 8], DType::F32, &Device::Cpu);
+    assert_error(
+        (RMS_NORM.apply)(&case.arguments),
+        &["CANDLE_FUSED_SIMD", "scalar", "mmx"],
+    );
+}
+
+#[test]
+fn the_number_of_threads_changes_no_bit() {
+    for operator in KERNELS {
+        for dtype in KERNEL_DTYPES {
+            let case = Case::new(operator, &[700, 600], dtype, &Device::Cpu);
+            let [one, five] = [1, 5].map(|threads| {
+                let pool = ThreadPoolBuilder::new()
+                    .num_threads(threads)
+                    .build()
+                    .unwrap();
+                pool.install(|| results(&case))
+            });
+            assert!(one == five, "{}", operator.name);
+        }
+    }
+}
+
+#[test]
+fn second_order_gradients() {
+    rerun(
+        &["environment::match_finite_differences"],
+        &[("CANDLE_GRAD_DO_NOT_DETACH", "1")],
+    );
+}
+
+#[test]
+#[ignore = "run by second_order_gradients"]
+fn match_finite_differences() {
+    const DIMS: [usize; 3] = [2, 2, 5];
+    for_each(records::all(), &[DType::F32], |operator, dtype, device| {
+        // The squared norm of dx, as in a gradient penalty.
+        let penalty = |case: &Case, x: &Tensor| {
+            let arguments = [std::slice::from_ref(x), &case.arguments[1..]].concat();
+            let y = (&(operator.apply)(&arguments).unwrap()[0] * &case.dys[0]).unwrap();
+            gradient(&y, x).sqr().unwrap().sum_all().unwrap()
+        };
+        let precise = Case::new(operator, &DIMS, DType::F64, &Device::Cpu);
+        let expected = finite_differences(&values(&precise.arguments[0]), |moved| {
+            let x = Tensor::from_slice(moved, &DIMS, &Device::Cpu).unwrap();
+            values(&penalty(&precise, &variable(&x)))[0]
+        });
+        let case = Case::new(operator, &DIMS, dtype, device);
+        let x = variable(&case.arguments[0]);
+        let largest = expected.iter().fold(0.0, |largest, v| v.abs().max(largest));
+        assert_close(
+            &gradient(&penalty(&case, &x), &x),
+            &expected,
+            1e-5 * largest,
+        );
+    });
+}

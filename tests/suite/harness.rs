@@ -1,0 +1,278 @@
+//! Runs one operator on one set of tensors, and holds it to its reference.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use candle_core::{DType, Device, Tensor};
+use half::{bf16, f16};
+use rayon::prelude::*;
+
+use crate::bounded::Bounded;
+use crate::records::{Argument, Operator, Saved};
+use crate::reference::{Expected, Given, Row};
+use crate::support::{devices, random, values, variable};
+
+/// How many roundings of the arithmetic's precision a result may be off, beyond its own one.
+const ROUNDINGS: f64 = 8.0;
+
+/// Runs `test` for each operator, device and dtype.
+pub fn for_each(
+    operators: impl IntoIterator<Item = &'static Operator>,
+    dtypes: &[DType],
+    test: impl Fn(&'static Operator, DType, &Device) + Sync,
+) {
+    let mut combinations = Vec::new();
+    for operator in operators {
+        for device in devices() {
+            combinations.extend(dtypes.iter().map(|&dtype| (operator, dtype, device)));
+        }
+    }
+    // The test runner does not show what panicked on rayon's threads, so failures are gathered.
+    let failure = |(operator, dtype, device): (&'static Operator, DType, &Device)| {
+        let panic = catch_unwind(AssertUnwindSafe(|| test(operator, dtype, device))).err()?;
+        let message = panic
+            .downcast_ref::<String>()
+            .map_or("an assertion failed", String::as_str);
+        Some(format!(
+            "{}, {dtype:?}, {device:?}: {message}",
+            operator.name
+        ))
+    };
+    let failures: Vec<String> = combinations.into_par_iter().filter_map(failure).collect();
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+#[derive(Clone)]
+pub struct Case {
+    pub operator: &'static Operator,
+    pub arguments: Vec<Tensor>,
+    pub dys: Vec<Tensor>,
+}
+
+impl Case {
+    pub fn new(operator: &'static Operator, dims: &[usize], dtype: DType, device: &Device) -> Self {
+        let argument = |(seed, (_, kind)): (u64, &(_, Argument))| {
+            random(seed, operator.dims_of(*kind, dims), dtype, device)
+        };
+        let dy = |i| random(100 + i as u64, dims, dtype, device);
+        Self {
+            operator,
+            arguments: (0..).zip(operator.arguments).map(argument).collect(),
+            dys: (0..operator.outputs).map(dy).collect(),
+        }
+    }
+
+    /// The arguments, then the incoming gradients.
+    pub fn tensors(&mut self) -> impl Iterator<Item = &mut Tensor> {
+        self.arguments.iter_mut().chain(&mut self.dys)
+    }
+
+    pub fn everything(&self) -> Vec<bool> {
+        vec![true; self.arguments.len()]
+    }
+
+    /// The outputs, the statistics and the gradients, from `forward::*` and `backward::*`.
+    pub fn run(&self, wanted: &[bool]) -> (Vec<Tensor>, Tensor, Vec<Option<Tensor>>) {
+        self.poison_freed_memory();
+        let (outputs, stats) = (self.operator.forward)(&self.arguments).unwrap();
+        let saved = Saved {
+            arguments: &self.arguments,
+            outputs: &outputs,
+            stats: &stats,
+            dys: &self.dys,
+        };
+        self.poison_freed_memory();
+        let gradients = (self.operator.backward)(saved, wanted).unwrap();
+        (outputs, stats, gradients)
+    }
+
+    /// Checks `forward::*` and `backward::*`.
+    pub fn check(&self, wanted: &[bool]) {
+        let (outputs, stats, gradients) = self.run(wanted);
+        let expected = self.expected();
+        let x = &self.arguments[0];
+        assert!(!outputs.iter().any(Tensor::track_op) && !stats.track_op());
+        assert_eq!(stats.dtype(), arithmetic(x.dtype()));
+        assert_eq!(
+            stats.dims()[..stats.rank() - 1],
+            x.dims()[..x.rank() - self.operator.axes]
+        );
+        self.compare("stats", &stats, &expected.stats, 0.0);
+        self.compare_outputs(&outputs, &expected);
+        self.compare_gradients(&gradients, wanted, &expected, 0.0);
+    }
+
+    /// Checks the operator in the graph, with the `tracked` arguments as variables.
+    pub fn check_graph(&self, tracked: &[bool]) {
+        let leaf = |(t, &tracked): (&Tensor, _)| if tracked { variable(t) } else { t.clone() };
+        let leaves: Vec<_> = self.arguments.iter().zip(tracked).map(leaf).collect();
+        let outputs = (self.operator.apply)(&leaves).unwrap();
+        assert_eq!(outputs[0].track_op(), tracked.contains(&true));
+        let expected = self.expected();
+        self.compare_outputs(&outputs, &expected);
+
+        let terms = outputs
+            .iter()
+            .zip(&self.dys)
+            .map(|(y, dy)| (y * dy).unwrap());
+        let store = terms
+            .reduce(|a, b| (a + b).unwrap())
+            .unwrap()
+            .backward()
+            .unwrap();
+        // On the composed path, candle's own ops give frozen inputs a gradient too.
+        let composed = outputs[0].dtype() == DType::F64;
+        let gradient = |leaf: &Tensor| {
+            store
+                .get(leaf)
+                .filter(|_| leaf.is_variable() || !composed)
+                .cloned()
+        };
+        let gradients: Vec<_> = leaves.iter().map(gradient).collect();
+        // The engine adds the two outputs' gradients after each has been rounded.
+        let engine = (outputs.len() - 1) as f64 * unit_roundoff(outputs[0].dtype());
+        self.compare_gradients(&gradients, tracked, &expected, engine);
+    }
+
+    fn compare_outputs(&self, outputs: &[Tensor], expected: &Expected) {
+        let x = &self.arguments[0];
+        assert_eq!(outputs.len(), expected.outputs.len());
+        for (output, expected) in outputs.iter().zip(&expected.outputs) {
+            assert_eq!((output.dims(), output.dtype()), (x.dims(), x.dtype()));
+            self.compare("output", output, expected, 0.0);
+        }
+    }
+
+    fn compare_gradients(
+        &self,
+        gradients: &[Option<Tensor>],
+        wanted: &[bool],
+        expected: &Expected,
+        engine_rounding: f64,
+    ) {
+        assert_eq!(
+            gradients.iter().map(Option::is_some).collect::<Vec<_>>(),
+            wanted
+        );
+        for (i, gradient) in gradients.iter().enumerate() {
+            let Some(gradient) = gradient else { continue };
+            let (argument, (name, kind)) = (&self.arguments[i], self.operator.arguments[i]);
+            assert_eq!(
+                (gradient.dims(), gradient.dtype()),
+                (argument.dims(), argument.dtype())
+            );
+            let extra = if kind == Argument::Activation {
+                engine_rounding
+            } else {
+                0.0
+            };
+            self.compare(&format!("d{name}"), gradient, &expected.gradients[i], extra);
+        }
+    }
+
+    fn compare(&self, what: &str, got: &Tensor, expected: &[Bounded], extra_rounding: f64) {
+        let (x, dtype) = (&self.arguments[0], got.dtype());
+        let on_the_way = ROUNDINGS * unit_roundoff(arithmetic(x.dtype())) + extra_rounding;
+        let subnormal_step = if dtype == DType::F16 {
+            2f64.powi(-24)
+        } else {
+            0.0
+        };
+        let got = values(got);
+        assert_eq!(got.len(), expected.len());
+        for (i, (got, Bounded { value, scale })) in got.iter().zip(expected).enumerate() {
+            let tolerance =
+                unit_roundoff(dtype) * value.abs() + on_the_way * scale + subnormal_step;
+            let overflows = got.is_infinite() && *got == rounding_to(dtype)(*value);
+            assert!(
+                (got - value).abs() <= tolerance || overflows,
+                "on {x:?}, strides {:?}: {what}[{i}] is {got}, not {value} within {tolerance:e}",
+                x.stride(),
+            );
+        }
+    }
+
+    /// The reference on every row, with the parameters' gradients summed.
+    fn expected(&self) -> Expected {
+        let exact = |t: &Tensor| values(t).into_iter().map(Bounded::from).collect::<Row>();
+        let arguments: Vec<Row> = self.arguments.iter().map(exact).collect();
+        let dys: Vec<Row> = self.dys.iter().map(exact).collect();
+        let per_row = |i: usize| self.operator.arguments[i].1 == Argument::Activation;
+        let x = &self.arguments[0];
+        let width: usize = x.dims()[x.rank() - self.operator.axes..].iter().product();
+
+        let mut all = Expected::default();
+        for start in (0..x.elem_count()).step_by(width) {
+            let row = start..start + width;
+            let part = |i: usize| {
+                if per_row(i) {
+                    &arguments[i][row.clone()]
+                } else {
+                    &arguments[i]
+                }
+            };
+            let one = (self.operator.reference)(&Given {
+                arguments: &(0..arguments.len()).map(part).collect::<Vec<_>>(),
+                dys: &dys.iter().map(|dy| &dy[row.clone()]).collect::<Vec<_>>(),
+                round: rounding_to(x.dtype()),
+            });
+            if start == 0 {
+                all = one;
+                continue;
+            }
+            all.stats.extend(one.stats);
+            all.outputs
+                .iter_mut()
+                .zip(one.outputs)
+                .for_each(|(all, one)| all.extend(one));
+            for (i, (all, one)) in all.gradients.iter_mut().zip(one.gradients).enumerate() {
+                if per_row(i) {
+                    all.extend(one);
+                } else {
+                    all.iter_mut()
+                        .zip(one)
+                        .for_each(|(total, share)| *total = *total + share);
+                }
+            }
+        }
+        all
+    }
+
+    /// Makes an element that a kernel fails to write show up as NaN.
+    fn poison_freed_memory(&self) {
+        let filled = |t: &Tensor| t.zeros_like().unwrap().affine(1.0, f64::NAN).unwrap();
+        drop(
+            self.arguments
+                .iter()
+                .chain(&self.dys)
+                .map(filled)
+                .collect::<Vec<_>>(),
+        );
+    }
+}
+
+fn arithmetic(dtype: DType) -> DType {
+    if dtype == DType::F64 {
+        dtype
+    } else {
+        DType::F32
+    }
+}
+
+fn unit_roundoff(dtype: DType) -> f64 {
+    2f64.powi(match dtype {
+        DType::BF16 => -8,
+        DType::F16 => -11,
+        DType::F32 => -24,
+        // The reference is f64 too, and adds in sequence.
+        _ => -48,
+    })
+}
+
+fn rounding_to(dtype: DType) -> fn(f64) -> f64 {
+    match dtype {
+        DType::BF16 => |v| bf16::from_f32(v as f32).to_f64(),
+        DType::F16 => |v| f16::from_f32(v as f32).to_f64(),
+        DType::F32 => |v| f64::from(v as f32),
+        _ => |v| v,
+    }
+}

@@ -1,0 +1,105 @@
+//! Devices, data and comparisons for all tests.
+
+use std::sync::LazyLock;
+
+use candle_core::{DType, Device, Shape, Tensor, Var};
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+use rand_distr::StandardNormal;
+
+pub const KERNEL_DTYPES: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
+pub const ALL_DTYPES: [DType; 4] = [DType::F32, DType::F16, DType::BF16, DType::F64];
+
+/// Set for reruns that only vary the CPU's behaviour.
+pub const CPU_ONLY: &str = "CANDLE_FUSED_TEST_CPU_ONLY";
+
+pub fn devices() -> &'static [Device] {
+    static DEVICES: LazyLock<Vec<Device>> = LazyLock::new(|| {
+        let mut devices = vec![Device::Cpu];
+        if cfg!(feature = "cuda") && std::env::var_os(CPU_ONLY).is_none() {
+            let gpu = Device::new_cuda(0).expect("the tests of the cuda feature need a GPU");
+            candle_fused::retain_freed_memory(&gpu).unwrap();
+            devices.push(gpu);
+        }
+        devices
+    });
+    &DEVICES
+}
+
+pub fn random(seed: u64, shape: impl Into<Shape>, dtype: DType, device: &Device) -> Tensor {
+    let (shape, mut rng) = (shape.into(), SmallRng::seed_from_u64(seed));
+    let values = (0..shape.elem_count()).map(|_| rng.sample::<f32, _>(StandardNormal) + 0.25);
+    tensor(&values.collect::<Vec<_>>(), shape, dtype, device)
+}
+
+pub fn tensor(values: &[f32], shape: impl Into<Shape>, dtype: DType, device: &Device) -> Tensor {
+    let host = Tensor::from_slice(values, shape.into(), &Device::Cpu).unwrap();
+    host.to_dtype(dtype).unwrap().to_device(device).unwrap()
+}
+
+pub fn variable(tensor: &Tensor) -> Tensor {
+    if tensor.elem_count() == 0 {
+        return Var::zeros(tensor.shape(), tensor.dtype(), tensor.device())
+            .unwrap()
+            .into_inner();
+    }
+    Var::from_tensor(tensor).unwrap().into_inner()
+}
+
+pub fn values(tensor: &Tensor) -> Vec<f64> {
+    if tensor.elem_count() == 0 {
+        return Vec::new();
+    }
+    let host = tensor.detach().to_device(&Device::Cpu).unwrap();
+    host.to_dtype(DType::F64)
+        .unwrap()
+        .flatten_all()
+        .unwrap()
+        .to_vec1()
+        .unwrap()
+}
+
+/// The gradient that `y.backward()` gives `x`.
+pub fn gradient(y: &Tensor, x: &Tensor) -> Tensor {
+    y.backward()
+        .unwrap()
+        .get(x)
+        .expect("the gradient was cut")
+        .clone()
+}
+
+#[track_caller]
+pub fn assert_close(got: &Tensor, expected: &[f64], tolerance: f64) {
+    let got = values(got);
+    assert_eq!(got.len(), expected.len());
+    for (i, (got, expected)) in got.iter().zip(expected).enumerate() {
+        assert!(
+            (got - expected).abs() <= tolerance,
+            "element {i}: {got} is not {expected}"
+        );
+    }
+}
+
+#[track_caller]
+pub fn assert_error<T>(result: candle_core::Result<T>, parts: &[&str]) {
+    let message = result.err().expect("expected an error").to_string();
+    for part in parts {
+        assert!(
+            message.contains(part),
+            "`{message}` does not mention `{part}`"
+        );
+    }
+}
+
+/// Central differences of `loss` around `point`.
+pub fn finite_differences(point: &[f64], loss: impl Fn(&[f64]) -> f64) -> Vec<f64> {
+    const STEP: f64 = 1e-6;
+    let at = |i: usize, shift: f64| {
+        let mut moved = point.to_vec();
+        moved[i] += shift;
+        loss(&moved)
+    };
+    (0..point.len())
+        .map(|i| (at(i, STEP) - at(i, -STEP)) / (2.0 * STEP))
+        .collect()
+}

@@ -27,16 +27,17 @@ struct PolyForward {
 
   template <class Span>
   DEVICE void gather(const Row&, const Span&, const Pack (&in)[INPUTS], Summary& squares) const {
-    for_pack([&](int i) {
-      const float square = in[0][i] * in[0][i], cube = square * in[0][i];
-      squares[0] += cube * cube, squares[1] += square * square, squares[2] += square;
-    });
+    const Pack square = pack_of([&](int i) { return in[0][i] * in[0][i]; });
+    const Pack cube = pack_of([&](int i) { return square[i] * in[0][i]; });
+    squares[0] += sum_of([&](int i) { return cube[i] * cube[i]; });
+    squares[1] += sum_of([&](int i) { return square[i] * square[i]; });
+    squares[2] += sum_of([&](int i) { return square[i]; });
   }
 
-  DEVICE void close(Row& cubic, const Summary& squares, size_t row, float width) const {
+  DEVICE void close(Row& cubic, const Summary& squares, size_t row, float per_width) const {
 #pragma unroll
     for (int k = 0; k < 3; ++k) {
-      const float inverse = rsqrtf(__fdividef(squares[k], width) + eps);
+      const float inverse = inverse_sqrt(squares[k] * per_width + eps);
       cubic.scale[k] *= inverse;
       if (inv_rms && threadIdx.x == 0) inv_rms[3 * row + k] = inverse;
     }
@@ -63,7 +64,7 @@ struct PolyBackward {
   float* partials;         // [rows, (dweight, dbias)], or null
 
   static constexpr int INPUTS = 2 + GATED;
-  using Summary = Sums<4>;
+  using Summary = Sums<4>;  // of g x^3, g x^2, g x and g
   struct Row {
     Cubic cubic;
     float inv_rms[3], projection[3];
@@ -82,19 +83,21 @@ struct PolyBackward {
 
   template <class Span>
   DEVICE void gather(const Row&, const Span&, const Pack (&in)[INPUTS], Summary& sums) const {
-    for_pack([&](int i) {
-      const float x = in[0][i], g = gated(in, i), gx = g * x;
-      sums[0] += gx * x * x, sums[1] += gx * x, sums[2] += gx, sums[3] += g;
-    });
+    Pack term = pack_of([&](int i) { return gated(in, i); });
+#pragma unroll
+    for (int k = 3; k >= 0; --k) {
+      sums[k] += sum_of([&](int i) { return term[i]; });
+      term = pack_of([&](int i) { return term[i] * in[0][i]; });
+    }
   }
 
-  DEVICE void close(Row& state, const Summary& sums, size_t row, float width) const {
+  DEVICE void close(Row& state, const Summary& sums, size_t row, float per_width) const {
     const bool saves = partials && threadIdx.x == 0;
 #pragma unroll
     for (int k = 0; k < 3; ++k) {
       // One factor of inv_rms at a time: its cube underflows for the largest f16 inputs.
       const float dweight = sums[k] * state.inv_rms[k];
-      state.projection[k] = __fdividef(dweight, width) * state.inv_rms[k];
+      state.projection[k] = dweight * per_width * state.inv_rms[k];
       state.cubic.scale[k] *= state.inv_rms[k];
       if (saves) partials[4 * row + k] = dweight;
     }

@@ -3,9 +3,12 @@
 //
 //   COLUMN_SUMS, partials                 f32 [groups of rows, COLUMN_SUMS, width]
 //   add_columns(Row, span, packs, sums)
+//   load_weights(span) -> Pack            what `weights_of` gives its passes
 //
 // sum_rows.cu then adds the groups, in a fixed order and without atomics.
 #pragma once
+#include <type_traits>
+
 #include "rows.cuh"
 
 // The host's launch plan relies on both. 512 threads may have 128 registers each, of which two
@@ -23,6 +26,52 @@ DEVICE void for_slots(int spans, int width, Body body) {
     if (index < spans) body(slot, Span(index, width));
   }
 }
+
+template <class Span>
+struct WeightedSpan : Span {
+  Pack weights;
+};
+
+template <class Op, class Span>
+DEVICE Pack weights_of(const Op& op, const Span& span) {
+  return op.load_weights(span);
+}
+
+template <class Op, class Span>
+DEVICE Pack weights_of(const Op&, const WeightedSpan<Span>& span) {
+  return span.weights;
+}
+
+// A thread's weights, kept for all its rows. Loads from global memory return in order, so even an
+// L1 hit would wait behind the rows that are on their way.
+struct WeightsInRegisters {
+  Pack packs[SLOTS];
+
+  DEVICE WeightsInRegisters(char*) {}
+  DEVICE void set(int slot, const Pack& pack) { packs[slot] = pack; }
+  DEVICE Pack get(int slot) const { return packs[slot]; }
+};
+
+// For operators whose column sums leave no registers.
+struct WeightsInSharedMemory {
+  float4* mine;  // [blockDim.x / 32, COLUMNS_PER_THREAD / 4, 32], free of bank conflicts
+
+  DEVICE WeightsInSharedMemory(char* memory)
+      : mine(reinterpret_cast<float4*>(memory) +
+             threadIdx.x / WARP * (WARP * COLUMNS_PER_THREAD / 4) + threadIdx.x % WARP) {}
+  DEVICE float4& four(int slot, int i) const { return mine[(slot * PACK + i) / 4 * WARP]; }
+
+  DEVICE void set(int slot, const Pack& pack) {
+    for_pack([&](int i) {
+      if (threadIdx.y > 0 || i % 4) return;
+      four(slot, i) = make_float4(pack[i], pack[i + 1], pack[i + 2], pack[i + 3]);
+    });
+  }
+
+  DEVICE Pack get(int slot) const {
+    return pack_of_fours([&](int i) { return four(slot, i); });
+  }
+};
 
 // Adds up the sums of the block's rows of threads, through the idle stages.
 template <class Span, class Op>
@@ -51,7 +100,7 @@ DEVICE void write_partials(const Op& op, const Geometry& geometry,
 }
 
 // Rows and columns in one read. A thread keeps the same columns for row after row, so their sums
-// stay in registers, while the coming rows arrive in a ring of stages.
+// stay in registers, while the coming rows arrive in one or two stages.
 template <class Span, class Op>
 DEVICE void reduce_rows_and_columns(const Op& op, const Geometry& geometry) {
   static_assert(Op::INPUTS * sizeof(Element) >= sizeof(float), "the stages must fit the partials");
@@ -62,33 +111,39 @@ DEVICE void reduce_rows_and_columns(const Op& op, const Geometry& geometry) {
     start_staging<Span>(op, geometry, row + stage * step, stage);
   }
 
+  std::conditional_t<Op::COLUMN_SUMS == 1, WeightsInRegisters, WeightsInSharedMemory> weights(
+      stage_memory + geometry.stages * blockDim.y * Op::INPUTS * geometry.stage_bytes);
+  for_slots<Span>(geometry.spans, geometry.width,
+                  [&](int slot, const Span& span) { weights.set(slot, op.load_weights(span)); });
+  __syncthreads();
+
   Pack sums[SLOTS][Op::COLUMN_SUMS] = {};
   Pack packs[Op::INPUTS];
   typename Op::Row next = op.open(min(row, last));
-  // The whole block goes round together, for the barriers.
+  // Narrow rows share a warp and its shuffles, so all go round equally often.
   for (int stage = 0, turn = 0; row - threadIdx.y <= last; row += step, turn ^= 1) {
     const int spans = row <= last ? geometry.spans : 0;
     typename Op::Row state = next;
     next = op.open(min(row + step, last));
     const auto inputs = staged_inputs<Span>(op, geometry, row, stage);
-    await_copies<Span>(geometry.stages - 1);
+    await_copies<Span, RowBarrier>(geometry.stages == 2);
 
     typename Op::Summary summary{};
     for_slots<Span>(spans, geometry.width, [&](int slot, const Span& span) {
       inputs.load(span, packs);
-      op.gather(state, span, packs, summary);
+      op.gather(state, WeightedSpan<Span>{span, weights.get(slot)}, packs, summary);
       op.add_columns(state, span, packs, sums[slot]);
     });
-    summary = reduce_row(summary, turn);
-    if (spans) op.close(state, summary, row, geometry.width);
-    for_slots<Span>(spans, geometry.width, [&](int, const Span& span) {
+    summary = reduce_row<RowBarrier>(summary, turn);
+    if (spans) op.close(state, summary, row, geometry.per_width);
+    for_slots<Span>(spans, geometry.width, [&](int slot, const Span& span) {
       inputs.load(span, packs);
-      op.write(state, span, packs, row * geometry.width);
+      op.write(state, WeightedSpan<Span>{span, weights.get(slot)}, packs, row * geometry.width);
     });
 
-    share_stage<Span>();
+    share_stage<Span, RowBarrier>();
     start_staging<Span>(op, geometry, row + geometry.stages * step, stage);
-    stage = stage + 1 == geometry.stages ? 0 : stage + 1;
+    stage ^= geometry.stages - 1;
   }
   write_partials<Span>(op, geometry, sums);
 }

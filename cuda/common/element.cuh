@@ -41,10 +41,38 @@ DEVICE Pack pack_of(Formula formula) {
   return pack;
 }
 
+// A pack whose elements from `i` on are the float4 `four(i)`.
+template <class Four>
+DEVICE Pack pack_of_fours(Four four) {
+  Pack pack;
+#pragma unroll
+  for (int i = 0; i < PACK; i += 4) {
+    const float4 part = four(i);
+    pack[i] = part.x, pack[i + 1] = part.y, pack[i + 2] = part.z, pack[i + 3] = part.w;
+  }
+  return pack;
+}
+
 template <class Body>
 DEVICE void for_pack(Body body) {
 #pragma unroll
   for (int i = 0; i < PACK; ++i) body(i);
+}
+
+// Adding a pack's terms up first keeps a thread's running sum short, and so accurate.
+template <class Term>
+DEVICE float sum_of(Term term) {
+  float sum = term(0);
+#pragma unroll
+  for (int i = 1; i < PACK; ++i) sum += term(i);
+  return sum;
+}
+
+// 1 / sqrt(v). The Newton step removes the hardware's error of two units in the last place, which
+// gradients would cube. It also turns an overflowed sum into NaN, where 0 would hide it.
+DEVICE float inverse_sqrt(float v) {
+  const float rough = rsqrtf(v);
+  return fmaf(0.5f * rough, fmaf(-v * rough, rough, 1.f), rough);
 }
 
 // Conversions work on whole 32-bit words, because one instruction rounds two halves at once.

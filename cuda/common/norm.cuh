@@ -37,17 +37,17 @@ struct NormForward {
     if constexpr (CENTERED) {
       summary.merge(Moments::of(span, x));
     } else {
-      for_pack([&](int i) { summary[0] += x[i] * x[i]; });
+      summary[0] += sum_of([&](int i) { return x[i] * x[i]; });
     }
   }
 
-  DEVICE void close(Row& state, const Summary& summary, size_t row, float width) const {
+  DEVICE void close(Row& state, const Summary& summary, size_t row, float per_width) const {
     const bool saves = stats && threadIdx.x == 0;
     if constexpr (CENTERED) {
-      state = {summary.mean, rsqrtf(__fdividef(summary.squares, width) + eps)};
+      state = {summary.mean, inverse_sqrt(summary.squares * per_width + eps)};
       if (saves) stats[2 * row] = state.mean, stats[2 * row + 1] = state.inv_std;
     } else {
-      state = {0.f, rsqrtf(__fdividef(summary[0], width) + eps)};
+      state = {0.f, inverse_sqrt(summary[0] * per_width + eps)};
       if (saves) stats[row] = state.inv_std;
     }
   }
@@ -95,19 +95,23 @@ struct NormBackward {
   }
 
   template <class Span>
-  DEVICE Pack weighted(const Span& span, const Pack& dy) const {
+  DEVICE Pack load_weights(const Span& span) const {
     const Pack w = load_or(span, weight, 1.f);
-    return pack_of([&](int i) { return dy[i] * (CENTERED ? w[i] : w[i] + weight_offset); });
+    return pack_of([&](int i) { return CENTERED ? w[i] : w[i] + weight_offset; });
+  }
+
+  template <class Span>
+  DEVICE Pack weighted(const Span& span, const Pack& dy) const {
+    const Pack w = weights_of(*this, span);
+    return pack_of([&](int i) { return dy[i] * w[i]; });
   }
 
   template <class Span>
   DEVICE void gather(const Row& state, const Span& span, const Pack (&in)[INPUTS],
                      Summary& summary) const {
     const Pack g = weighted(span, in[1]);
-    for_pack([&](int i) {
-      if (span.has(i)) summary[0] += g[i] * state.normalised(in[0][i]);
-      if constexpr (CENTERED) summary[1] += g[i];
-    });
+    summary[0] += sum_of([&](int i) { return g[i] * state.normalised(in[0][i]); });
+    if constexpr (CENTERED) summary[1] += sum_of([&](int i) { return g[i]; });
   }
 
   template <class Span>
@@ -119,9 +123,9 @@ struct NormBackward {
     });
   }
 
-  DEVICE void close(Row& state, const Summary& summary, size_t, float width) const {
-    state.mean_gn = __fdividef(summary[0], width);
-    if constexpr (CENTERED) state.mean_g = __fdividef(summary[1], width);
+  DEVICE void close(Row& state, const Summary& summary, size_t, float per_width) const {
+    state.mean_gn = summary[0] * per_width;
+    if constexpr (CENTERED) state.mean_g = summary[1] * per_width;
   }
 
   template <class Span>

@@ -23,13 +23,11 @@ struct Moments {
   template <class Span>
   static DEVICE Moments of(const Span& span, const Pack& x) {
     const float count = span.count();
-    float shift = 0.f, squares = 0.f;
-    const Pack offset = pack_of([&](int i) { return x[i] - x[0]; });
-    for_pack([&](int i) { shift += i > 0 && span.has(i) ? offset[i] : 0.f; });
-    shift = __fdividef(shift, count);
-    for_pack([&](int i) {
+    const Pack offset = pack_of([&](int i) { return i > 0 && span.has(i) ? x[i] - x[0] : 0.f; });
+    const float shift = __fdividef(sum_of([&](int i) { return offset[i]; }), count);
+    const float squares = sum_of([&](int i) {
       const float deviation = span.has(i) ? offset[i] - shift : 0.f;
-      squares += deviation * deviation;
+      return deviation * deviation;
     });
     return {count, x[0] + shift, squares};
   }
@@ -66,9 +64,21 @@ DEVICE Summary reduce_lanes(Summary summary, int filled, int group) {
   return shuffled(summary, [&](float v) { return __shfl_sync(~0u, v, 0, group); });
 }
 
+// Ways for the threads of a row to meet.
+struct BlockBarrier {
+  static DEVICE void wait() { __syncthreads(); }
+};
+
+// Lets a block's rows drift apart. It reserves all 16 barriers, which limits the blocks per SM.
+struct RowBarrier {
+  static DEVICE void wait() {
+    asm volatile("bar.sync %0, %1;" : : "r"(1 + threadIdx.y), "r"(blockDim.x) : "memory");
+  }
+};
+
 // Reduces over threadIdx.x. blockDim.x is a power of two below 32, or a multiple of 32.
 // Successive calls must alternate `turn`, which spares a second barrier.
-template <class Summary>
+template <class Barrier, class Summary>
 DEVICE Summary reduce_row(Summary summary, int turn = 0) {
   const int lanes = min(int(blockDim.x), WARP);
   summary = reduce_lanes(summary, lanes, lanes);
@@ -78,6 +88,6 @@ DEVICE Summary reduce_row(Summary summary, int turn = 0) {
   const int warps = blockDim.x / WARP, lane = threadIdx.x % WARP;
   Summary* row = per_warp[turn] + threadIdx.y * warps;
   if (lane == 0) row[threadIdx.x / WARP] = summary;
-  __syncthreads();
+  Barrier::wait();
   return reduce_lanes(lane < warps ? row[lane] : Summary{}, warps, WARP);
 }

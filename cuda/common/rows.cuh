@@ -4,7 +4,7 @@
 //   Summary, Row                        what it gathers over a row, and what it knows about one
 //   open(row) -> Row                    loads what an earlier pass saved
 //   gather(Row, span, packs, Summary&)  first pass
-//   close(Row&, Summary, row, width)    between the passes; thread 0 of the row saves statistics
+//   close(Row&, Summary, row, 1/width)  between the passes; thread 0 of the row saves statistics
 //   write(Row, span, packs, offset)     second pass; `offset` is the row's start in the outputs
 //
 // threadIdx.x runs along a row, and threadIdx.y over the block's rows.
@@ -32,6 +32,7 @@ struct Geometry {
   size_t spans;     // per row
   int stages;       // rows of each input that one row of threads keeps in shared memory
   int stage_bytes;  // room for one row of one input
+  float per_width;  // 1 / width
 };
 
 extern __shared__ __align__(PACK_BYTES) char stage_memory[];
@@ -98,7 +99,7 @@ DEVICE void reduce_rows(const Op& op, const Geometry& geometry) {
   typename Op::Row state = op.open(active ? row : 0);
   const auto inputs =
       geometry.stages ? staged_inputs<Span>(op, geometry, row, 0) : global_inputs(op, row);
-  await_copies<Span>(0);
+  await_copies<Span, BlockBarrier>(false);
 
   Pack packs[Op::INPUTS];
   typename Op::Summary summary{};
@@ -108,8 +109,8 @@ DEVICE void reduce_rows(const Op& op, const Geometry& geometry) {
     inputs.load(span, packs);
     op.gather(state, span, packs, summary);
   }
-  summary = reduce_row(summary);
-  if (active) op.close(state, summary, row, geometry.width);
+  summary = reduce_row<BlockBarrier>(summary);
+  if (active) op.close(state, summary, row, geometry.per_width);
 #pragma unroll 1
   for (size_t index = threadIdx.x; index < spans; index += blockDim.x) {
     const Span span(index, geometry.width);

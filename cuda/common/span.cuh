@@ -28,13 +28,7 @@ struct AlignedSpan {
   }
 
   DEVICE Pack load_f32(const float* row) const {
-    Pack pack;
-#pragma unroll
-    for (int i = 0; i < PACK; i += 4) {
-      const float4 four = *reinterpret_cast<const float4*>(row + column + i);
-      pack[i] = four.x, pack[i + 1] = four.y, pack[i + 2] = four.z, pack[i + 3] = four.w;
-    }
-    return pack;
+    return pack_of_fours([&](int i) { return *reinterpret_cast<const float4*>(row + column + i); });
   }
 
   DEVICE void store(Element* row, const Pack& pack) const {

@@ -44,24 +44,22 @@ DEVICE void close_copy_group() {
 
 // A thread reads back only the chunks that it copied when spans are aligned; otherwise the row's
 // threads must meet between copying and reading.
-template <class Span>
+template <class Span, class Barrier>
 DEVICE void share_stage() {
   if (Span::ALIGNED) return;
   if (blockDim.x == WARP) {
     __syncwarp();
   } else {
-    __syncthreads();
+    Barrier::wait();
   }
 }
 
-// Waits for all but the `newest` groups of copies; `newest` is at most 3.
-template <class Span>
-DEVICE void await_copies(int newest) {
+// Waits for this thread's copies, except perhaps its newest group.
+template <class Span, class Barrier>
+DEVICE void await_copies(bool except_newest) {
 #if __CUDA_ARCH__ >= 800
-  if (newest == 0) asm volatile("cp.async.wait_group 0;" ::: "memory");
-  if (newest == 1) asm volatile("cp.async.wait_group 1;" ::: "memory");
-  if (newest == 2) asm volatile("cp.async.wait_group 2;" ::: "memory");
-  if (newest == 3) asm volatile("cp.async.wait_group 3;" ::: "memory");
+  asm volatile("cp.async.wait_group 1;" ::: "memory");
+  if (!except_newest) asm volatile("cp.async.wait_group 0;" ::: "memory");
 #endif
-  share_stage<Span>();
+  share_stage<Span, Barrier>();
 }

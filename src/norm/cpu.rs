@@ -7,7 +7,7 @@ use crate::plumbing::host::{Buffer, Parameter, Rows, parameter_gradient};
 use crate::plumbing::operands::Operands;
 use crate::plumbing::output::Output;
 use crate::plumbing::rows::RowShape;
-use crate::simd::{Element, Lanes, Row, RowKernel, Simd, Span, reduce_rows};
+use crate::simd::{Element, Lanes, Row, RowKernel, Simd, Span, inverse_sqrt, reduce_rows};
 
 pub(super) fn forward<T: Element>(
     norm: Norm,
@@ -78,7 +78,7 @@ impl<T: Element> RowKernel for Forward<'_, T> {
             );
             (0.0, squares / row.width() as f64)
         };
-        let (mean, inv_std) = (mean as f32, (variance + norm.eps).sqrt().recip() as f32);
+        let (mean, inv_std) = (mean as f32, inverse_sqrt(variance, norm.eps));
         row.save(&self.stats, &[mean, inv_std][usize::from(!norm.centered)..]);
 
         row.for_each(

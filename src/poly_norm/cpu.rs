@@ -9,7 +9,7 @@ use crate::plumbing::host::{Buffer, Rows, parameter_gradient};
 use crate::plumbing::operands::Operands;
 use crate::plumbing::output::Output;
 use crate::plumbing::rows::RowShape;
-use crate::simd::{Element, Lanes, Row, RowKernel, Simd, Span, reduce_rows};
+use crate::simd::{Element, Lanes, Row, RowKernel, Simd, Span, inverse_sqrt, reduce_rows};
 
 /// What both passes read.
 struct Arguments<'a, T> {
@@ -96,8 +96,7 @@ impl<T: Element> RowKernel for Forward<'_, T> {
                 *second = *second + square;
             },
         );
-        let inv_rms =
-            squares.map(|sum| (sum / row.width() as f64 + self.eps).sqrt().recip() as f32);
+        let inv_rms = squares.map(|sum| inverse_sqrt(sum / row.width() as f64, self.eps));
         row.save(&self.inv_rms, &inv_rms);
         let scale = from_fn(|k| weight[k] * inv_rms[k]);
         row.for_each(

@@ -14,7 +14,7 @@ use macerator::{Arch, WithSimd};
 
 pub(crate) use lanes::{Element, Lanes};
 pub(crate) use macerator::Simd;
-pub(crate) use row::{Row, Span};
+pub(crate) use row::{Row, Span, inverse_sqrt};
 pub(crate) use threads::{RowKernel, reduce_rows};
 
 /// A derive would ask that `S` be `Copy`, which macerator does not promise.

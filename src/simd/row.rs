@@ -154,6 +154,15 @@ impl<S: Simd> Row<S> {
     }
 }
 
+/// `1 / sqrt(mean_square + eps)`; NaN if the sum overflowed, which 0 would hide.
+#[inline(always)]
+pub(crate) fn inverse_sqrt(mean_square: f64, eps: f64) -> f32 {
+    if mean_square.is_infinite() {
+        return f32::NAN;
+    }
+    (mean_square + eps).sqrt().recip() as f32
+}
+
 /// Up to `Lanes::count()` adjacent columns of a row. Lanes past its end load as zero.
 pub(crate) struct Span<S: Simd> {
     row: Row<S>,

@@ -184,3 +184,22 @@ fn a_nan_stays_in_its_row() {
         },
     );
 }
+
+#[test]
+fn a_sum_that_overflows_gives_nan_instead_of_a_wrong_value() {
+    for_each(
+        KERNELS,
+        &[DType::F32, DType::BF16],
+        |operator, dtype, device| {
+            let mut case = Case::new(operator, &[1, 8], dtype, device);
+            let huge = if operator.name.starts_with("poly_norm") {
+                1e7
+            } else {
+                1e20
+            };
+            case.arguments[0] = tensor(&[huge, -huge].repeat(4), (1, 8), dtype, device);
+            let y = &(operator.apply)(&case.arguments).unwrap()[0];
+            assert!(values(y).iter().all(|v| v.is_nan()), "{y}");
+        },
+    );
+}

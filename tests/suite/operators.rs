@@ -241,7 +241,11 @@ fn empty_inputs_give_zero_gradients() {
             let (outputs, _, direct) = case.run(&case.everything());
             assert_eq!(outputs[0].dims(), dims);
             let leaves: Vec<_> = case.arguments.iter().map(variable).collect();
-            let store = (operator.apply)(&leaves).unwrap()[0].backward().unwrap();
+            let store = (operator.apply)(&leaves).unwrap()[0]
+                .sum_all()
+                .unwrap()
+                .backward()
+                .unwrap();
             for (leaf, direct) in leaves.iter().zip(&direct) {
                 for gradient in [store.get(leaf).unwrap(), direct.as_ref().unwrap()] {
                     assert_eq!(gradient.dims(), leaf.dims());

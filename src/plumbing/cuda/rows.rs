@@ -1,13 +1,10 @@
 //! Launch plans for the skeletons in cuda/common/rows.cuh and columns.cuh.
 
 use candle_core::cuda::cudarc::driver::LaunchConfig;
-use candle_core::cuda::cudarc::driver::sys::CUdevice_attribute::{
-    CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR as SHARED_MEMORY_PER_SM,
-    CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT as SM_COUNT,
-};
+use candle_core::cuda::cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT as SM_COUNT;
 use candle_core::{DType, Error, Result};
 
-use super::{Address, Buffer, Gpu, Module, PACK_BYTES, STATIC_SHARED_MEMORY};
+use super::{Address, Buffer, Gpu, Module, PACK_BYTES};
 use crate::plumbing::rows::RowShape;
 
 const WARP: usize = 32;
@@ -39,6 +36,7 @@ struct Geometry {
     spans: usize,
     stages: u32,
     stage_bytes: u32,
+    per_width: f32,
 }
 
 /// How a block's threads cover rows.
@@ -50,6 +48,8 @@ struct Plan {
     row_threads: usize,
     block_rows: usize,
     stages: usize,
+    /// Shared memory after the stages.
+    weight_bytes: usize,
     grid: (usize, usize),
 }
 
@@ -74,6 +74,7 @@ impl Plan {
             row_threads: 1,
             block_rows: 1,
             stages: 0,
+            weight_bytes: 0,
             grid: (1, 1),
         }
     }
@@ -102,7 +103,7 @@ impl Gpu {
     pub unsafe fn reduce_rows<Op>(&self, kernel: &RowKernel, op: &Op) -> Result<()> {
         let mut plan = Plan::new(self, kernel.shape.width);
         plan.row_threads = plan
-            .threads_for(knob("SPT").unwrap_or(4))
+            .threads_for(knob("SPT").unwrap_or(if plan.aligned { 5 } else { 8 }))
             .min(knob("MAXT").unwrap_or(512));
         plan.block_rows = (knob("BT").unwrap_or(128) / plan.row_threads).max(1);
         plan.stages = usize::from(plan.block_stage_bytes(kernel) <= self.shared_memory_limit()?);
@@ -123,7 +124,7 @@ impl Gpu {
         writes_rows: bool,
         op: impl FnOnce(Address) -> Op,
     ) -> Result<Buffer> {
-        let persistent = self.plan_persistent(kernel)?;
+        let persistent = self.plan_persistent(kernel, column_sums)?;
         let rows_apart = writes_rows && persistent.is_none();
         let (groups, plan) = match persistent {
             Some(plan) => (plan.grid.0, plan),
@@ -144,39 +145,39 @@ impl Gpu {
         Ok(partials)
     }
 
-    /// `None` if a row does not fit one block's registers and shared memory.
-    fn plan_persistent(&self, kernel: &RowKernel) -> Result<Option<Plan>> {
-        const MAX_STAGES: usize = 4;
-        /// The driver's own shared memory in each block.
-        const RESERVED: usize = 1 << 10;
-
+    /// One block for each SM. `None` if a row does not fit its registers and shared memory.
+    fn plan_persistent(&self, kernel: &RowKernel, column_sums: usize) -> Result<Option<Plan>> {
         let RowShape { rows, width } = kernel.shape;
         let mut plan = Plan::new(self, width);
         plan.variant = "_persistent";
         let slots = COLUMNS_PER_THREAD * self.dtype.size_in_bytes() / PACK_BYTES;
         plan.row_threads = plan.threads_for(slots);
-        if plan.row_threads > PERSISTENT_THREADS {
+        if column_sums > 1 {
+            let threads = plan.row_threads.next_multiple_of(WARP);
+            plan.weight_bytes = threads * COLUMNS_PER_THREAD * size_of::<f32>();
+        }
+        let room = self
+            .shared_memory_limit()?
+            .saturating_sub(plan.weight_bytes);
+        let rows_in_room = room / (kernel.inputs * plan.stage_bytes);
+        plan.block_rows = (PERSISTENT_THREADS / plan.row_threads).min(rows_in_room);
+        // Narrow rows must fill whole warps.
+        plan.block_rows -= plan.block_rows % WARP.div_ceil(plan.row_threads);
+        if plan.block_rows == 0 {
             return Ok(None);
         }
-        if plan.row_threads > PERSISTENT_THREADS / 2 {
-            plan.row_threads = knob("PFULL")
-                .unwrap_or(plan.row_threads)
-                .max(plan.row_threads);
-        }
-        plan.block_rows = (knob("PBT").unwrap_or(256) / plan.row_threads).max(1);
-        let stage = plan.block_stage_bytes(kernel);
-        if stage > self.shared_memory_limit()? {
-            return Ok(None);
-        }
-        let overhead = STATIC_SHARED_MEMORY + RESERVED;
-        let shared_memory = self.attribute(SHARED_MEMORY_PER_SM)?;
-        let blocks_per_sm = (PERSISTENT_THREADS / (plan.row_threads * plan.block_rows))
-            .min(shared_memory / (stage + overhead))
-            .max(1);
-        plan.stages = ((shared_memory / blocks_per_sm - overhead) / stage)
-            .clamp(1, knob("STAGES").unwrap_or(MAX_STAGES));
-        let resident = blocks_per_sm * self.attribute(SM_COUNT)? * knob("WAVES").unwrap_or(1);
-        plan.grid.0 = resident.min(rows.div_ceil(MIN_ROWS_PER_PARTIAL.max(plan.block_rows)));
+        if knob("PFULL").is_some()
+            && plan.row_threads > 32
+            && plan.block_rows * plan.row_threads < 448
+        {
+            plan.row_threads = 512 / plan.block_rows / 32 * 32;
+            if column_sums > 1 {
+                plan.weight_bytes = plan.row_threads * 128;
+            }
+        } // KNOB
+        plan.stages = (rows_in_room / plan.block_rows).min(knob("STAGES").unwrap_or(2));
+        let groups = rows.div_ceil(MIN_ROWS_PER_PARTIAL.max(plan.block_rows));
+        plan.grid.0 = groups.min(self.attribute(SM_COUNT)?);
         Ok(Some(plan))
     }
 
@@ -198,7 +199,8 @@ impl Gpu {
         let config = LaunchConfig {
             grid_dim: (blocks as u32, plan.grid.1 as u32, 1),
             block_dim: (plan.row_threads as u32, plan.block_rows as u32, 1),
-            shared_mem_bytes: (plan.stages * plan.block_stage_bytes(kernel)) as u32,
+            shared_mem_bytes: (plan.stages * plan.block_stage_bytes(kernel) + plan.weight_bytes)
+                as u32,
         };
         let geometry = Geometry {
             rows,
@@ -206,6 +208,7 @@ impl Gpu {
             spans: plan.spans,
             stages: plan.stages as u32,
             stage_bytes: plan.stage_bytes as u32,
+            per_width: (width as f64).recip() as f32,
         };
         let access = if plan.aligned {
             "_aligned"

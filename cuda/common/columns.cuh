@@ -100,16 +100,13 @@ DEVICE void write_partials(const Op& op, const Geometry& geometry,
 }
 
 // Rows and columns in one read. A thread keeps the same columns for row after row, so their sums
-// stay in registers, while the coming rows arrive in one or two stages.
+// stay in registers, while the next row is on its way.
 template <class Span, class Op>
 DEVICE void reduce_rows_and_columns(const Op& op, const Geometry& geometry) {
   static_assert(Op::INPUTS * sizeof(Element) >= sizeof(float), "the stages must fit the partials");
   const size_t step = size_t(gridDim.x) * blockDim.y, last = geometry.rows - 1;
   size_t row = size_t(blockIdx.x) * blockDim.y + threadIdx.y;
-#pragma unroll 1
-  for (int stage = 0; stage < geometry.stages; ++stage) {
-    start_staging<Span>(op, geometry, row + stage * step, stage);
-  }
+  start_staging<Span>(op, geometry, row, 0);
 
   std::conditional_t<Op::COLUMN_SUMS == 1, WeightsInRegisters, WeightsInSharedMemory> weights(
       stage_memory + geometry.stages * blockDim.y * Op::INPUTS * geometry.stage_bytes);
@@ -126,7 +123,12 @@ DEVICE void reduce_rows_and_columns(const Op& op, const Geometry& geometry) {
     typename Op::Row state = next;
     next = op.open(min(row + step, last));
     const auto inputs = staged_inputs<Span>(op, geometry, row, stage);
-    await_copies<Span, RowBarrier>(geometry.stages == 2);
+    await_copies<Span, RowBarrier>();
+    stage ^= geometry.stages - 1;
+    const auto prefetch_at = [&](Prefetch moment) {
+      if (geometry.prefetch == moment) start_staging<Span>(op, geometry, row + step, stage);
+    };
+    prefetch_at(Prefetch::BeforeRow);
 
     typename Op::Summary summary{};
     for_slots<Span>(spans, geometry.width, [&](int slot, const Span& span) {
@@ -135,15 +137,15 @@ DEVICE void reduce_rows_and_columns(const Op& op, const Geometry& geometry) {
       op.add_columns(state, span, packs, sums[slot]);
     });
     summary = reduce_row<RowBarrier>(summary, turn);
+    prefetch_at(Prefetch::BetweenPasses);
     if (spans) op.close(state, summary, row, geometry.per_width);
     for_slots<Span>(spans, geometry.width, [&](int slot, const Span& span) {
       inputs.load(span, packs);
       op.write(state, WeightedSpan<Span>{span, weights.get(slot)}, packs, row * geometry.width);
     });
 
-    share_stage<Span, RowBarrier>();
-    start_staging<Span>(op, geometry, row + geometry.stages * step, stage);
-    stage ^= geometry.stages - 1;
+    if (geometry.stages == 1) share_stage<Span, RowBarrier>();
+    prefetch_at(Prefetch::AfterRow);
   }
   write_partials<Span>(op, geometry, sums);
 }

@@ -15,6 +15,13 @@ struct Sums {
   }
 };
 
+// 1 / count in one instruction; division would spend five more on subnormals.
+DEVICE float reciprocal(float count) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(count));
+  return result;
+}
+
 // Welford's running mean and sum of squared deviations, which do not cancel under a large mean.
 struct Moments {
   float count, mean, squares;
@@ -22,9 +29,9 @@ struct Moments {
   // Deviations from the pack's first element are exactly zero on a constant row.
   template <class Span>
   static DEVICE Moments of(const Span& span, const Pack& x) {
-    const float count = span.count();
+    const float count = span.count(), per_count = Span::WHOLE ? 1.f / PACK : reciprocal(count);
     const Pack offset = pack_of([&](int i) { return i > 0 && span.has(i) ? x[i] - x[0] : 0.f; });
-    const float shift = __fdividef(sum_of([&](int i) { return offset[i]; }), count);
+    const float shift = sum_of([&](int i) { return offset[i]; }) * per_count;
     const float squares = sum_of([&](int i) {
       const float deviation = span.has(i) ? offset[i] - shift : 0.f;
       return deviation * deviation;
@@ -35,7 +42,7 @@ struct Moments {
   DEVICE void merge(const Moments& other) {
     const float total = count + other.count;
     const float delta = other.mean - mean;
-    const float step = count == 0.f ? delta : delta * __fdividef(other.count, total);
+    const float step = count == 0.f ? delta : delta * (other.count * reciprocal(total));
     mean += step;
     // The factor that can be zero comes first, so that a huge delta never meets it as infinity.
     squares += other.squares + (count * step) * delta;

@@ -27,12 +27,16 @@ struct Rows {
   }
 };
 
+// When a block that takes row after row asks for the next. Only AfterRow works with one stage.
+enum class Prefetch : int { BeforeRow, BetweenPasses, AfterRow };
+
 struct Geometry {
   size_t rows, width;
   size_t spans;     // per row
   int stages;       // rows of each input that one row of threads keeps in shared memory
   int stage_bytes;  // room for one row of one input
   float per_width;  // 1 / width
+  Prefetch prefetch;
 };
 
 extern __shared__ __align__(PACK_BYTES) char stage_memory[];
@@ -71,7 +75,6 @@ DEVICE void start_staging(const Op& op, const Geometry& geometry, size_t row, in
       start_copy<Span>(stage_of<Op>(geometry, stage, i), op.input(i)[row], geometry.width);
     }
   }
-  close_copy_group();
 }
 
 template <class Span, class Op>
@@ -99,24 +102,20 @@ DEVICE void reduce_rows(const Op& op, const Geometry& geometry) {
   typename Op::Row state = op.open(active ? row : 0);
   const auto inputs =
       geometry.stages ? staged_inputs<Span>(op, geometry, row, 0) : global_inputs(op, row);
-  await_copies<Span, BlockBarrier>(false);
+  await_copies<Span, BlockBarrier>();
 
   Pack packs[Op::INPUTS];
   typename Op::Summary summary{};
-#pragma unroll 1
-  for (size_t index = threadIdx.x; index < spans; index += blockDim.x) {
-    const Span span(index, geometry.width);
+  for_spans<Span>(spans, geometry.width, [&](const auto& span) {
     inputs.load(span, packs);
     op.gather(state, span, packs, summary);
-  }
+  });
   summary = reduce_row<BlockBarrier>(summary);
   if (active) op.close(state, summary, row, geometry.per_width);
-#pragma unroll 1
-  for (size_t index = threadIdx.x; index < spans; index += blockDim.x) {
-    const Span span(index, geometry.width);
+  for_spans<Span>(spans, geometry.width, [&](const auto& span) {
     inputs.load(span, packs);
     op.write(state, span, packs, row * geometry.width);
-  }
+  });
 }
 
 // Defines the kernels `name_aligned` and `name_unaligned`, which run `skeleton` on `Op`.
@@ -130,4 +129,4 @@ DEVICE void reduce_rows(const Op& op, const Geometry& geometry) {
     skeleton<UnalignedSpan>(op, geometry);                                           \
   }
 
-#define REDUCE_ROWS(name, Op) ROW_KERNELS(name, reduce_rows, 1024, Op)
+#define REDUCE_ROWS(name, Op) ROW_KERNELS(name, reduce_rows, 512, Op)

@@ -1,5 +1,7 @@
 // A span is the columns of a row that one thread handles at a time: at most one pack of them.
 #pragma once
+#include <type_traits>
+
 #include "element.cuh"
 
 // A weight or bias, stored as `Element` or as f32. `data` is null when it is absent.
@@ -15,7 +17,7 @@ struct Parameter {
 
 // Adjacent columns, moved in one access. Every row must start and end on a 16-byte boundary.
 struct AlignedSpan {
-  static constexpr bool ALIGNED = true;
+  static constexpr bool ALIGNED = true, WHOLE = true;
   size_t column;
 
   DEVICE AlignedSpan(size_t index, size_t) : column(index * PACK) {}
@@ -37,17 +39,18 @@ struct AlignedSpan {
 };
 
 // Columns a warp apart, moved one by one, so that the warp's accesses still coalesce. Columns past
-// the end of the row load as zero. A row needs whole warps.
-struct UnalignedSpan {
-  static constexpr bool ALIGNED = false;
+// the end of the row load as zero; a WHOLE span is known to have none. A row needs whole warps.
+template <bool IS_WHOLE>
+struct StridedSpan {
+  static constexpr bool ALIGNED = false, WHOLE = IS_WHOLE;
   size_t column;
   int reach;  // columns from `column` to the end of the row, capped to fit an int
 
-  DEVICE UnalignedSpan(size_t index, size_t width)
+  DEVICE StridedSpan(size_t index, size_t width)
       : column(index / WARP * (WARP * PACK) + index % WARP),
         reach(min(width - column, size_t(WARP * PACK))) {}
-  DEVICE int count() const { return (reach + WARP - 1) / WARP; }
-  DEVICE bool has(int i) const { return i * WARP < reach; }
+  DEVICE int count() const { return WHOLE ? PACK : (reach + WARP - 1) / WARP; }
+  DEVICE bool has(int i) const { return WHOLE || i * WARP < reach; }
   DEVICE size_t column_of(int i) const { return column + i * WARP; }
 
   DEVICE Pack load(const Element* row) const {
@@ -65,11 +68,25 @@ struct UnalignedSpan {
   }
 };
 
+using UnalignedSpan = StridedSpan<false>;
+
+// Calls `body` on this thread's share of a row's `spans`.
+template <class Span, class Body>
+DEVICE void for_spans(size_t spans, size_t width, Body body) {
+  // Bounds checks would be half of an unaligned span's instructions, so only the last has them.
+  using Whole = std::conditional_t<Span::ALIGNED, Span, StridedSpan<true>>;
+  const size_t whole = Span::ALIGNED ? spans : min(spans, width / (WARP * PACK) * WARP);
+  size_t index = threadIdx.x;
+#pragma unroll 1
+  for (; index < whole; index += blockDim.x) body(Whole(index, width));
+  if (!Span::ALIGNED && index < spans) body(Span(index, width));
+}
+
 template <class Span>
 DEVICE Pack load_or(const Span& span, const Parameter& parameter, float absent) {
-  if (!parameter.data) return pack_of([&](int) { return absent; });
-  if (sizeof(Element) == sizeof(float) || !parameter.is_f32) {
+  if (parameter.data && (sizeof(Element) == sizeof(float) || !parameter.is_f32)) {
     return span.load(static_cast<const Element*>(parameter.data));
   }
+  if (!parameter.data) return pack_of([&](int) { return absent; });
   return span.load_f32(static_cast<const float*>(parameter.data));
 }

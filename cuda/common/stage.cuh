@@ -36,12 +36,6 @@ DEVICE void start_copy(char* stage, const Element* row, int width) {
   }
 }
 
-DEVICE void close_copy_group() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.commit_group;" ::: "memory");
-#endif
-}
-
 // A thread reads back only the chunks that it copied when spans are aligned; otherwise the row's
 // threads must meet between copying and reading.
 template <class Span, class Barrier>
@@ -54,12 +48,10 @@ DEVICE void share_stage() {
   }
 }
 
-// Waits for this thread's copies, except perhaps its newest group.
 template <class Span, class Barrier>
-DEVICE void await_copies(bool except_newest) {
+DEVICE void await_copies() {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_group 1;" ::: "memory");
-  if (!except_newest) asm volatile("cp.async.wait_group 0;" ::: "memory");
+  asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
   share_stage<Span, Barrier>();
 }

@@ -221,14 +221,6 @@ impl Gpu {
             let limit = self.shared_memory_limit()? as i32;
             function.set_attribute(DYNAMIC, limit).w()?;
         }
-        if let Some(c) = rows::knob("CARVE") {
-            function
-                .set_attribute(
-                    CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
-                    c as i32,
-                )
-                .w()?;
-        } // KNOB
         let (op, geometry) = (ByValue::of(op), ByValue::of(geometry));
         // SAFETY: the caller vouches for the arguments.
         unsafe { function.builder().arg(op).arg(geometry).launch(config) }.w()?;

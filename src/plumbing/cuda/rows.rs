@@ -1,5 +1,7 @@
 //! Launch plans for the skeletons in cuda/common/rows.cuh and columns.cuh.
 
+use std::ops::RangeInclusive;
+
 use candle_core::cuda::cudarc::driver::LaunchConfig;
 use candle_core::cuda::cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT as SM_COUNT;
 use candle_core::{DType, Error, Result};
@@ -8,16 +10,21 @@ use super::{Address, Buffer, Gpu, Module, PACK_BYTES};
 use crate::plumbing::rows::RowShape;
 
 const WARP: usize = 32;
+/// Fewer, and the reduction's cost shows; more, and too few bytes are in flight.
+const SPANS_PER_THREAD: usize = 5;
+const MAX_ROW_THREADS: usize = 512;
+const MIN_BLOCK_THREADS: usize = 128;
+
 /// As in cuda/common/columns.cuh.
 const COLUMNS_PER_THREAD: usize = 32;
 const PERSISTENT_THREADS: usize = 512;
 const COLUMN_THREADS: usize = 128;
 /// Keeps partial sums a small fraction of the input.
 const MIN_ROWS_PER_PARTIAL: usize = 16;
-
-pub(super) fn knob(name: &str) -> Option<usize> {
-    std::env::var(name).ok()?.parse().ok()
-} // KNOB
+/// The bytes on their way to each SM that just cover an H100's memory latency. With many more, SMs
+/// share the bandwidth unevenly, so larger stages are asked for later.
+const IDEAL_IN_FLIGHT: RangeInclusive<usize> = 30 << 10..=34 << 10;
+const TOO_MUCH_IN_FLIGHT: usize = 44 << 10;
 
 /// A family of kernels that one of the skeletons' macros defines.
 pub(crate) struct RowKernel<'a> {
@@ -26,6 +33,15 @@ pub(crate) struct RowKernel<'a> {
     /// The operator's `INPUTS`.
     pub inputs: usize,
     pub shape: RowShape,
+}
+
+/// Mirrors `Prefetch` in cuda/common/rows.cuh.
+#[repr(i32)]
+#[derive(Clone, Copy)]
+enum Prefetch {
+    BeforeRow,
+    BetweenPasses,
+    AfterRow,
 }
 
 /// Mirrors `Geometry` in cuda/common/rows.cuh.
@@ -37,6 +53,7 @@ struct Geometry {
     stages: u32,
     stage_bytes: u32,
     per_width: f32,
+    prefetch: Prefetch,
 }
 
 /// How a block's threads cover rows.
@@ -48,6 +65,7 @@ struct Plan {
     row_threads: usize,
     block_rows: usize,
     stages: usize,
+    prefetch: Prefetch,
     /// Shared memory after the stages.
     weight_bytes: usize,
     grid: (usize, usize),
@@ -74,6 +92,7 @@ impl Plan {
             row_threads: 1,
             block_rows: 1,
             stages: 0,
+            prefetch: Prefetch::AfterRow,
             weight_bytes: 0,
             grid: (1, 1),
         }
@@ -102,10 +121,8 @@ impl Gpu {
     /// `op` must mirror the kernel's struct, with operands of `kernel.shape` from this `Gpu`.
     pub unsafe fn reduce_rows<Op>(&self, kernel: &RowKernel, op: &Op) -> Result<()> {
         let mut plan = Plan::new(self, kernel.shape.width);
-        plan.row_threads = plan
-            .threads_for(knob("SPT").unwrap_or(if plan.aligned { 5 } else { 8 }))
-            .min(knob("MAXT").unwrap_or(512));
-        plan.block_rows = (knob("BT").unwrap_or(128) / plan.row_threads).max(1);
+        plan.row_threads = plan.threads_for(SPANS_PER_THREAD).min(MAX_ROW_THREADS);
+        plan.block_rows = (MIN_BLOCK_THREADS / plan.row_threads).max(1);
         plan.stages = usize::from(plan.block_stage_bytes(kernel) <= self.shared_memory_limit()?);
         plan.grid.0 = kernel.shape.rows.div_ceil(plan.block_rows);
         // SAFETY: the caller vouches for `op`.
@@ -147,36 +164,52 @@ impl Gpu {
 
     /// One block for each SM. `None` if a row does not fit its registers and shared memory.
     fn plan_persistent(&self, kernel: &RowKernel, column_sums: usize) -> Result<Option<Plan>> {
-        let RowShape { rows, width } = kernel.shape;
-        let mut plan = Plan::new(self, width);
+        let mut plan = Plan::new(self, kernel.shape.width);
         plan.variant = "_persistent";
         let slots = COLUMNS_PER_THREAD * self.dtype.size_in_bytes() / PACK_BYTES;
         plan.row_threads = plan.threads_for(slots);
+        if !plan.aligned && plan.row_threads > PERSISTENT_THREADS / 2 {
+            // Unaligned rows are bound by instructions, so a lone row takes every thread.
+            plan.row_threads = plan.row_threads.max(PERSISTENT_THREADS);
+        }
         if column_sums > 1 {
             let threads = plan.row_threads.next_multiple_of(WARP);
             plan.weight_bytes = threads * COLUMNS_PER_THREAD * size_of::<f32>();
         }
+
         let room = self
             .shared_memory_limit()?
             .saturating_sub(plan.weight_bytes);
-        let rows_in_room = room / (kernel.inputs * plan.stage_bytes);
-        plan.block_rows = (PERSISTENT_THREADS / plan.row_threads).min(rows_in_room);
-        // Narrow rows must fill whole warps.
-        plan.block_rows -= plan.block_rows % WARP.div_ceil(plan.row_threads);
+        let row_bytes = kernel.inputs * plan.stage_bytes;
+        let rows_per_warp = WARP.div_ceil(plan.row_threads);
+        let rows_in = |bytes: usize| {
+            let rows = (bytes / row_bytes).min(PERSISTENT_THREADS / plan.row_threads);
+            rows - rows % rows_per_warp
+        };
+        let ideal_rows = rows_in(*IDEAL_IN_FLIGHT.end());
+        let reaches_ideal = plan.aligned
+            && IDEAL_IN_FLIGHT.contains(&(ideal_rows * row_bytes))
+            && ideal_rows * plan.row_threads >= PERSISTENT_THREADS / 2;
+        plan.block_rows = rows_in(if reaches_ideal {
+            room.min(*IDEAL_IN_FLIGHT.end())
+        } else {
+            room
+        });
         if plan.block_rows == 0 {
             return Ok(None);
         }
-        if knob("PFULL").is_some()
-            && plan.row_threads > 32
-            && plan.block_rows * plan.row_threads < 448
-        {
-            plan.row_threads = 512 / plan.block_rows / 32 * 32;
-            if column_sums > 1 {
-                plan.weight_bytes = plan.row_threads * 128;
-            }
-        } // KNOB
-        plan.stages = (rows_in_room / plan.block_rows).min(knob("STAGES").unwrap_or(2));
-        let groups = rows.div_ceil(MIN_ROWS_PER_PARTIAL.max(plan.block_rows));
+        let in_flight = plan.block_stage_bytes(kernel);
+        (plan.stages, plan.prefetch) = if 2 * in_flight > room {
+            (1, Prefetch::AfterRow)
+        } else if plan.aligned && in_flight > TOO_MUCH_IN_FLIGHT {
+            (2, Prefetch::BetweenPasses)
+        } else {
+            (2, Prefetch::BeforeRow)
+        };
+        let groups = kernel
+            .shape
+            .rows
+            .div_ceil(MIN_ROWS_PER_PARTIAL.max(plan.block_rows));
         plan.grid.0 = groups.min(self.attribute(SM_COUNT)?);
         Ok(Some(plan))
     }
@@ -209,6 +242,7 @@ impl Gpu {
             stages: plan.stages as u32,
             stage_bytes: plan.stage_bytes as u32,
             per_width: (width as f64).recip() as f32,
+            prefetch: plan.prefetch,
         };
         let access = if plan.aligned {
             "_aligned"

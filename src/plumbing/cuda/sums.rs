@@ -38,10 +38,8 @@ impl Gpu {
     ) -> Result<[Option<Output>; 2]> {
         let (rows, width) = partials.shape.dims2()?;
         let columns = width.next_power_of_two().min(32);
-        let block = (
-            columns,
-            (BLOCK_THREADS / columns).min(rows.next_power_of_two()),
-        );
+        let row_threads = rows.div_ceil(ROWS_PER_THREAD).next_power_of_two();
+        let block = (columns, row_threads.min(BLOCK_THREADS / columns));
         if rows > block.1 * ROWS_PER_THREAD {
             let groups = rows.div_ceil(block.1 * 8).min(1024);
             let fewer = Some(self.buffer(&[groups, width], DType::F32)?);

@@ -1,16 +1,28 @@
-//! Control over the device's memory pool.
+//! Control over the allocators behind candle's devices.
 
 use candle_core::{Device, Result};
 
-/// Lets a CUDA device keep freed memory for reuse. Does nothing on other devices.
+/// Lets a device keep freed memory for reuse. Call it once, before training.
 ///
-/// By default the driver hands freed memory back at every synchronisation, such as reading a loss,
-/// and each training step pays to get it again. After this call the process holds on to its peak
-/// use, which other processes then cannot have.
+/// By default CUDA hands freed memory back at every synchronisation, such as reading a loss, and
+/// glibc as soon as a large tensor is dropped, so each training step pays to get it again. After
+/// this call the process holds on to its peak use, which other processes then cannot have.
+///
+/// For the CPU it changes `malloc` for the whole process. It does nothing for Metal, or for the
+/// CPU without glibc.
 pub fn retain_freed_memory(device: &Device) -> Result<()> {
     match device {
         #[cfg(feature = "cuda")]
         Device::Cuda(device) => raise_release_threshold(device),
+        #[cfg(all(target_os = "linux", target_env = "gnu"))]
+        Device::Cpu => {
+            // SAFETY: both only set malloc's policy. A refusal only costs speed.
+            unsafe {
+                libc::mallopt(libc::M_MMAP_MAX, 0);
+                libc::mallopt(libc::M_TRIM_THRESHOLD, -1);
+            }
+            Ok(())
+        }
         _ => Ok(()),
     }
 }

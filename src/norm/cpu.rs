@@ -1,13 +1,27 @@
 //! The CPU kernels. A row is read twice, the second time from the cache.
 
+use std::borrow::Cow;
+
 use candle_core::{Result, Tensor};
 
 use super::{Inputs, Norm, Outputs};
-use crate::plumbing::host::{Buffer, Parameter, Rows, parameter_gradient};
+use crate::plumbing::host::{Buffer, Rows, parameter_gradient};
 use crate::plumbing::operands::Operands;
 use crate::plumbing::output::Output;
 use crate::plumbing::rows::RowShape;
-use crate::simd::{Element, Lanes, Row, RowKernel, Simd, Span, inverse_sqrt, reduce_rows};
+use crate::simd::{Element, Lanes, Row, RowKernel, Simd, Span, inverse_sqrt, reduce_rows, widened};
+
+/// The weight with its offset, or ones.
+fn scale<'a, T: Element>(
+    norm: Norm,
+    inputs: Inputs,
+    operands: &'a Operands,
+) -> Result<Cow<'a, [f32]>> {
+    match inputs.weight {
+        Some(weight) => widened::<T>(operands, weight, norm.weight_offset),
+        None => Ok(vec![1.0; RowShape::of(inputs.x, norm.axes).width].into()),
+    }
+}
 
 pub(super) fn forward<T: Element>(
     norm: Norm,
@@ -19,8 +33,11 @@ pub(super) fn forward<T: Element>(
         norm,
         x: operands.rows(x, norm.axes)?,
         residual: operands.optional_rows(inputs.residual, norm.axes)?,
-        weight: operands.parameter(inputs.weight)?,
-        bias: operands.parameter(inputs.bias)?,
+        weight: scale::<T>(norm, inputs, &operands)?,
+        bias: inputs
+            .bias
+            .map(|bias| widened::<T>(&operands, bias, 0.0))
+            .transpose()?,
         y: Buffer::new(x.dims())?,
         sum: Buffer::when(inputs.residual.is_some(), x.dims())?,
         stats: Buffer::when(keep_stats, &norm.stats_dims(x))?,
@@ -40,8 +57,8 @@ struct Forward<'a, T> {
     norm: Norm,
     x: Rows<'a, T>,
     residual: Option<Rows<'a, T>>,
-    weight: Parameter<'a, T>,
-    bias: Parameter<'a, T>,
+    weight: Cow<'a, [f32]>,
+    bias: Option<Cow<'a, [f32]>>,
     y: Buffer<T>,
     sum: Option<Buffer<T>>,
     stats: Option<Buffer<f32>>,
@@ -59,19 +76,20 @@ fn source<S: Simd, T: Element>(span: Span<S>, x: &[T], residual: Option<&[T]>) -
 impl<T: Element> RowKernel for Forward<'_, T> {
     #[inline(always)]
     fn row<S: Simd>(&self, row: Row<S>, _: &mut [f32]) {
-        let (norm, weight, bias) = (self.norm, self.weight, self.bias);
+        let (norm, weight, bias) = (self.norm, &*self.weight, self.bias.as_deref());
         let x = row.of(&self.x);
         let residual = self.residual.as_ref().map(|residual| row.of(residual));
 
         let (mean, variance) = if norm.centered {
             row.moments(x)
         } else {
+            let sum = self.sum.as_ref().map(|sum| row.target(sum));
             let [squares] = row.sums(
                 #[inline(always)]
                 |span, [squares]| {
                     let x = source(span, x, residual);
                     *squares = x.mul_add(x, *squares);
-                    if let Some(sum) = &self.sum {
+                    if let Some(sum) = sum {
                         span.store(sum, x);
                     }
                 },
@@ -81,12 +99,18 @@ impl<T: Element> RowKernel for Forward<'_, T> {
         let (mean, inv_std) = (mean as f32, inverse_sqrt(variance, norm.eps));
         row.save(&self.stats, &[mean, inv_std][usize::from(!norm.centered)..]);
 
+        let y = row.target(&self.y);
         row.for_each(
             #[inline(always)]
             |span| {
+                span.prefetch_next(x);
                 let normalised = (source(span, x, residual) - mean) * inv_std;
-                let scale = span.load_or(weight, 1.0) + norm.weight_offset;
-                span.store(&self.y, normalised.mul_add(scale, span.load_or(bias, -0.0)));
+                match bias {
+                    None => span.store(y, normalised * span.load(weight)),
+                    Some(bias) => {
+                        span.store(y, normalised.mul_add(span.load(weight), span.load(bias)))
+                    }
+                }
             },
         );
     }
@@ -106,7 +130,7 @@ pub(super) fn backward<T: Element>(
         x: operands.rows(x, norm.axes)?,
         dy: operands.rows(dy, norm.axes)?,
         dsum: operands.optional_rows(inputs.residual, norm.axes)?,
-        weight: operands.parameter(inputs.weight)?,
+        weight: scale::<T>(norm, inputs, &operands)?,
         stats: operands.rows(stats, 1)?,
         dx: Buffer::when(wants_dx, x.dims())?,
         dweight_len: if wants_dweight { shape.width } else { 0 },
@@ -131,7 +155,7 @@ struct Backward<'a, T> {
     x: Rows<'a, T>,
     dy: Rows<'a, T>,
     dsum: Option<Rows<'a, T>>,
-    weight: Parameter<'a, T>,
+    weight: Cow<'a, [f32]>,
     stats: Rows<'a, f32>,
     dx: Option<Buffer<T>>,
     /// The partials are dweight, then dbias; either is empty when it is not wanted.
@@ -141,8 +165,8 @@ struct Backward<'a, T> {
 impl<T: Element> RowKernel for Backward<'_, T> {
     #[inline(always)]
     fn row<S: Simd>(&self, row: Row<S>, partials: &mut [f32]) {
-        let (norm, weight) = (self.norm, self.weight);
-        let (x, dy, stats) = (row.of(&self.x), row.of(&self.dy), row.of(&self.stats));
+        let (norm, weight) = (self.norm, &*self.weight);
+        let (x, dy, stats) = (row.of(&self.x), row.of(&self.dy), row.saved(&self.stats));
         let (mean, inv_std) = if norm.centered {
             (stats[0], stats[1])
         } else {
@@ -155,7 +179,7 @@ impl<T: Element> RowKernel for Backward<'_, T> {
             |span, [sum_gn, sum_g]| {
                 let dy = span.load(dy);
                 let normalised = span.trim(span.load(x) - mean) * inv_std;
-                let g = dy * (span.load_or(weight, 1.0) + norm.weight_offset);
+                let g = dy * span.load(weight);
                 *sum_gn = g.mul_add(normalised, *sum_gn);
                 *sum_g = *sum_g + g;
                 if !dweight.is_empty() {
@@ -168,15 +192,17 @@ impl<T: Element> RowKernel for Backward<'_, T> {
         );
 
         let Some(dx) = &self.dx else { return };
-        let width = row.width() as f64;
+        let (dx, width) = (row.target(dx), row.width() as f64);
         let mean_gn = (sum_gn / width) as f32;
         let mean_g = if norm.centered { sum_g / width } else { 0.0 } as f32;
         let dsum = self.dsum.as_ref().map(|dsum| row.of(dsum));
         row.for_each(
             #[inline(always)]
             |span| {
+                span.prefetch_next(x);
+                span.prefetch_next(dy);
                 let normalised = (span.load(x) - mean) * inv_std;
-                let g = span.load(dy) * (span.load_or(weight, 1.0) + norm.weight_offset);
+                let g = span.load(dy) * span.load(weight);
                 let gradient = normalised.mul_add(Lanes::splat(-mean_gn), g - mean_g) * inv_std;
                 match dsum {
                     None => span.store(dx, gradient),

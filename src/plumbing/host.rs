@@ -20,25 +20,6 @@ impl<'a, T> Rows<'a, T> {
     }
 }
 
-/// A weight or bias, which may be f32 under half-precision activations.
-#[derive(Clone, Copy)]
-pub(crate) enum Parameter<'a, T> {
-    Absent,
-    Same(&'a [T]),
-    F32(&'a [f32]),
-}
-
-impl<T: WithDType> Parameter<'_, T> {
-    /// The first `N` values.
-    pub fn scalars<const N: usize>(self) -> [f32; N] {
-        std::array::from_fn(|i| match self {
-            Self::Absent => 0.0,
-            Self::Same(values) => values[i].to_f64() as f32,
-            Self::F32(values) => values[i],
-        })
-    }
-}
-
 impl Operands {
     pub fn rows<T: WithDType>(&self, tensor: &Tensor, axes: usize) -> Result<Rows<'_, T>> {
         let (Storage::Cpu(storage), layout) = self.read(tensor, axes)? else {
@@ -62,12 +43,9 @@ impl Operands {
         tensor.map(|tensor| self.rows(tensor, axes)).transpose()
     }
 
-    pub fn parameter<T: WithDType>(&self, tensor: Option<&Tensor>) -> Result<Parameter<'_, T>> {
-        Ok(match tensor {
-            None => Parameter::Absent,
-            Some(t) if t.dtype() == T::DTYPE => Parameter::Same(self.rows(t, t.rank())?.get(0)),
-            Some(t) => Parameter::F32(self.rows(t, t.rank())?.get(0)),
-        })
+    /// All of `tensor`, as one row.
+    pub fn flat<T: WithDType>(&self, tensor: &Tensor) -> Result<&[T]> {
+        Ok(self.rows(tensor, tensor.rank())?.get(0))
     }
 }
 

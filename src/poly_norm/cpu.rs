@@ -9,9 +9,10 @@ use crate::plumbing::host::{Buffer, Rows, parameter_gradient};
 use crate::plumbing::operands::Operands;
 use crate::plumbing::output::Output;
 use crate::plumbing::rows::RowShape;
-use crate::simd::{Element, Lanes, Row, RowKernel, Simd, Span, inverse_sqrt, reduce_rows};
+use crate::simd::{Element, Lanes, Row, RowKernel, Simd, Span, inverse_sqrt, reduce_rows, widened};
 
 /// What both passes read.
+#[derive(Clone, Copy)]
 struct Arguments<'a, T> {
     x: Rows<'a, T>,
     up: Option<Rows<'a, T>>,
@@ -21,12 +22,12 @@ struct Arguments<'a, T> {
 
 impl<'a, T: Element> Arguments<'a, T> {
     fn read(poly: Poly, operands: &'a Operands) -> Result<Self> {
-        let [bias] = operands.parameter::<T>(Some(poly.bias))?.scalars();
+        let weight = widened::<T>(operands, poly.weight, 0.0)?;
         Ok(Self {
             x: operands.rows(poly.x, 1)?,
             up: operands.optional_rows(poly.up, 1)?,
-            weight: operands.parameter::<T>(Some(poly.weight))?.scalars(),
-            bias,
+            weight: from_fn(|k| weight[k]),
+            bias: widened::<T>(operands, poly.bias, 0.0)?[0],
         })
     }
 }
@@ -83,8 +84,8 @@ impl<T: Element> RowKernel for Forward<'_, T> {
             up,
             weight,
             bias,
-        } = &self.arguments;
-        let (x, up) = (row.of(x), up.as_ref().map(|up| row.of(up)));
+        } = self.arguments;
+        let (x, up) = (row.of(&x), up.as_ref().map(|up| row.of(up)));
         let squares = row.sums(
             #[inline(always)]
             |span, [sixth, fourth, second]| {
@@ -98,10 +99,14 @@ impl<T: Element> RowKernel for Forward<'_, T> {
         );
         let inv_rms = squares.map(|sum| inverse_sqrt(sum / row.width() as f64, self.eps));
         row.save(&self.inv_rms, &inv_rms);
+        let y = row.target(&self.y);
         let scale = from_fn(|k| weight[k] * inv_rms[k]);
         row.for_each(
             #[inline(always)]
-            |span| span.store(&self.y, gated(span, cubic(span.load(x), scale, *bias), up)),
+            |span| {
+                span.prefetch_next(x);
+                span.store(y, gated(span, cubic(span.load(x), scale, bias), up));
+            },
         );
     }
 }
@@ -147,9 +152,9 @@ impl<T: Element> RowKernel for Backward<'_, T> {
             up,
             weight,
             bias,
-        } = &self.arguments;
-        let (x, up) = (row.of(x), up.as_ref().map(|up| row.of(up)));
-        let (dy, inv_rms) = (row.of(&self.dy), row.of(&self.inv_rms));
+        } = self.arguments;
+        let (x, up) = (row.of(&x), up.as_ref().map(|up| row.of(up)));
+        let (dy, inv_rms) = (row.of(&self.dy), row.saved(&self.inv_rms));
         let sums = row.sums(
             #[inline(always)]
             |span, [by_cube, by_square, by_x, plain]| {
@@ -169,20 +174,24 @@ impl<T: Element> RowKernel for Backward<'_, T> {
         }
         partials[3] += sums[3] as f32;
 
+        let dx = self.dx.as_ref().map(|dx| row.target(dx));
+        let dup = self.dup.as_ref().map(|dup| row.target(dup));
         let scale = from_fn(|k| weight[k] * inv_rms[k]);
         row.for_each(
             #[inline(always)]
             |span| {
+                span.prefetch_next(x);
+                span.prefetch_next(dy);
                 let (x, dy) = (span.load(x), span.load(dy));
-                if let Some(dx) = &self.dx {
+                if let Some(dx) = dx {
                     let (g, square) = (gated(span, dy, up), x * x);
                     let third = (g - square * x * projection[0]) * (3.0 * scale[0]);
                     let second = (g - square * projection[1]) * (2.0 * scale[1]);
                     let first = (g - x * projection[2]) * scale[2];
                     span.store(dx, third.mul_add(x, second).mul_add(x, first));
                 }
-                if let Some(dup) = &self.dup {
-                    span.store(dup, dy * cubic(x, scale, *bias));
+                if let Some(dup) = dup {
+                    span.store(dup, dy * cubic(x, scale, bias));
                 }
             },
         );

@@ -6,6 +6,7 @@
 mod lanes;
 mod row;
 mod threads;
+mod widen;
 
 use std::sync::LazyLock;
 
@@ -16,6 +17,7 @@ pub(crate) use lanes::{Element, Lanes};
 pub(crate) use macerator::Simd;
 pub(crate) use row::{Row, Span, inverse_sqrt};
 pub(crate) use threads::{RowKernel, reduce_rows};
+pub(crate) use widen::widened;
 
 /// A derive would ask that `S` be `Copy`, which macerator does not promise.
 macro_rules! copy_for_any_simd {

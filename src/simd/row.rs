@@ -6,7 +6,7 @@ use std::ops::Range;
 use macerator::Simd;
 
 use super::lanes::{Element, Lanes, MAX_LANES};
-use crate::plumbing::host::{Buffer, Parameter, Rows};
+use crate::plumbing::host::{Buffer, Rows};
 
 /// Sums restart in f32 after this many columns and go on in f64, so that their error does not grow
 /// with the width. A tile also stays in the L1 cache.
@@ -40,7 +40,17 @@ impl<S: Simd> Row<S> {
 
     #[inline(always)]
     pub fn of<'a, T>(self, rows: &Rows<'a, T>) -> &'a [T] {
-        rows.get(self.index)
+        &rows.get(self.index)[..self.width]
+    }
+
+    /// This row of an output of the kernel's shape.
+    #[inline(always)]
+    pub fn target<T: Element>(self, output: &Buffer<T>) -> Target<'_, T> {
+        Target {
+            start: output.part(self.index * self.width, self.width),
+            width: self.width,
+            output: PhantomData,
+        }
     }
 
     #[inline(always)]
@@ -105,17 +115,17 @@ impl<S: Simd> Row<S> {
     /// The mean and variance of `x` in one pass over memory: Welford's update, a tile at a time.
     #[inline(always)]
     pub fn moments<T: Element>(self, x: &[T]) -> (f64, f64) {
-        let (mut mean, mut squares) = (0.0, 0.0);
+        // Each tile is measured from the mean so far, and the first from a rough mean of its own,
+        // whose offsets from the first element are exactly zero on a constant row.
+        let (first, lead) = (x[0].widen(), self.width.min(TILE));
+        let [offsets] = self.sums_in(
+            0..lead,
+            #[inline(always)]
+            |span, [sum]| *sum = *sum + span.trim(span.load(x) - first),
+        );
+        let (mut mean, mut squares) = (f64::from(first + offsets / lead as f32), 0.0);
         for tile in self.tiles() {
-            // Offsets from the tile's first element are exactly zero on a constant row.
-            let first = x[tile.start].widen();
-            let [offsets] = self.sums_in(
-                tile.clone(),
-                #[inline(always)]
-                |span, [sum]| *sum = *sum + span.trim(span.load(x) - first),
-            );
-            // An outlier in first place makes this rough; the deviations' own sum corrects it.
-            let center = first + offsets / tile.len() as f32;
+            let center = mean as f32;
             let [deviations, squared] = self.sums_in(
                 tile.clone(),
                 #[inline(always)]
@@ -143,6 +153,12 @@ impl<S: Simd> Row<S> {
             .map(move |start| start..width.min(start + TILE))
     }
 
+    /// The statistics that an earlier pass saved for this row.
+    #[inline(always)]
+    pub fn saved<'a>(self, stats: &Rows<'a, f32>) -> &'a [f32] {
+        stats.get(self.index)
+    }
+
     /// Writes this row's statistics.
     #[inline(always)]
     pub fn save(self, stats: &Option<Buffer<f32>>, values: &[f32]) {
@@ -163,6 +179,14 @@ pub(crate) fn inverse_sqrt(mean_square: f64, eps: f64) -> f32 {
     (mean_square + eps).sqrt().recip() as f32
 }
 
+/// Where one row of an output goes.
+#[derive(Clone, Copy)]
+pub(crate) struct Target<'a, T> {
+    start: *mut T,
+    width: usize,
+    output: PhantomData<&'a Buffer<T>>,
+}
+
 /// Up to `Lanes::count()` adjacent columns of a row. Lanes past its end load as zero.
 pub(crate) struct Span<S: Simd> {
     row: Row<S>,
@@ -178,7 +202,15 @@ impl<S: Simd> Span<S> {
 
     #[inline(always)]
     pub fn load<T: Element>(self, row: &[T]) -> Lanes<S> {
-        let values = &row[self.column..self.column + self.len];
+        // Unlike a check of the span, this one leaves the loop.
+        assert!(row.len() >= self.row.width);
+        // SAFETY: a span lies inside its row.
+        self.pad_and_widen(unsafe { row.get_unchecked(self.column..self.column + self.len) })
+    }
+
+    /// `values` has the span's length.
+    #[inline(always)]
+    fn pad_and_widen<T: Element>(self, values: &[T]) -> Lanes<S> {
         if self.is_full() {
             // SAFETY: a full span has an element for each lane.
             return unsafe { T::load(values.as_ptr()) };
@@ -189,12 +221,22 @@ impl<S: Simd> Span<S> {
         unsafe { T::load(padded.as_ptr()) }
     }
 
+    /// Asks for these columns of the row after `row` in memory, so that a second pass, which reads
+    /// from the cache, hides the next row's latency.
     #[inline(always)]
-    pub fn load_or<T: Element>(self, parameter: Parameter<T>, absent: f32) -> Lanes<S> {
-        match parameter {
-            Parameter::Absent => Lanes::splat(absent),
-            Parameter::Same(values) => self.load(values),
-            Parameter::F32(values) => self.load(values),
+    pub fn prefetch_next<T>(self, row: &[T]) {
+        const CACHE_LINE: usize = 64;
+        for line in 0..(Lanes::<S>::count() * size_of::<T>()).div_ceil(CACHE_LINE) {
+            let _address = row
+                .as_ptr()
+                .wrapping_add(self.row.width + self.column)
+                .wrapping_byte_add(line * CACHE_LINE);
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: a prefetch cannot fault, and every x86-64 has it.
+            unsafe {
+                use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+                _mm_prefetch::<_MM_HINT_T1>(_address.cast());
+            }
         }
     }
 
@@ -204,23 +246,22 @@ impl<S: Simd> Span<S> {
         if self.is_full() {
             return lanes;
         }
-        lanes * Self { column: 0, ..self }.load(&[1f32; MAX_LANES])
+        lanes * self.pad_and_widen(&[1f32; MAX_LANES][..self.len])
     }
 
     #[inline(always)]
-    pub fn store<T: Element>(self, output: &Buffer<T>, lanes: Lanes<S>) {
-        let offset = self.row.index * self.row.width + self.column;
-        // SAFETY: `part` checks the bounds, and the row is this thread's.
-        unsafe { self.write(output.part(offset, self.len), lanes) }
+    pub fn store<T: Element>(self, target: Target<T>, lanes: Lanes<S>) {
+        assert!(target.width >= self.row.width);
+        // SAFETY: a span lies inside its row, and a target's row is this thread's.
+        unsafe { self.write(target.start.add(self.column), lanes) }
     }
 
     /// Adds to one running sum per column.
     #[inline(always)]
     pub fn add_to(self, sums: &mut [f32], lanes: Lanes<S>) {
         let total = self.load(sums) + lanes;
-        let target = &mut sums[self.column..self.column + self.len];
-        // SAFETY: `target` has the span's length.
-        unsafe { self.write(target.as_mut_ptr(), total) }
+        // SAFETY: the load has checked that `sums` covers the row.
+        unsafe { self.write(sums.as_mut_ptr().add(self.column), total) }
     }
 
     /// # Safety

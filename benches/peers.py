@@ -4,11 +4,14 @@ Uses the GPU if there is one, and writes the JSON that report.py reads.
 """
 
 import argparse
+import ctypes
 import json
+import platform
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -68,7 +71,7 @@ def liger_operators() -> dict[str, Operator]:
         "rms_norm": partial(liger.liger_rms_norm, eps=EPS, in_place=False),
         "add_rms_norm": partial(liger.liger_fused_add_rms_norm, eps=EPS, in_place=False),
         "layer_norm": partial(liger.liger_layer_norm, eps=EPS),
-        "poly_norm": partial(liger.liger_poly_norm, eps=EPS, in_place=False),
+        "poly_norm": lambda x, w, b: liger.liger_poly_norm(x, w, b[0], EPS, in_place=False),
     }
 
 
@@ -107,11 +110,12 @@ def passes(operator: Operator, arguments: list[Tensor]) -> dict[str, Callable[[]
     }
 
 
-def measure(dtype_name: str, on_gpu: bool) -> Iterator[dict[str, object]]:
-    dtype = {"f32": torch.float32, "bf16": torch.bfloat16}[dtype_name]
+def runs(on_gpu: bool) -> Iterator[tuple[dict[str, str], Callable[[], object]]]:
+    """Each thing to time, with its labels."""
+    dtypes = {"bf16": torch.bfloat16} if on_gpu else {"f32": torch.float32, "bf16": torch.bfloat16}
     rows, device = (32768, "cuda") if on_gpu else (2048, "cpu")
     liger = liger_operators() if on_gpu else {}
-    for operator, activations, lengths in OPERATORS:
+    for (dtype_name, dtype), (operator, activations, lengths) in product(dtypes.items(), OPERATORS):
         name = operator.__name__
         shapes = [(rows, WIDTH)] * activations + [(length,) for length in lengths]
         arguments = [torch.randn(s, dtype=dtype, device=device).requires_grad_() for s in shapes]
@@ -120,28 +124,32 @@ def measure(dtype_name: str, on_gpu: bool) -> Iterator[dict[str, object]]:
             peers["liger"] = liger[name]
         for peer, function in peers.items():
             for pass_name, run in passes(function, arguments).items():
-                ms = wall_ms(run, on_gpu)
-                inside = kernel_ms(run) if on_gpu else ms
-                print(f"{dtype_name:5}{name:14}{peer:8}{pass_name:8}{ms:9.3f}{inside:9.3f}")
-                yield {
-                    "dtype": dtype_name,
-                    "operator": name,
-                    "peer": peer,
-                    "pass": pass_name,
-                    "ms": round(ms, 4),
-                    "kernel_ms": round(inside, 4),
-                }
+                yield {"dtype": dtype_name, "operator": name, "peer": peer, "pass": pass_name}, run
+
+
+def retain_freed_memory() -> None:
+    """Gives PyTorch the allocator settings that `cargo bench` has on the CPU."""
+    if platform.libc_ver()[0] == "glibc":
+        m_trim_threshold, m_mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(m_mmap_max, 0)
+        ctypes.CDLL(None).mallopt(m_trim_threshold, -1)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="the JSON file to write")
     output = parser.parse_args().output
+    retain_freed_memory()
     on_gpu = torch.cuda.is_available()
     hardware = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} threads"
     print(f"PyTorch {torch.__version__}, {hardware}; ms of wall time, then of kernels")
-    dtypes = ["bf16"] if on_gpu else ["f32", "bf16"]
-    lines = [json.dumps(record) for dtype in dtypes for record in measure(dtype, on_gpu)]
+    # The profiler slows every later launch, so wall times come first.
+    timed = [(labels, run, wall_ms(run, on_gpu)) for labels, run in runs(on_gpu)]
+    lines = []
+    for labels, run, ms in timed:
+        inside = kernel_ms(run) if on_gpu else ms
+        print(*(f"{label:14}" for label in labels.values()), f"{ms:9.3f} {inside:9.3f}")
+        lines.append(json.dumps({**labels, "ms": round(ms, 4), "kernel_ms": round(inside, 4)}))
     output.write_text("[\n" + ",\n".join(lines) + "\n]\n")
 
 

@@ -120,7 +120,7 @@ pub fn layer_norm<C: Into<LayerNormConfig>>(
     config: C,
     vb: VarBuilder,
 ) -> Result<LayerNorm> {
-    layer_norm_nd(size, config, vb)
+    layer_norm_over(size, config, vb)
 }
 
 /// [`layer_norm`] without a bias.
@@ -129,7 +129,7 @@ pub fn layer_norm_no_bias(size: usize, eps: f64, vb: VarBuilder) -> Result<Layer
 }
 
 /// [`layer_norm`] over several trailing axes, which have `shape`.
-pub fn layer_norm_nd(
+pub fn layer_norm_over(
     shape: impl Into<Shape>,
     config: impl Into<LayerNormConfig>,
     vb: VarBuilder,

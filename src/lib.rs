@@ -46,7 +46,7 @@ pub mod varlen_attention {
 #[doc(no_inline)]
 pub use candle_nn::*;
 pub use layer_norm::{
-    LayerNorm, RmsNorm, layer_norm, layer_norm_nd, layer_norm_no_affine, layer_norm_no_bias,
+    LayerNorm, RmsNorm, layer_norm, layer_norm_no_affine, layer_norm_no_bias, layer_norm_over,
     rms_norm, rms_norm_with,
 };
 pub use memory::retain_freed_memory;

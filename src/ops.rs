@@ -82,7 +82,7 @@ pub fn layer_norm_with(
 /// `weight[0] N(x^3) + weight[1] N(x^2) + weight[2] N(x) + bias[0]`, where
 /// `N(u) = u / sqrt(mean(u^2) + eps)` over the last axis.
 ///
-/// A row's sum of `x^6` must fit in f32 (in f64 for f64 input), which holds for every f16 input.
+/// A row whose sum of `x^6` overflows f32 gives NaN. No f16 input does.
 pub fn poly_norm(x: &Tensor, weight: &Tensor, bias: &Tensor, eps: f32) -> Result<Tensor> {
     Poly::new(x, None, weight, bias, eps).apply()
 }

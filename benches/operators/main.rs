@@ -46,8 +46,9 @@ fn main() -> Result<()> {
             time_passes(&mut timer, main, operator, &pool)?;
             time_graphs(&mut timer, main, operator, &pool)?;
         }
+        let one_row = setting("one_row", 1, 4096);
+        time_copy(&mut timer, one_row, &pool)?;
         for operator in KERNELS {
-            let one_row = setting("one_row", 1, 4096);
             let arguments = pool.arguments(operator, one_row)?;
             let [moves, _] = tensors_moved(operator);
             timer.time(one_row, operator.name, "forward", moves, || {

@@ -172,7 +172,7 @@ DEVICE void reduce_columns(const Op& op, const Geometry& geometry) {
   }
 }
 
-#define REDUCE_ROWS_AND_COLUMNS(name, Op)                                        \
-  REDUCE_ROWS(name, Op)                                                          \
+#define REDUCE_ROWS_AND_COLUMNS(name, Op)                                         \
+  REDUCE_ROWS(name, Op)                                                           \
   ROW_KERNELS(name##_persistent, reduce_rows_and_columns, PERSISTENT_THREADS, Op) \
   ROW_KERNELS(name##_columns, reduce_columns, 128, Op)

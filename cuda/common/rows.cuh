@@ -16,6 +16,7 @@
 // A tensor as rows whose elements are adjacent. Up to three strided axes index the rows.
 struct Rows {
   const Element* data;
+  const char* allocation_end;
   size_t strides[3];  // outermost first
   unsigned sizes[2];  // of the two inner axes
 
@@ -39,7 +40,8 @@ struct Geometry {
   Prefetch prefetch;
 };
 
-extern __shared__ __align__(PACK_BYTES) char stage_memory[];
+extern __shared__ __align__(PACK_BYTES)
+char stage_memory[];
 
 // One row of each of an operator's inputs.
 template <int N>
@@ -72,7 +74,8 @@ DEVICE void start_staging(const Op& op, const Geometry& geometry, size_t row, in
   if (row < geometry.rows) {
 #pragma unroll
     for (int i = 0; i < Op::INPUTS; ++i) {
-      start_copy<Span>(stage_of<Op>(geometry, stage, i), op.input(i)[row], geometry.width);
+      start_copy<Span>(stage_of<Op>(geometry, stage, i), op.input(i)[row], geometry.width,
+                       op.input(i).allocation_end);
     }
   }
 }
@@ -119,14 +122,14 @@ DEVICE void reduce_rows(const Op& op, const Geometry& geometry) {
 }
 
 // Defines the kernels `name_aligned` and `name_unaligned`, which run `skeleton` on `Op`.
-#define ROW_KERNELS(name, skeleton, max_threads, Op)                                 \
-  extern "C" __global__ void __launch_bounds__(max_threads)                          \
-      name##_aligned(const __grid_constant__ Op op, const Geometry geometry) {       \
-    skeleton<AlignedSpan>(op, geometry);                                             \
-  }                                                                                  \
-  extern "C" __global__ void __launch_bounds__(max_threads)                          \
-      name##_unaligned(const __grid_constant__ Op op, const Geometry geometry) {     \
-    skeleton<UnalignedSpan>(op, geometry);                                           \
+#define ROW_KERNELS(name, skeleton, max_threads, Op)                             \
+  extern "C" __global__ void __launch_bounds__(max_threads)                      \
+      name##_aligned(const __grid_constant__ Op op, const Geometry geometry) {   \
+    skeleton<AlignedSpan>(op, geometry);                                         \
+  }                                                                              \
+  extern "C" __global__ void __launch_bounds__(max_threads)                      \
+      name##_unaligned(const __grid_constant__ Op op, const Geometry geometry) { \
+    skeleton<UnalignedSpan>(op, geometry);                                       \
   }
 
 #define REDUCE_ROWS(name, Op) ROW_KERNELS(name, reduce_rows, 512, Op)

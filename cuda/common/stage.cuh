@@ -3,19 +3,14 @@
 #pragma once
 #include "element.cuh"
 
-// Copies the first `bytes` of a 16-byte chunk.
-DEVICE void copy_chunk(char* shared, const char* global, int bytes) {
+DEVICE void copy_chunk(char* shared, const char* global) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
                :
-               : "r"(unsigned(__cvta_generic_to_shared(shared))), "l"(global), "r"(bytes)
+               : "r"(unsigned(__cvta_generic_to_shared(shared))), "l"(global)
                : "memory");
 #else
-  if (bytes == PACK_BYTES) {
-    *reinterpret_cast<uint4*>(shared) = *reinterpret_cast<const uint4*>(global);
-  } else {
-    for (int i = 0; i < bytes; ++i) shared[i] = global[i];
-  }
+  *reinterpret_cast<uint4*>(shared) = *reinterpret_cast<const uint4*>(global);
 #endif
 }
 
@@ -25,14 +20,20 @@ DEVICE int lead_bytes(const Element* row) {
   return Span::ALIGNED ? 0 : reinterpret_cast<uintptr_t>(row) % PACK_BYTES;
 }
 
-// Starts copying a row. The lead lies inside the row's allocation, as those are 16-byte aligned.
+// Starts copying the 16-byte chunks that cover a row. An allocation starts on such a boundary, but
+// may end inside the row's last chunk, which is then copied byte by byte.
 template <class Span>
-DEVICE void start_copy(char* stage, const Element* row, int width) {
+DEVICE void start_copy(char* stage, const Element* row, int width, const char* allocation_end) {
   const int lead = lead_bytes<Span>(row), end = lead + width * sizeof(Element);
   const char* source = reinterpret_cast<const char*>(row) - lead;
+  const bool cut_short = !Span::ALIGNED && source + end + PACK_BYTES > allocation_end;
+  const int chunks_end = cut_short ? end & -PACK_BYTES : end;
 #pragma unroll 1
-  for (int at = threadIdx.x * PACK_BYTES; at < end; at += blockDim.x * PACK_BYTES) {
-    copy_chunk(stage + at, source + at, Span::ALIGNED ? PACK_BYTES : min(end - at, PACK_BYTES));
+  for (int at = threadIdx.x * PACK_BYTES; at < chunks_end; at += blockDim.x * PACK_BYTES) {
+    copy_chunk(stage + at, source + at);
+  }
+  if (cut_short && chunks_end + threadIdx.x < end) {
+    stage[chunks_end + threadIdx.x] = source[chunks_end + threadIdx.x];
   }
 }
 

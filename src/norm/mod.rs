@@ -24,6 +24,8 @@ use options::{LayerNormOptions, RmsNormOptions};
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Norm {
     name: &'static str,
+    /// What the backward calls the tensor that was normalised.
+    saved_name: &'static str,
     centered: bool,
     axes: usize,
     eps: f64,
@@ -79,6 +81,7 @@ impl Norm {
     pub fn rms(options: RmsNormOptions) -> Self {
         Self {
             name: "rms_norm",
+            saved_name: "x",
             centered: false,
             axes: 1,
             eps: options.eps,
@@ -87,9 +90,9 @@ impl Norm {
     }
 
     pub fn add_rms(options: RmsNormOptions) -> Self {
-        let name = "add_rms_norm";
         Self {
-            name,
+            name: "add_rms_norm",
+            saved_name: "sum",
             ..Self::rms(options)
         }
     }
@@ -97,6 +100,7 @@ impl Norm {
     pub fn layer(options: LayerNormOptions) -> Self {
         Self {
             name: "layer_norm",
+            saved_name: "x",
             centered: true,
             axes: options.axes,
             eps: options.eps,
@@ -167,14 +171,7 @@ impl Norm {
         let Inputs {
             x, weight, bias, ..
         } = inputs;
-        let check = self.check(
-            if self.name == "add_rms_norm" {
-                "sum"
-            } else {
-                "x"
-            },
-            inputs,
-        )?;
+        let check = self.check(self.saved_name, inputs)?;
         check.like_x("dy", Some(dy))?;
         check.like_x("dsum", inputs.residual)?;
         check.stats(stats, &self.stats_dims(x))?;

@@ -39,6 +39,13 @@ impl RowLayout {
     /// `None` when the rows cannot be described, and need a copy.
     pub fn of(layout: &Layout, axes: usize) -> Option<Self> {
         let split = layout.dims().len() - axes;
+        if layout.is_contiguous() {
+            return Some(Self {
+                offset: layout.start_offset(),
+                strides: [layout.dims()[split..].iter().product(), 0, 0],
+                sizes: [1, 1],
+            });
+        }
         let merged = |range: std::ops::Range<usize>| {
             merge_axes(&layout.dims()[range.clone()], &layout.stride()[range])
         };

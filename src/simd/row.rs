@@ -11,6 +11,8 @@ use crate::plumbing::host::{Buffer, Rows};
 /// Sums restart in f32 after this many columns and go on in f64, so that their error does not grow
 /// with the width. A tile also stays in the L1 cache.
 const TILE: usize = 1024;
+/// Inside a tile, short runs are summed first, so that few terms are rounded against a large one.
+const SPANS_PER_RUN: usize = 8;
 
 /// One row of a kernel's shape. While it exists, its thread alone writes that row of the outputs.
 pub(crate) struct Row<S: Simd> {
@@ -99,12 +101,21 @@ impl<S: Simd> Row<S> {
         columns: Range<usize>,
         mut body: impl FnMut(Span<S>, &mut [Lanes<S>; N]),
     ) -> [f32; N] {
+        let run_len = SPANS_PER_RUN * Lanes::<S>::count();
         let mut running = [Lanes::splat(0.0); N];
-        self.for_each_in(
-            columns,
-            #[inline(always)]
-            |span| body(span, &mut running),
-        );
+        let mut start = columns.start;
+        while start < columns.end {
+            let mut run = [Lanes::splat(0.0); N];
+            self.for_each_in(
+                start..columns.end.min(start + run_len),
+                #[inline(always)]
+                |span| body(span, &mut run),
+            );
+            for k in 0..N {
+                running[k] = running[k] + run[k];
+            }
+            start += run_len;
+        }
         let mut sums = [0.0; N];
         for (sum, lanes) in sums.iter_mut().zip(running) {
             *sum = lanes.total();

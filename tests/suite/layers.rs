@@ -179,7 +179,7 @@ fn layer_norm_over_several_axes_and_without_parameters() -> Result<()> {
         assert!(contents(&variables).is_empty());
         assert_close(&bare.forward(&x)?, &values(&expected), 0.0);
 
-        let full = candle_fused::layer_norm_nd((3, 4), 1e-5, vb)?;
+        let full = candle_fused::layer_norm_over((3, 4), 1e-5, vb)?;
         assert_eq!(full.bias().unwrap().dims(), [3, 4]);
         assert_close(&full.forward(&x)?, &values(&expected), 0.0);
     }

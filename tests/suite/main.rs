@@ -8,6 +8,7 @@ mod hard_inputs;
 mod harness;
 mod kv_cache;
 mod layers;
+mod memory;
 mod operators;
 mod records;
 mod reference;

@@ -59,6 +59,7 @@ pub(crate) use include_module;
 #[derive(Default)]
 pub(crate) struct Rows {
     data: Address,
+    allocation_end: Address,
     strides: [usize; 3],
     sizes: [u32; 2],
 }
@@ -87,8 +88,8 @@ macro_rules! with_slice {
 }
 
 /// One operator call on the GPU: it collects the operands, then launches on them.
-pub(crate) struct Gpu {
-    device: CudaDevice,
+pub(crate) struct Gpu<'a> {
+    device: &'a CudaDevice,
     stream: Arc<CudaStream>,
     dtype: DType,
     operands: Operands,
@@ -96,10 +97,10 @@ pub(crate) struct Gpu {
     aligned: Cell<bool>,
 }
 
-impl Gpu {
+impl<'a> Gpu<'a> {
     /// Takes the device and the kernels' dtype from `x`.
-    pub fn of(x: &Tensor) -> Result<Self> {
-        let device = x.device().as_cuda_device()?.clone();
+    pub fn of(x: &'a Tensor) -> Result<Self> {
+        let device = x.device().as_cuda_device()?;
         Ok(Self {
             stream: device.cuda_stream(),
             device,
@@ -145,19 +146,25 @@ impl Gpu {
     fn read(&self, tensor: &Tensor, axes: usize) -> Result<Rows> {
         let (storage, layout) = self.operands.read(tensor, axes)?;
         let offset = layout.offset * tensor.dtype().size_in_bytes();
+        let (start, bytes) = self.mark_read(storage)?;
         Ok(Rows {
-            data: self.mark_read(storage)? + offset as Address,
+            data: start + offset as Address,
+            allocation_end: start + bytes as Address,
             strides: layout.strides,
             sizes: layout.sizes,
         })
     }
 
-    /// With several streams, cudarc orders their accesses by events that taking an address records.
-    fn mark_read(&self, storage: &Storage) -> Result<Address> {
+    /// The storage's address and size. With several streams, cudarc orders their accesses by
+    /// events that taking an address records.
+    fn mark_read(&self, storage: &Storage) -> Result<(Address, usize)> {
         let Storage::Cuda(storage) = storage else {
             bail!("a CUDA kernel got a tensor from another device")
         };
-        with_slice!(&storage.slice, |slice| slice.device_ptr(&self.stream).0)
+        with_slice!(&storage.slice, |slice| (
+            slice.device_ptr(&self.stream).0,
+            slice.num_bytes()
+        ))
     }
 
     /// Uninitialised memory.
@@ -208,7 +215,6 @@ impl Gpu {
         (op, geometry): (&Op, &Geometry),
     ) -> Result<()> {
         use CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES as DYNAMIC;
-        const WITHOUT_OPT_IN: usize = (48 << 10) - STATIC_SHARED_MEMORY;
 
         let (name, ptx) = match self.dtype {
             DType::F16 => module.f16,
@@ -216,7 +222,7 @@ impl Gpu {
             _ => module.f32,
         };
         let function = self.device.get_or_load_custom_func(kernel, name, ptx)?;
-        if config.shared_mem_bytes as usize > WITHOUT_OPT_IN {
+        if config.shared_mem_bytes as usize > SHARED_MEMORY_WITHOUT_OPT_IN {
             // Always the limit, so that threads that launch other widths cannot lower it.
             let limit = self.shared_memory_limit()? as i32;
             function.set_attribute(DYNAMIC, limit).w()?;
@@ -234,6 +240,7 @@ impl Gpu {
 
 /// Room for the scratch of `reduce_row` in cuda/common/reduce.cuh.
 const STATIC_SHARED_MEMORY: usize = 1 << 10;
+const SHARED_MEMORY_WITHOUT_OPT_IN: usize = (48 << 10) - STATIC_SHARED_MEMORY;
 
 /// A `#[repr(C)]` struct as a kernel argument.
 #[repr(transparent)]

@@ -6,7 +6,7 @@ use candle_core::cuda::cudarc::driver::LaunchConfig;
 use candle_core::cuda::cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT as SM_COUNT;
 use candle_core::{DType, Error, Result};
 
-use super::{Address, Buffer, Gpu, Module, PACK_BYTES};
+use super::{Address, Buffer, Gpu, Module, PACK_BYTES, SHARED_MEMORY_WITHOUT_OPT_IN};
 use crate::plumbing::rows::RowShape;
 
 const WARP: usize = 32;
@@ -114,7 +114,7 @@ impl Plan {
     }
 }
 
-impl Gpu {
+impl Gpu<'_> {
     /// Runs `reduce_rows`.
     ///
     /// # Safety
@@ -123,7 +123,10 @@ impl Gpu {
         let mut plan = Plan::new(self, kernel.shape.width);
         plan.row_threads = plan.threads_for(SPANS_PER_THREAD).min(MAX_ROW_THREADS);
         plan.block_rows = (MIN_BLOCK_THREADS / plan.row_threads).max(1);
-        plan.stages = usize::from(plan.block_stage_bytes(kernel) <= self.shared_memory_limit()?);
+        let stage = plan.block_stage_bytes(kernel);
+        plan.stages = usize::from(
+            stage <= SHARED_MEMORY_WITHOUT_OPT_IN || stage <= self.shared_memory_limit()?,
+        );
         plan.grid.0 = kernel.shape.rows.div_ceil(plan.block_rows);
         // SAFETY: the caller vouches for `op`.
         unsafe { self.launch_plan(kernel, &plan, op) }

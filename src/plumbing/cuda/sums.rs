@@ -27,7 +27,7 @@ struct Totals {
     tail: Parameter,
 }
 
-impl Gpu {
+impl Gpu<'_> {
     /// Sums the rows of `partials`. The first `split` columns are the gradient of `parameters[0]`
     /// and the rest that of `parameters[1]`, where those are given.
     pub fn parameter_gradients(

@@ -1,0 +1,111 @@
+//! The training text, as bytes, so that any encoding and line ending works.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use candle_core::{Device, Tensor};
+use rand::Rng;
+
+use crate::model::CONTEXT;
+
+macro_rules! crate_files {
+    ($($path:literal),+ $(,)?) => {
+        concat!($(include_str!(concat!("../../", $path))),+)
+    };
+}
+
+const BUILT_IN: &str = crate_files!(
+    "README.md",
+    "docs/drop-in.md",
+    "docs/operators.md",
+    "docs/development.md",
+    "src/ops.rs",
+    "src/layer_norm.rs",
+    "src/norm/mod.rs",
+    "src/norm/cpu.rs",
+    "src/norm/cuda.rs",
+    "src/plumbing/graph.rs",
+    "src/plumbing/host.rs",
+    "src/simd/row.rs",
+    "src/forward.rs",
+    "src/backward.rs",
+    "src/poly_norm/operator.rs",
+    "src/poly_norm/cpu.rs",
+);
+
+/// A sequence's inputs, and one more byte for its last target.
+const WINDOW: usize = CONTEXT + 1;
+/// One part in this many, at the end, is kept for validation.
+const PARTS: usize = 10;
+
+pub struct Text {
+    training: Vec<u8>,
+    validation: Vec<u8>,
+}
+
+/// `[sequences, CONTEXT]` bytes, and the flat bytes that follow each of them.
+pub struct Batch {
+    pub inputs: Tensor,
+    pub targets: Tensor,
+}
+
+impl Text {
+    pub fn load(path: Option<&Path>) -> Result<Self> {
+        let mut training = match path {
+            None => BUILT_IN.into(),
+            Some(path) => {
+                let name = path.display();
+                let bytes = std::fs::read(path).with_context(|| format!("cannot read {name}"))?;
+                let (len, least) = (bytes.len(), PARTS * WINDOW);
+                ensure!(len > 0, "{name} is empty");
+                ensure!(
+                    len >= least,
+                    "{name} is too short: it has {len} bytes, and training needs {least}"
+                );
+                bytes
+            }
+        };
+        let validation = training.split_off(training.len() - training.len() / PARTS);
+        Ok(Self {
+            training,
+            validation,
+        })
+    }
+
+    pub fn training_batch(
+        &self,
+        sequences: usize,
+        rng: &mut impl Rng,
+        device: &Device,
+    ) -> Result<Batch> {
+        let starts = (0..sequences).map(|_| rng.random_range(0..=self.training.len() - WINDOW));
+        batch(&self.training, starts, device)
+    }
+
+    /// Sequences spread evenly over the held-out text.
+    pub fn validation_batch(&self, device: &Device) -> Result<Batch> {
+        let windows = self.validation.len() / WINDOW;
+        let sequences = windows.min(256);
+        let starts = (0..sequences).map(|i| i * windows / sequences * WINDOW);
+        batch(&self.validation, starts, device)
+    }
+
+    pub fn prompt(&self) -> &[u8] {
+        &self.validation[..16]
+    }
+}
+
+fn batch(bytes: &[u8], starts: impl Iterator<Item = usize>, device: &Device) -> Result<Batch> {
+    let starts: Vec<usize> = starts.collect();
+    // As u32, because candle takes an index of 255 in a u8 tensor for padding.
+    let shifted = |by: usize| {
+        let windows = starts
+            .iter()
+            .flat_map(|start| &bytes[start + by..][..CONTEXT]);
+        Tensor::from_iter(windows.map(|&byte| u32::from(byte)), device)
+    };
+    Ok(Batch {
+        inputs: shifted(0)?.reshape(((), CONTEXT))?,
+        targets: shifted(1)?,
+    })
+}

@@ -140,7 +140,8 @@ DEVICE void reduce_rows_and_columns(const Op& op, const Geometry& geometry) {
     prefetch_at(Prefetch::BetweenPasses);
     if (spans) op.close(state, summary, row, geometry.per_width);
     for_slots<Span>(spans, geometry.width, [&](int slot, const Span& span) {
-      inputs.load(span, packs);
+      // Stages are padded to whole spans, and what comes from the padding is not stored.
+      inputs.load(Whole<Span>(slot * blockDim.x + threadIdx.x, geometry.width), packs);
       op.write(state, WeightedSpan<Span>{span, weights.get(slot)}, packs, row * geometry.width);
     });
 

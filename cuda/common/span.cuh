@@ -70,15 +70,18 @@ struct StridedSpan {
 
 using UnalignedSpan = StridedSpan<false>;
 
+// The same columns without bounds checks.
+template <class Span>
+using Whole = std::conditional_t<Span::ALIGNED, Span, StridedSpan<true>>;
+
 // Calls `body` on this thread's share of a row's `spans`.
 template <class Span, class Body>
 DEVICE void for_spans(size_t spans, size_t width, Body body) {
   // Bounds checks would be half of an unaligned span's instructions, so only the last has them.
-  using Whole = std::conditional_t<Span::ALIGNED, Span, StridedSpan<true>>;
   const size_t whole = Span::ALIGNED ? spans : min(spans, width / (WARP * PACK) * WARP);
   size_t index = threadIdx.x;
 #pragma unroll 1
-  for (; index < whole; index += blockDim.x) body(Whole(index, width));
+  for (; index < whole; index += blockDim.x) body(Whole<Span>(index, width));
   if (!Span::ALIGNED && index < spans) body(Span(index, width));
 }
 

@@ -1,4 +1,4 @@
-//! Beyond its results, a CPU call allocates nothing near the size of its input.
+//! What calls allocate, and what devices keep.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -77,4 +77,25 @@ fn packed_and_transposed_inputs_are_not_copied() {
             );
         });
     }
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+fn the_gpu_keeps_freed_memory_on_request() -> candle_core::Result<()> {
+    use candle_core::cuda::cudarc::driver::sys;
+
+    let device = Device::new_cuda(0)?;
+    candle_fused::retain_freed_memory(&device)?;
+    let gpu = device.as_cuda_device()?.cuda_stream().context().cu_device();
+    let (mut pool, mut threshold) = (std::ptr::null_mut(), 0u64);
+    let attribute = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+    // SAFETY: both calls get pointers to live values of the types that the driver documents.
+    unsafe {
+        sys::cuDeviceGetMemPool(&mut pool, gpu).result().unwrap();
+        sys::cuMemPoolGetAttribute(pool, attribute, (&raw mut threshold).cast())
+            .result()
+            .unwrap();
+    }
+    assert_eq!(threshold, u64::MAX);
+    Ok(())
 }

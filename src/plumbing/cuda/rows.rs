@@ -175,6 +175,11 @@ impl Gpu<'_> {
             // Unaligned rows are bound by instructions, so a lone row takes every thread.
             plan.row_threads = plan.row_threads.max(PERSISTENT_THREADS);
         }
+        if !plan.aligned {
+            // The second pass reads whole spans without bounds checks.
+            let row_bytes = plan.stage_bytes - PACK_BYTES;
+            plan.stage_bytes = row_bytes.next_multiple_of(WARP * PACK_BYTES) + PACK_BYTES;
+        }
         if column_sums > 1 {
             let threads = plan.row_threads.next_multiple_of(WARP);
             plan.weight_bytes = threads * COLUMNS_PER_THREAD * size_of::<f32>();

@@ -69,12 +69,13 @@ fn a_gradient_shared_with_the_residual_path() -> Result<()> {
 }
 
 #[test]
-fn either_output_of_add_rms_norm_alone() -> Result<()> {
+fn the_outputs_of_add_rms_norm_alone_and_together() -> Result<()> {
     for device in devices() {
         let x = variable(&Tensor::new(&[1.5f32, 2.0], device)?);
         let (normed, sum) = ops::add_rms_norm(&x, &x, &x.ones_like()?, 0.0)?;
         assert_close(&gradient(&sum, &x), &[2.0, 2.0], 0.0);
         assert_close(&gradient(&normed, &x), &[0.09051, -0.06788], 1e-5);
+        assert_close(&gradient(&(normed + sum)?, &x), &[2.09051, 1.93212], 1e-5);
     }
     Ok(())
 }

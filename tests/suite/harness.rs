@@ -96,13 +96,23 @@ impl Case {
             stats.dims()[..stats.rank() - 1],
             x.dims()[..x.rank() - self.operator.axes]
         );
-        self.compare("stats", &stats, &expected.stats, 0.0);
+        self.compare("stats", &stats, &expected.stats);
         self.compare_outputs(&outputs, &expected);
-        self.compare_gradients(&gradients, wanted, &expected, 0.0);
+        self.compare_gradients(&gradients, wanted, &expected);
     }
 
     /// Checks the operator in the graph, with the `tracked` arguments as variables.
     pub fn check_graph(&self, tracked: &[bool]) {
+        // One output's gradient at a time, so that candle's engine adds no rounding of its own.
+        for output in 0..self.dys.len() {
+            let mut case = self.clone();
+            case.dys.fill(self.dys[0].zeros_like().unwrap());
+            case.dys[output] = self.dys[output].clone();
+            case.check_backward_call(tracked);
+        }
+    }
+
+    fn check_backward_call(&self, tracked: &[bool]) {
         let leaf = |(t, &tracked): (&Tensor, _)| if tracked { variable(t) } else { t.clone() };
         let leaves: Vec<_> = self.arguments.iter().zip(tracked).map(leaf).collect();
         let outputs = (self.operator.apply)(&leaves).unwrap();
@@ -128,9 +138,7 @@ impl Case {
                 .cloned()
         };
         let gradients: Vec<_> = leaves.iter().map(gradient).collect();
-        // The engine adds the two outputs' gradients after each has been rounded.
-        let engine = (outputs.len() - 1) as f64 * unit_roundoff(outputs[0].dtype());
-        self.compare_gradients(&gradients, tracked, &expected, engine);
+        self.compare_gradients(&gradients, tracked, &expected);
     }
 
     fn compare_outputs(&self, outputs: &[Tensor], expected: &Expected) {
@@ -138,7 +146,7 @@ impl Case {
         assert_eq!(outputs.len(), expected.outputs.len());
         for (output, expected) in outputs.iter().zip(&expected.outputs) {
             assert_eq!((output.dims(), output.dtype()), (x.dims(), x.dtype()));
-            self.compare("output", output, expected, 0.0);
+            self.compare("output", output, expected);
         }
     }
 
@@ -147,7 +155,6 @@ impl Case {
         gradients: &[Option<Tensor>],
         wanted: &[bool],
         expected: &Expected,
-        engine_rounding: f64,
     ) {
         assert_eq!(
             gradients.iter().map(Option::is_some).collect::<Vec<_>>(),
@@ -155,23 +162,18 @@ impl Case {
         );
         for (i, gradient) in gradients.iter().enumerate() {
             let Some(gradient) = gradient else { continue };
-            let (argument, (name, kind)) = (&self.arguments[i], self.operator.arguments[i]);
+            let (argument, (name, _)) = (&self.arguments[i], self.operator.arguments[i]);
             assert_eq!(
                 (gradient.dims(), gradient.dtype()),
                 (argument.dims(), argument.dtype())
             );
-            let extra = if kind == Argument::Activation {
-                engine_rounding
-            } else {
-                0.0
-            };
-            self.compare(&format!("d{name}"), gradient, &expected.gradients[i], extra);
+            self.compare(&format!("d{name}"), gradient, &expected.gradients[i]);
         }
     }
 
-    fn compare(&self, what: &str, got: &Tensor, expected: &[Bounded], extra_rounding: f64) {
+    fn compare(&self, what: &str, got: &Tensor, expected: &[Bounded]) {
         let (x, dtype) = (&self.arguments[0], got.dtype());
-        let on_the_way = ROUNDINGS * unit_roundoff(arithmetic(x.dtype())) + extra_rounding;
+        let on_the_way = ROUNDINGS * unit_roundoff(arithmetic(x.dtype()));
         let subnormal_step = if dtype == DType::F16 {
             2f64.powi(-24)
         } else {

@@ -35,7 +35,7 @@ struct Options {
     #[arg(long, value_name = "FILE")]
     text: Option<PathBuf>,
     /// Optimizer steps
-    #[arg(long, default_value_t = 1200, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 2000, value_parser = clap::value_parser!(u32).range(1..))]
     steps: u32,
     /// Sequences in each step
     #[arg(long, default_value_t = 16, value_parser = clap::value_parser!(u16).range(1..))]

@@ -83,6 +83,10 @@ impl<T: WithDType> Buffer<T> {
         wanted.then(|| Self::new(dims)).transpose()
     }
 
+    pub fn bytes(&self) -> usize {
+        self.len * size_of::<T>()
+    }
+
     /// Where to write `len` elements from `offset` on.
     #[inline(always)]
     pub fn part(&self, offset: usize, len: usize) -> *mut T {

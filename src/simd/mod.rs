@@ -3,6 +3,7 @@
 //! Everything between a dispatch and its intrinsics must be `#[inline(always)]`, closures too:
 //! a function that is not inlined is compiled without the chosen instruction set.
 
+mod bypass;
 mod lanes;
 mod row;
 mod threads;

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use macerator::Simd;
 
+use super::bypass::{self, BYPASS_BYTES};
 use super::lanes::{Element, Lanes, MAX_LANES};
 use crate::plumbing::host::{Buffer, Rows};
 
@@ -48,8 +49,10 @@ impl<S: Simd> Row<S> {
     /// This row of an output of the kernel's shape.
     #[inline(always)]
     pub fn target<T: Element>(self, output: &Buffer<T>) -> Target<'_, T> {
+        let start = output.part(self.index * self.width, self.width);
         Target {
-            start: output.part(self.index * self.width, self.width),
+            start,
+            bypasses_cache: output.bytes() >= BYPASS_BYTES && bypass::takes(start),
             width: self.width,
             output: PhantomData,
         }
@@ -195,6 +198,7 @@ pub(crate) fn inverse_sqrt(mean_square: f64, eps: f64) -> f32 {
 pub(crate) struct Target<'a, T> {
     start: *mut T,
     width: usize,
+    bypasses_cache: bool,
     output: PhantomData<&'a Buffer<T>>,
 }
 
@@ -263,8 +267,15 @@ impl<S: Simd> Span<S> {
     #[inline(always)]
     pub fn store<T: Element>(self, target: Target<T>, lanes: Lanes<S>) {
         assert!(target.width >= self.row.width);
-        // SAFETY: a span lies inside its row, and a target's row is this thread's.
-        unsafe { self.write(target.start.add(self.column), lanes) }
+        // SAFETY: a span lies inside its row, and a target's row is this thread's, which
+        // flushes at the end of its group.
+        unsafe {
+            let at = target.start.add(self.column);
+            if target.bypasses_cache && self.is_full() && bypass::store(at, lanes) {
+                return;
+            }
+            self.write(at, lanes);
+        }
     }
 
     /// Adds to one running sum per column.

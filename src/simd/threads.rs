@@ -79,5 +79,6 @@ impl<K: RowKernel> WithSimd for Group<'_, K> {
             let row = unsafe { Row::<S>::new(index, self.width) };
             self.kernel.row(row, self.partials);
         }
+        super::bypass::flush();
     }
 }

@@ -40,6 +40,7 @@ fn every_instruction_set_of_this_cpu() {
     ];
     let tests = [
         "operators::widths_around_each_threshold",
+        "operators::outputs_too_large_for_the_cache",
         "operators::options_and_ranks",
         "operators::f32_parameters_under_half_precision",
         "hard_inputs::extreme_rows",

@@ -104,6 +104,32 @@ fn many_rows() {
     });
 }
 
+/// From 32 MB on, the CPU writes aligned rows past its cache. These rows alternate, and have tails.
+#[test]
+fn outputs_too_large_for_the_cache() {
+    for (dtype, width) in [(DType::F32, 1030), (DType::BF16, 2060)] {
+        let block = Case::new(
+            &records::ADD_RMS_NORM,
+            &[129, width],
+            dtype,
+            &candle_core::Device::Cpu,
+        );
+        let repeat = |t: &Tensor| Tensor::cat(&[t; 64], 0).unwrap();
+        let mut whole = block.clone();
+        whole
+            .tensors()
+            .filter(|t| t.rank() == 2)
+            .for_each(|t| *t = repeat(t));
+        let [expected, got] = [block, whole].map(|case| {
+            let (outputs, _, gradients) = case.run(&[true, false, false]);
+            [outputs, vec![gradients[0].clone().unwrap()]].concat()
+        });
+        for (expected, got) in expected.iter().zip(&got) {
+            assert!(values(&repeat(expected)) == values(got));
+        }
+    }
+}
+
 #[test]
 fn options_and_ranks() {
     for_each(records::all(), &ALL_DTYPES, |operator, dtype, device| {

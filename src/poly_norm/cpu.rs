@@ -174,26 +174,30 @@ impl<T: Element> RowKernel for Backward<'_, T> {
         }
         partials[3] += sums[3] as f32;
 
-        let dx = self.dx.as_ref().map(|dx| row.target(dx));
-        let dup = self.dup.as_ref().map(|dup| row.target(dup));
+        // A pass for each output: interleaved streams of stores past the cache flush each other.
         let scale = from_fn(|k| weight[k] * inv_rms[k]);
-        row.for_each(
-            #[inline(always)]
-            |span| {
-                span.prefetch_next(x);
-                span.prefetch_next(dy);
-                let (x, dy) = (span.load(x), span.load(dy));
-                if let Some(dx) = dx {
-                    let (g, square) = (gated(span, dy, up), x * x);
+        if let Some(dx) = &self.dx {
+            let dx = row.target(dx);
+            row.for_each(
+                #[inline(always)]
+                |span| {
+                    span.prefetch_next(x);
+                    span.prefetch_next(dy);
+                    let (x, g) = (span.load(x), gated(span, span.load(dy), up));
+                    let square = x * x;
                     let third = (g - square * x * projection[0]) * (3.0 * scale[0]);
                     let second = (g - square * projection[1]) * (2.0 * scale[1]);
                     let first = (g - x * projection[2]) * scale[2];
                     span.store(dx, third.mul_add(x, second).mul_add(x, first));
-                }
-                if let Some(dup) = dup {
-                    span.store(dup, dy * cubic(x, scale, bias));
-                }
-            },
-        );
+                },
+            );
+        }
+        if let Some(dup) = &self.dup {
+            let dup = row.target(dup);
+            row.for_each(
+                #[inline(always)]
+                |span| span.store(dup, span.load(dy) * cubic(span.load(x), scale, bias)),
+            );
+        }
     }
 }

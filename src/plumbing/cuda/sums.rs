@@ -42,13 +42,13 @@ impl Gpu<'_> {
         let block = (columns, row_threads.min(BLOCK_THREADS / columns));
         if rows > block.1 * ROWS_PER_THREAD {
             let groups = rows.div_ceil(block.1 * 8).min(1024);
-            let fewer = Some(self.buffer(&[groups, width], DType::F32)?);
-            self.sum_rows(&partials, block, groups, width, [&fewer, &None])?;
-            partials = fewer.unwrap_or(partials);
+            let fewer = self.buffer(&[groups, width], DType::F32)?;
+            self.sum_rows(&partials, block, groups, width, [Some(&fewer), None])?;
+            partials = fewer;
         }
         let head = self.buffer_like(parameters[0])?;
         let tail = self.buffer_like(parameters[1])?;
-        self.sum_rows(&partials, block, 1, split, [&head, &tail])?;
+        self.sum_rows(&partials, block, 1, split, [head.as_ref(), tail.as_ref()])?;
         Ok([
             Buffer::finish_optional(head)?,
             Buffer::finish_optional(tail)?,
@@ -61,14 +61,13 @@ impl Gpu<'_> {
         block: (usize, usize),
         groups: usize,
         split: usize,
-        destinations: [&Option<Buffer>; 2],
+        destinations: [Option<&Buffer>; 2],
     ) -> Result<()> {
         let (rows, width) = partials.shape.dims2()?;
         let [head, tail] = destinations.map(|buffer| Parameter {
-            data: Buffer::address_of(buffer),
+            data: buffer.map_or(0, |buffer| buffer.address),
             is_f32: buffer
-                .iter()
-                .any(|b| b.storage.dtype() == DType::F32)
+                .is_some_and(|b| b.storage.dtype() == DType::F32)
                 .into(),
         });
         let config = LaunchConfig {

@@ -3,42 +3,43 @@
 
 use macerator::Simd;
 
-use super::lanes::{Element, Lanes, MAX_LANES};
+use super::lanes::{Element, Lanes};
 
 /// Outputs of this size or more would evict themselves.
-pub(super) const BYPASS_BYTES: usize = 32 << 20;
+const MIN_OUTPUT_BYTES: usize = 32 << 20;
 
 const CHUNK: usize = 16;
 
-/// Whether a row that starts here can bypass the cache.
+/// Whether a row that starts at `row` should bypass the cache. Each span must be aligned chunks.
 #[inline(always)]
-pub(super) fn takes<T>(start: *mut T) -> bool {
-    cfg!(target_arch = "x86_64") && start.addr().is_multiple_of(CHUNK)
+pub(super) fn suits<S: Simd, T>(row: *mut T, output_bytes: usize) -> bool {
+    cfg!(target_arch = "x86_64")
+        && output_bytes >= MIN_OUTPUT_BYTES
+        && (Lanes::<S>::count() * size_of::<T>()).is_multiple_of(CHUNK)
+        && row.addr().is_multiple_of(CHUNK)
 }
 
-/// Stores `lanes` if they are whole chunks, and says whether it did.
-///
 /// # Safety
-/// `target` must be writable for the lanes, a whole number of them into a row that `takes` accepts.
+/// `target` must be writable for the lanes, a whole number of them into a row that `suits`.
 /// The thread must `flush` before anything reads it.
 #[inline(always)]
-pub(super) unsafe fn store<S: Simd, T: Element>(target: *mut T, lanes: Lanes<S>) -> bool {
-    let bytes = Lanes::<S>::count() * size_of::<T>();
-    if !bytes.is_multiple_of(CHUNK) {
-        return false;
-    }
-    let mut rounded = [T::default(); MAX_LANES];
+pub(super) unsafe fn store<S: Simd, T: Element>(target: *mut T, lanes: Lanes<S>) {
+    #[cfg(target_arch = "x86_64")]
     // SAFETY: `rounded` takes any lanes, and the caller vouches for `target`.
     unsafe {
+        use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_stream_si128};
+        let mut rounded = [T::default(); super::lanes::MAX_LANES];
         T::store(rounded.as_mut_ptr(), lanes);
-        #[cfg(target_arch = "x86_64")]
-        for chunk in 0..bytes / CHUNK {
-            use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_stream_si128};
+        for chunk in 0..Lanes::<S>::count() * size_of::<T>() / CHUNK {
             let value = _mm_loadu_si128(rounded.as_ptr().cast::<__m128i>().add(chunk));
             _mm_stream_si128(target.cast::<__m128i>().add(chunk), value);
         }
     }
-    true
+    #[cfg(not(target_arch = "x86_64"))]
+    // SAFETY: the caller vouches for `target`.
+    unsafe {
+        T::store(target, lanes);
+    }
 }
 
 /// Makes this thread's bypassing stores visible.

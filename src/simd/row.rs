@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use macerator::Simd;
 
-use super::bypass::{self, BYPASS_BYTES};
+use super::bypass;
 use super::lanes::{Element, Lanes, MAX_LANES};
 use crate::plumbing::host::{Buffer, Rows};
 
@@ -52,7 +52,7 @@ impl<S: Simd> Row<S> {
         let start = output.part(self.index * self.width, self.width);
         Target {
             start,
-            bypasses_cache: output.bytes() >= BYPASS_BYTES && bypass::takes(start),
+            bypasses_cache: bypass::suits::<S, T>(start, output.bytes()),
             width: self.width,
             output: PhantomData,
         }
@@ -271,10 +271,11 @@ impl<S: Simd> Span<S> {
         // flushes at the end of its group.
         unsafe {
             let at = target.start.add(self.column);
-            if target.bypasses_cache && self.is_full() && bypass::store(at, lanes) {
-                return;
+            if target.bypasses_cache && self.is_full() {
+                bypass::store(at, lanes);
+            } else {
+                self.write(at, lanes);
             }
-            self.write(at, lanes);
         }
     }
 

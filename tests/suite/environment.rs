@@ -87,6 +87,28 @@ fn the_number_of_threads_changes_no_bit() {
     }
 }
 
+#[cfg(target_os = "linux")]
+#[test]
+fn threads_follow_rayons_setting() {
+    rerun(
+        &["environment::only_large_inputs_start_them"],
+        &[("RAYON_NUM_THREADS", "3")],
+    );
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+#[ignore = "run by threads_follow_rayons_setting"]
+fn only_large_inputs_start_them() {
+    let threads = || std::fs::read_dir("/proc/self/task").unwrap().count();
+    let before = threads();
+    for (rows, started) in [(127, 0), (128, 3)] {
+        let ones = |dims: &[usize]| Tensor::ones(dims, DType::F32, &Device::Cpu).unwrap();
+        (RMS_NORM.apply)(&[ones(&[rows, 1024]), ones(&[1024])]).unwrap();
+        assert_eq!(threads() - before, started, "{rows} rows");
+    }
+}
+
 #[test]
 fn second_order_gradients() {
     rerun(

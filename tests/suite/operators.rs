@@ -63,6 +63,26 @@ fn widths_around_each_threshold() {
     });
 }
 
+/// The last width on one side of a step in the GPU's launch plans, and the next ones.
+#[test]
+fn widths_around_each_step_of_the_launch_plans() {
+    for_each(KERNELS, &KERNEL_DTYPES, |operator, dtype, device| {
+        let pack = 16 / dtype.size_in_bytes();
+        // Five packs for each of these many threads.
+        let thread_steps = [1, 2, 4, 8, 16, 32, 64, 480, 512].map(|threads| 5 * threads * pack);
+        // KB in flight that change the prefetch, and the most that leave room for two stages.
+        let stage_steps = [30, 34, 44, 113]
+            .into_iter()
+            .flat_map(|kb| [2, 3].map(|inputs| (kb << 10) / inputs / 16 * pack));
+        for step in thread_steps.into_iter().chain(stage_steps) {
+            for width in [step - pack, step, step + 1, step + pack] {
+                let case = Case::new(operator, &[3, width], dtype, device);
+                case.check(&case.everything());
+            }
+        }
+    });
+}
+
 #[test]
 fn rows_that_outgrow_shared_memory() {
     // What a block has without opting in, and at most on an H100.
@@ -83,7 +103,7 @@ fn rows_that_outgrow_shared_memory() {
     });
 }
 
-/// Enough for several threads, groups of partial sums, and turns of the GPU's ring of stages.
+/// Enough for several threads, groups of partial sums, and turns of the GPU's persistent blocks.
 #[test]
 fn many_rows() {
     const SHAPES: [[usize; 2]; 8] = [

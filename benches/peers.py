@@ -23,6 +23,7 @@ WIDTH = 4096
 SAMPLES = 10
 
 Operator = Callable[..., Tensor | tuple[Tensor, ...]]
+Shape = tuple[int, ...]
 
 
 def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
@@ -50,14 +51,50 @@ def poly_norm_mul(gate: Tensor, up: Tensor, weight: Tensor, bias: Tensor) -> Ten
     return poly_norm(gate, weight, bias) * up
 
 
-# Each with its number of activations and the lengths of its parameters.
-OPERATORS: list[tuple[Operator, int, list[int]]] = [
-    (rms_norm, 1, [WIDTH]),
-    (add_rms_norm, 2, [WIDTH]),
-    (layer_norm, 1, [WIDTH, WIDTH]),
-    (poly_norm, 1, [3, 1]),
-    (poly_norm_mul, 2, [3, 1]),
-]
+def swiglu(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, -1)
+    return functional.silu(gate) * up
+
+
+def batch_norm(channels: int, train: bool, device: str) -> Operator:
+    mean, variance = torch.zeros(channels, device=device), torch.ones(channels, device=device)
+    # PyTorch wants its parameters in the dtype of the running statistics.
+    return lambda x, w, b: functional.batch_norm(x, mean, variance, w.float(), b.float(), train)
+
+
+def operators(rows: int, device: str) -> dict[str, tuple[Operator, list[Shape]]]:
+    """Each under its name in `cargo bench`, with the shapes of its arguments."""
+    x, column, image = (rows, WIDTH), (WIDTH,), [(rows // 256, 256, 64, 64), (256,), (256,)]
+    words = rows + rows // 2
+    ids = torch.randint(words, (rows,), device=device)
+    gelu = partial(functional.gelu, approximate="tanh")
+    return {
+        "rms_norm": (rms_norm, [x, column]),
+        "add_rms_norm": (add_rms_norm, [x, x, column]),
+        "layer_norm": (layer_norm, [x, column, column]),
+        "poly_norm": (poly_norm, [x, (3,), (1,)]),
+        "poly_norm_mul": (poly_norm_mul, [x, x, (3,), (1,)]),
+        "gelu": (lambda x: gelu(x), [x]),
+        "gelu_erf": (lambda x: functional.gelu(x), [x]),
+        "silu": (lambda x: functional.silu(x), [x]),
+        "sigmoid": (lambda x: x.sigmoid(), [x]),
+        "tanh": (lambda x: x.tanh(), [x]),
+        "relu": (lambda x: x.relu(), [x]),
+        "threshold": (lambda x: functional.threshold(x, 0.5, -3.0), [x]),
+        "silu_mul": (lambda gate, up: functional.silu(gate) * up, [x, x]),
+        "gelu_mul": (lambda gate, up: gelu(gate) * up, [x, x]),
+        "gelu_mul with erf": (lambda gate, up: functional.gelu(gate) * up, [x, x]),
+        "swiglu": (swiglu, [(rows, 2 * WIDTH)]),
+        "dropout": (lambda x: functional.dropout(x, 0.1), [x]),
+        "dropout with a mask": (lambda x: torch.native_dropout(x, 0.1, True)[0], [x]),
+        "softmax": (lambda x: x.softmax(-1), [x]),
+        "log_softmax": (lambda x: x.log_softmax(-1), [x]),
+        "group_norm": (lambda x, w, b: functional.group_norm(x, 32, w, b, EPS), image),
+        "batch_norm": (batch_norm(256, True, device), image),
+        "batch_norm in evaluation": (batch_norm(256, False, device), image),
+        "weight_norm": (lambda v, g: torch._weight_norm(v, g, 0), [x, (rows, 1)]),
+        "embedding": (lambda table: functional.embedding(ids, table), [(words, WIDTH)]),
+    }
 
 
 def liger_operators() -> dict[str, Operator]:
@@ -72,6 +109,11 @@ def liger_operators() -> dict[str, Operator]:
         "add_rms_norm": partial(liger.liger_fused_add_rms_norm, eps=EPS, in_place=False),
         "layer_norm": partial(liger.liger_layer_norm, eps=EPS),
         "poly_norm": lambda x, w, b: liger.liger_poly_norm(x, w, b[0], EPS, in_place=False),
+        "softmax": liger.liger_softmax,
+        "group_norm": lambda x, w, b: liger.liger_group_norm(x, w, b, 256, 32, EPS),
+        # These two have no such option: their backward overwrites their inputs.
+        "silu_mul": liger.liger_swiglu,
+        "gelu_mul": liger.liger_geglu,
     }
 
 
@@ -87,7 +129,7 @@ def wall_ms(run: Callable[[], object], on_gpu: bool) -> float:
         return (time.perf_counter() - start) * 1e3 / size
 
     batch(2)
-    size = max(1, int((25 if on_gpu else 100) / batch(2)))
+    size = max(1, int((20 if on_gpu else 50) / batch(2)))
     return statistics.median(batch(size) for _ in range(SAMPLES))
 
 
@@ -115,9 +157,8 @@ def runs(on_gpu: bool) -> Iterator[tuple[dict[str, str], Callable[[], object]]]:
     dtypes = {"bf16": torch.bfloat16} if on_gpu else {"f32": torch.float32, "bf16": torch.bfloat16}
     rows, device = (32768, "cuda") if on_gpu else (2048, "cpu")
     liger = liger_operators() if on_gpu else {}
-    for (dtype_name, dtype), (operator, activations, lengths) in product(dtypes.items(), OPERATORS):
-        name = operator.__name__
-        shapes = [(rows, WIDTH)] * activations + [(length,) for length in lengths]
+    every = operators(rows, device).items()
+    for (dtype_name, dtype), (name, (operator, shapes)) in product(dtypes.items(), every):
         arguments = [torch.randn(s, dtype=dtype, device=device).requires_grad_() for s in shapes]
         peers = {"eager": operator, "compile": torch.compile(operator, dynamic=False)}
         if name in liger:
@@ -148,7 +189,7 @@ def main() -> None:
     lines = []
     for labels, run, ms in timed:
         inside = kernel_ms(run) if on_gpu else ms
-        print(*(f"{label:14}" for label in labels.values()), f"{ms:9.3f} {inside:9.3f}")
+        print(*(f"{label:24}" for label in labels.values()), f"{ms:9.3f} {inside:9.3f}")
         lines.append(json.dumps({**labels, "ms": round(ms, 4), "kernel_ms": round(inside, 4)}))
     output.write_text("[\n" + ",\n".join(lines) + "\n]\n")
 

@@ -1,20 +1,5 @@
 // Adds up f32 partial sums in a fixed order. src/plumbing/cuda/sums.rs mirrors the structs.
-#include "common/element.cuh"
-
-// Where totals go, as `Element` or as f32. `data` is null when they are not wanted.
-struct Destination {
-  void* data;
-  int is_f32;
-
-  DEVICE void store(size_t i, float total) const {
-    if (!data) return;
-    if (is_f32) {
-      static_cast<float*>(data)[i] = total;
-    } else {
-      static_cast<Element*>(data)[i] = Element(total);
-    }
-  }
-};
+#include "common/layout.cuh"
 
 struct Partials {
   const float* data;  // [rows, width]

@@ -1,8 +1,8 @@
 //! Gradients as plain functions, for chaining by hand without the cost of candle's graph.
 //!
-//! Each takes the incoming gradient `dy`, the forward's arguments, the `stats` from
-//! [`forward`](crate::forward), and a mask of the gradients wanted. It returns them in the mask's
-//! order, untracked, each with its argument's shape and dtype; the others are `None`.
+//! Each takes the incoming gradient `dy` and what its forward saved, such as the `stats` from
+//! [`forward`](crate::forward). Gradients are untracked, with their argument's shape and dtype.
+//! Where there are several, a mask says which are wanted, and the others are `None`.
 //!
 //! ```
 //! use candle_core::{Device, Tensor};
@@ -18,11 +18,21 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 
-use candle_core::{Result, Tensor};
+use candle_core::shape::Dim;
+use candle_core::{DType, Result, Tensor};
 
+use crate::activation::operator::{Function, Gate, swiglu_backward};
+use crate::channel_norm::ChannelNorm;
+use crate::dropout::{Choice, Rate};
+use crate::index_select::Select;
 use crate::norm::{Inputs, Norm};
-use crate::ops::{LayerNormOptions, RmsNormOptions};
+use crate::ops::{
+    BatchNormOptions, EmbeddingOptions, GeluOptions, GroupNormOptions, LayerNormOptions,
+    RmsNormOptions,
+};
 use crate::poly_norm::operator::Poly;
+use crate::random::RandomKey;
+use crate::softmax::Form;
 
 /// `[dx, dweight]` of [`ops::rms_norm`](crate::ops::rms_norm).
 pub fn rms_norm(
@@ -104,4 +114,145 @@ pub fn poly_norm_mul(
     wanted: [bool; 4],
 ) -> Result<[Option<Tensor>; 4]> {
     Poly::new(gate, Some(up), weight, bias, eps).backward(dy, stats, wanted)
+}
+
+/// `[dx, dweight, dbias]` of [`ops::group_norm`](crate::ops::group_norm). An absent parameter has
+/// no gradient.
+pub fn group_norm(
+    dy: &Tensor,
+    x: &Tensor,
+    weight: Option<&Tensor>,
+    bias: Option<&Tensor>,
+    stats: &Tensor,
+    options: GroupNormOptions,
+    wanted: [bool; 3],
+) -> Result<[Option<Tensor>; 3]> {
+    ChannelNorm::group(options).backward(dy, [Some(x), weight, bias], stats, wanted)
+}
+
+/// `[dx, dweight, dbias]` of [`ops::batch_norm`](crate::ops::batch_norm), in training or in
+/// evaluation as `options` says. An absent parameter has no gradient.
+pub fn batch_norm(
+    dy: &Tensor,
+    x: &Tensor,
+    weight: Option<&Tensor>,
+    bias: Option<&Tensor>,
+    stats: &Tensor,
+    options: BatchNormOptions,
+    wanted: [bool; 3],
+) -> Result<[Option<Tensor>; 3]> {
+    ChannelNorm::batch(options)?.backward(dy, [Some(x), weight, bias], stats, wanted)
+}
+
+/// `[dv, dg]` of [`ops::weight_norm`](crate::ops::weight_norm).
+pub fn weight_norm(
+    dy: &Tensor,
+    v: &Tensor,
+    g: &Tensor,
+    stats: &Tensor,
+    dim: impl Dim,
+    wanted: [bool; 2],
+) -> Result<[Option<Tensor>; 2]> {
+    let (inputs, wanted) = ([Some(v), Some(g), None], [wanted[0], wanted[1], false]);
+    let [dv, dg, _] = ChannelNorm::weight(v, dim)?.backward(dy, inputs, stats, wanted)?;
+    Ok([dv, dg])
+}
+
+/// `dx` of [`ops::gelu`](crate::ops::gelu).
+pub fn gelu(dy: &Tensor, x: &Tensor) -> Result<Tensor> {
+    Function::Gelu.backward(dy, x)
+}
+
+/// `dx` of [`ops::gelu_erf`](crate::ops::gelu_erf).
+pub fn gelu_erf(dy: &Tensor, x: &Tensor) -> Result<Tensor> {
+    Function::GeluErf.backward(dy, x)
+}
+
+/// `dx` of [`ops::silu`](crate::ops::silu).
+pub fn silu(dy: &Tensor, x: &Tensor) -> Result<Tensor> {
+    Function::Silu.backward(dy, x)
+}
+
+/// `dx` of [`ops::sigmoid`](crate::ops::sigmoid), from its output `y`.
+pub fn sigmoid(dy: &Tensor, y: &Tensor) -> Result<Tensor> {
+    Function::Sigmoid.backward(dy, y)
+}
+
+/// `dx` of [`ops::tanh`](crate::ops::tanh), from its output `y`.
+pub fn tanh(dy: &Tensor, y: &Tensor) -> Result<Tensor> {
+    Function::Tanh.backward(dy, y)
+}
+
+/// `dx` of [`ops::relu`](crate::ops::relu). Its output serves as `x` too.
+pub fn relu(dy: &Tensor, x: &Tensor) -> Result<Tensor> {
+    Function::Relu.backward(dy, x)
+}
+
+/// `dx` of [`ops::threshold`](crate::ops::threshold).
+pub fn threshold(dy: &Tensor, x: &Tensor, threshold: f64) -> Result<Tensor> {
+    let value = 0.0;
+    Function::Threshold { threshold, value }.backward(dy, x)
+}
+
+/// `[dgate, dup]` of [`ops::silu_mul`](crate::ops::silu_mul).
+pub fn silu_mul(
+    dy: &Tensor,
+    gate: &Tensor,
+    up: &Tensor,
+    wanted: [bool; 2],
+) -> Result<[Option<Tensor>; 2]> {
+    Gate::SILU.backward(dy, gate, up, wanted)
+}
+
+/// `[dgate, dup]` of [`ops::gelu_mul`](crate::ops::gelu_mul).
+pub fn gelu_mul(
+    dy: &Tensor,
+    gate: &Tensor,
+    up: &Tensor,
+    options: GeluOptions,
+    wanted: [bool; 2],
+) -> Result<[Option<Tensor>; 2]> {
+    Gate::gelu(options).backward(dy, gate, up, wanted)
+}
+
+/// `dx` of [`ops::swiglu`](crate::ops::swiglu), packed as `x` is.
+pub fn swiglu(dy: &Tensor, x: &Tensor) -> Result<Tensor> {
+    swiglu_backward(dy, x)
+}
+
+/// `dx` of [`ops::softmax`](crate::ops::softmax), from its output `y`. `dtype` is the input's.
+pub fn softmax(dy: &Tensor, y: &Tensor, dim: impl Dim, dtype: DType) -> Result<Tensor> {
+    Form::Plain.backward(dy, y, dim, dtype)
+}
+
+/// `dx` of [`ops::log_softmax`](crate::ops::log_softmax), from its output `y`. `dtype` is the
+/// input's.
+pub fn log_softmax(dy: &Tensor, y: &Tensor, dim: impl Dim, dtype: DType) -> Result<Tensor> {
+    Form::Log.backward(dy, y, dim, dtype)
+}
+
+/// `dx` of [`ops::dropout`](crate::ops::dropout), whose mask it draws again from `key`.
+pub fn dropout(dy: &Tensor, p: f32, key: RandomKey) -> Result<Tensor> {
+    Rate::new("dy", dy, p)?.backward(dy, Choice::Key(key))
+}
+
+/// `dx` of [`ops::dropout_with_mask`](crate::ops::dropout_with_mask). `mask` is u8, and zero where
+/// an element was dropped.
+pub fn dropout_with_mask(dy: &Tensor, p: f32, mask: &Tensor) -> Result<Tensor> {
+    Rate::new("dy", dy, p)?.backward(dy, Choice::Mask(mask))
+}
+
+/// `dx` of [`ops::index_select`](crate::ops::index_select). It does not read the values of `x`.
+pub fn index_select(dy: &Tensor, x: &Tensor, ids: &Tensor, dim: impl Dim) -> Result<Tensor> {
+    Select::along(x, ids, dim)?.backward(dy)
+}
+
+/// `dweight` of [`ops::embedding`](crate::ops::embedding). It does not read the values of `weight`.
+pub fn embedding(
+    dy: &Tensor,
+    weight: &Tensor,
+    ids: &Tensor,
+    options: EmbeddingOptions,
+) -> Result<Tensor> {
+    Select::embedding(weight, ids, options)?.backward(dy)
 }

@@ -1,13 +1,17 @@
 //! Forward passes outside the graph, which also return what [`backward`](crate::backward) needs.
 //!
-//! `stats` is f32 (f64 for f64 input). Its shape is the input's, with the normalised axes replaced
-//! by one short axis.
+//! `stats` is f32 (f64 for f64 input). Its shape is the input's without the normalised axes, then
+//! one short axis. An operator that is not here saves only its input or its output.
 
+use candle_core::shape::Dim;
 use candle_core::{Result, Tensor};
 
+use crate::channel_norm::ChannelNorm;
+use crate::dropout::Rate;
 use crate::norm::{Inputs, Norm};
-use crate::ops::{LayerNormOptions, RmsNormOptions};
+use crate::ops::{BatchNormOptions, GroupNormOptions, LayerNormOptions, RmsNormOptions};
 use crate::poly_norm::operator::Poly;
+use crate::random::RandomKey;
 
 /// `(y, stats)` of [`ops::rms_norm`](crate::ops::rms_norm). Per row: `[inv_rms]`.
 pub fn rms_norm(x: &Tensor, weight: &Tensor, options: RmsNormOptions) -> Result<(Tensor, Tensor)> {
@@ -53,4 +57,39 @@ pub fn poly_norm_mul(
     eps: f32,
 ) -> Result<(Tensor, Tensor)> {
     Poly::new(gate, Some(up), weight, bias, eps).forward()
+}
+
+/// `(y, stats)` of [`ops::group_norm`](crate::ops::group_norm). Per sample and group:
+/// `[mean, inv_std]`.
+pub fn group_norm(
+    x: &Tensor,
+    weight: Option<&Tensor>,
+    bias: Option<&Tensor>,
+    options: GroupNormOptions,
+) -> Result<(Tensor, Tensor)> {
+    ChannelNorm::group(options).forward([Some(x), weight, bias], None)
+}
+
+/// `(y, stats)` of [`ops::batch_norm`](crate::ops::batch_norm), which updates `running` as that
+/// does. Per channel: the `[mean, inv_std]` that were used.
+pub fn batch_norm(
+    x: &Tensor,
+    running: Option<(&Tensor, &Tensor)>,
+    weight: Option<&Tensor>,
+    bias: Option<&Tensor>,
+    options: BatchNormOptions,
+) -> Result<(Tensor, Tensor)> {
+    ChannelNorm::batch(options)?.forward([Some(x), weight, bias], running)
+}
+
+/// `(y, stats)` of [`ops::weight_norm`](crate::ops::weight_norm). Per index along `dim`:
+/// `[inv_norm]`.
+pub fn weight_norm(v: &Tensor, g: &Tensor, dim: impl Dim) -> Result<(Tensor, Tensor)> {
+    ChannelNorm::weight(v, dim)?.forward([Some(v), Some(g), None], None)
+}
+
+/// `(y, key)` of [`ops::dropout`](crate::ops::dropout).
+pub fn dropout(x: &Tensor, p: f32) -> Result<(Tensor, RandomKey)> {
+    let (rate, key) = (Rate::new("x", x, p)?, RandomKey::draw());
+    Ok((rate.apply(&x.detach(), key, false)?.0, key))
 }

@@ -22,10 +22,19 @@
 //! outside the graph.
 #![warn(missing_docs)]
 
+pub mod activation;
 pub mod attention;
 pub mod backward;
+pub mod batch_norm;
+mod channel_norm;
+pub mod conv;
 pub mod cpu_flash_attention;
+mod dropout;
+pub mod embedding;
+mod faults;
 pub mod forward;
+pub mod group_norm;
+mod index_select;
 pub mod kv_cache;
 pub mod layer_norm;
 mod memory;
@@ -34,6 +43,7 @@ mod norm;
 pub mod ops;
 mod plumbing;
 pub mod poly_norm;
+mod random;
 pub mod rotary_emb;
 mod simd;
 mod softmax;
@@ -43,12 +53,22 @@ pub mod varlen_attention {
     pub use crate::attention::varlen::*;
 }
 
+pub use activation::Activation;
+pub use batch_norm::{BatchNorm, batch_norm, batch_norm_no_running_stats};
 #[doc(no_inline)]
 pub use candle_nn::*;
+pub use conv::{Conv2d, conv2d, conv2d_no_bias};
+pub use embedding::{Embedding, embedding, embedding_with};
+pub use faults::check_indices;
+pub use group_norm::{GroupNorm, group_norm};
 pub use layer_norm::{
     LayerNorm, RmsNorm, layer_norm, layer_norm_no_affine, layer_norm_no_bias, layer_norm_over,
     rms_norm, rms_norm_with,
 };
 pub use memory::retain_freed_memory;
-pub use ops::{LayerNormOptions, RmsNormOptions};
+pub use ops::{
+    BatchNormOptions, Dropout, EmbeddingOptions, GeluOptions, GroupNormOptions, LayerNormOptions,
+    RmsNormOptions, SoftmaxOptions,
+};
 pub use poly_norm::{PolyNorm, poly_norm};
+pub use random::{RandomKey, set_seed};

@@ -1,17 +1,28 @@
 //! Operators as functions: all of candle-nn's, and fused ones that `backward()` differentiates.
 //!
-//! The norms take f32, f16, bf16 or f64 input of any strides. Their parameters have the input's
+//! They take f32, f16, bf16 or f64 input of any strides. A norm's parameters have the input's
 //! dtype, or f32 under half-precision input.
 
-use candle_core::{Result, Tensor};
+use candle_core::shape::Dim;
+use candle_core::{Context, D, Result, Tensor};
 #[doc(no_inline)]
 pub use candle_nn::ops::*;
 
+pub use crate::activation::operator::GeluOptions;
+use crate::activation::operator::{self, Function, Gate};
+use crate::channel_norm::ChannelNorm;
+pub use crate::channel_norm::options::{BatchNormOptions, GroupNormOptions};
+pub use crate::dropout::Dropout;
+use crate::dropout::Rate;
+pub use crate::index_select::EmbeddingOptions;
+use crate::index_select::Select;
 pub use crate::norm::options::{LayerNormOptions, RmsNormOptions};
 use crate::norm::{Inputs, Norm};
 use crate::plumbing::graph::refuse_backward;
 use crate::poly_norm::operator::Poly;
-pub use crate::softmax::softmax_last_dim;
+use crate::random::RandomKey;
+use crate::softmax::Form;
+pub use crate::softmax::SoftmaxOptions;
 
 /// `xs / sqrt(mean(xs^2) + eps) * alpha` over the last axis.
 ///
@@ -96,6 +107,161 @@ pub fn poly_norm_mul(
     eps: f32,
 ) -> Result<Tensor> {
     Poly::new(gate, Some(up), weight, bias, eps).apply()
+}
+
+/// Normalises each group of channels of each sample in `x`, `[batch, channels, ...]`, then applies
+/// a weight and bias for each channel. With a group for each channel it is instance norm.
+pub fn group_norm(
+    x: &Tensor,
+    weight: Option<&Tensor>,
+    bias: Option<&Tensor>,
+    options: GroupNormOptions,
+) -> Result<Tensor> {
+    ChannelNorm::group(options).apply([Some(x), weight, bias], None)
+}
+
+/// Normalises each channel of `x`, `[batch, channels, ...]`, then applies its weight and bias.
+///
+/// `running` is the running mean and variance, which get no gradient. Training uses the batch's
+/// statistics, and blends them into `running` in place if it is given. Evaluation uses `running`.
+pub fn batch_norm(
+    x: &Tensor,
+    running: Option<(&Tensor, &Tensor)>,
+    weight: Option<&Tensor>,
+    bias: Option<&Tensor>,
+    options: BatchNormOptions,
+) -> Result<Tensor> {
+    ChannelNorm::batch(options)?.apply([Some(x), weight, bias], running)
+}
+
+/// `g * v / |v|`, with a norm for each index along `dim`. `g` has size 1 along every other axis.
+/// A slice of zeros gives NaN.
+pub fn weight_norm(v: &Tensor, g: &Tensor, dim: impl Dim) -> Result<Tensor> {
+    ChannelNorm::weight(v, dim)?.apply([Some(v), Some(g), None], None)
+}
+
+/// `x (1 + tanh(sqrt(2 / pi) (x + 0.044715 x^3))) / 2`, as [`Tensor::gelu`].
+pub fn gelu(x: &Tensor) -> Result<Tensor> {
+    Function::Gelu.apply(x)
+}
+
+/// `x (1 + erf(x / sqrt(2))) / 2`.
+pub fn gelu_erf(x: &Tensor) -> Result<Tensor> {
+    Function::GeluErf.apply(x)
+}
+
+/// `xs * sigmoid(xs)`.
+pub fn silu(xs: &Tensor) -> Result<Tensor> {
+    Function::Silu.apply(xs)
+}
+
+/// `1 / (1 + e^-xs)`.
+pub fn sigmoid(xs: &Tensor) -> Result<Tensor> {
+    Function::Sigmoid.apply(xs)
+}
+
+/// The hyperbolic tangent.
+pub fn tanh(x: &Tensor) -> Result<Tensor> {
+    Function::Tanh.apply(x)
+}
+
+/// `max(x, 0)`. Its gradient at 0 is 0.
+pub fn relu(x: &Tensor) -> Result<Tensor> {
+    Function::Relu.apply(x)
+}
+
+/// `value` where `x <= threshold`, and `x` elsewhere.
+pub fn threshold(x: &Tensor, threshold: f64, value: f64) -> Result<Tensor> {
+    Function::Threshold { threshold, value }.apply(x)
+}
+
+/// `silu(gate) * up`, rounded once.
+pub fn silu_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+    Gate::SILU.apply(gate, up)
+}
+
+/// `gelu(gate) * up`, rounded once.
+pub fn gelu_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+    gelu_mul_with(gate, up, GeluOptions::new())
+}
+
+/// [`gelu_mul`] with options.
+pub fn gelu_mul_with(gate: &Tensor, up: &Tensor, options: GeluOptions) -> Result<Tensor> {
+    Gate::gelu(options).apply(gate, up)
+}
+
+/// [`silu_mul`] of the first and second half of the last axis.
+pub fn swiglu(xs: &Tensor) -> Result<Tensor> {
+    operator::swiglu(xs)
+}
+
+/// `e^xs / sum(e^xs)` along `dim`. A row of only `-inf` gives NaN.
+pub fn softmax<D: Dim>(xs: &Tensor, dim: D) -> Result<Tensor> {
+    softmax_with(xs, dim, SoftmaxOptions::new())
+}
+
+/// [`softmax`] along the last axis.
+pub fn softmax_last_dim(xs: &Tensor) -> Result<Tensor> {
+    softmax(xs, D::Minus1)
+}
+
+/// [`softmax`] with options.
+pub fn softmax_with(x: &Tensor, dim: impl Dim, options: SoftmaxOptions) -> Result<Tensor> {
+    Form::Plain.apply(x, dim, options)
+}
+
+/// `xs - ln(sum(e^xs))` along `dim`. A row of only `-inf` gives NaN.
+pub fn log_softmax<D: Dim>(xs: &Tensor, dim: D) -> Result<Tensor> {
+    log_softmax_with(xs, dim, SoftmaxOptions::new())
+}
+
+/// [`log_softmax`] with options.
+pub fn log_softmax_with(x: &Tensor, dim: impl Dim, options: SoftmaxOptions) -> Result<Tensor> {
+    Form::Log.apply(x, dim, options)
+}
+
+/// Zeroes each element with probability `drop_p`, and divides the others by `1 - drop_p`.
+/// Each call draws another mask, from the seed of [`set_seed`](crate::set_seed), and stores none.
+///
+/// ```
+/// use candle_core::{DType, Device, Tensor};
+///
+/// let x = Tensor::ones(64, DType::F32, &Device::Cpu)?;
+/// let draw = || candle_fused::ops::dropout(&x, 0.5)?.to_vec1::<f32>();
+/// candle_fused::set_seed(7);
+/// let (first, second) = (draw()?, draw()?);
+/// candle_fused::set_seed(7);
+/// assert!(draw()? == first && first != second);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn dropout(xs: &Tensor, drop_p: f32) -> Result<Tensor> {
+    Ok(Rate::new("x", xs, drop_p)?
+        .apply(xs, RandomKey::draw(), false)?
+        .0)
+}
+
+/// [`dropout`] with the mask that `key` gives. It leaves the process's seed alone.
+pub fn dropout_with_key(x: &Tensor, p: f32, key: RandomKey) -> Result<Tensor> {
+    Ok(Rate::new("x", x, p)?.apply(x, key, false)?.0)
+}
+
+/// [`dropout`], and its mask: u8, 1 where an element is kept.
+pub fn dropout_with_mask(x: &Tensor, p: f32) -> Result<(Tensor, Tensor)> {
+    let (y, mask) = Rate::new("x", x, p)?.apply(x, RandomKey::draw(), true)?;
+    Ok((y, mask.context("no mask was recorded")?))
+}
+
+/// The slices of `x` along `dim` that `ids` names. The axes of `ids` take the place of `dim`.
+///
+/// `ids` is u8, u32 or i64, and its type's maximum selects zeros. Any other index out of range is
+/// an error, which on CUDA comes from [`check_indices`](crate::check_indices).
+pub fn index_select(x: &Tensor, ids: &Tensor, dim: impl Dim) -> Result<Tensor> {
+    Select::along(x, ids, dim)?.apply()
+}
+
+/// [`index_select`] of the rows of a `[words, width]` table, with options for its gradient.
+pub fn embedding(weight: &Tensor, ids: &Tensor, options: EmbeddingOptions) -> Result<Tensor> {
+    Select::embedding(weight, ids, options)?.apply()
 }
 
 /// [`candle_nn::ops::sdpa`]. It has no gradient, so `backward()` through it is an error.

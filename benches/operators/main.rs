@@ -4,24 +4,46 @@
 #[path = "../../tests/suite/bounded.rs"]
 #[allow(dead_code)]
 mod bounded;
-#[path = "../../tests/suite/records.rs"]
+#[path = "../../tests/suite/records/mod.rs"]
 #[allow(dead_code)]
 mod records;
-#[path = "../../tests/suite/reference.rs"]
+#[path = "../../tests/suite/reference/mod.rs"]
 #[allow(dead_code)]
 mod reference;
 mod stock;
 mod table;
 mod timer;
+mod workload;
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor, Var};
 
-use records::{Argument, KERNELS, LAYER_NORM, Operator, POLY_NORM, RMS_NORM, Saved};
+use records::{Forwarded, Operator, Saved, norms};
 use timer::{Setting, Timer};
+use workload::{Pool, Workload};
 
+const WIDTH: usize = 4096;
 /// Swept at the size of the main shape.
 const WIDTHS: [usize; 10] = [512, 576, 1024, 2048, 3072, 4097, 5120, 8192, 12288, 16384];
+/// Also at about that size.
+const SHAPES: [(&str, &[usize]); 16] = [
+    ("softmax", &[1 << 20, 128]),
+    ("softmax", &[2670, 50_257]),
+    ("softmax", &[1046, 128_256]),
+    ("softmax", &[512, 262_144]),
+    ("softmax to f32", &[32_768, 4096]),
+    ("softmax along axis 1", &[128, 256, 4096]),
+    ("softmax along axis 1", &[1, 32_768, 4096]),
+    ("group_norm", &[2, 256, 512, 512]),
+    ("group_norm", &[1336, 2048, 7, 7]),
+    ("batch_norm", &[167, 64, 112, 112]),
+    ("batch_norm", &[1336, 2048, 7, 7]),
+    ("batch_norm", &[32_768, 4096]),
+    ("weight_norm along the last axis", &[32_768, 4096]),
+    ("index_select along axis 1", &[8, 4096, 4096]),
+    ("gelu", &[32_767, 4095]),
+    ("swiglu", &[32_768, 4095]),
+];
 
 fn main() -> Result<()> {
     let (device, rows, dtypes) = if cfg!(feature = "cuda") {
@@ -33,33 +55,52 @@ fn main() -> Result<()> {
     let mut timer = Timer::new(&device);
 
     for &dtype in dtypes {
-        let pool = Pool::new(rows * 4096, dtype, &device)?;
-        let setting = |section, rows, width| Setting {
+        let pool = Pool::new(rows * WIDTH, dtype, &device)?;
+        let setting = |section, dims: &[usize]| Setting {
             section,
             dtype,
-            rows,
-            width,
+            dims: dims.to_vec(),
         };
-        let main = setting("main", rows, 4096);
-        time_copy(&mut timer, main, &pool)?;
-        for operator in KERNELS {
-            time_passes(&mut timer, main, operator, &pool)?;
-            time_graphs(&mut timer, main, operator, &pool)?;
+        time_copy(&mut timer, &setting("main", &[rows, WIDTH]), &pool)?;
+        for operator in workload::main_operators() {
+            let main = match operator.family() {
+                "group_norm" | "batch_norm" => setting("main", &[rows / 256, 256, 64, 64]),
+                _ => setting("main", &[rows, WIDTH]),
+            };
+            let workload = pool.workload(operator, &main.dims)?;
+            time_passes(&mut timer, &main, operator, &workload)?;
+            time_graphs(&mut timer, &main, operator, &workload)?;
         }
-        let one_row = setting("one_row", 1, 4096);
-        time_copy(&mut timer, one_row, &pool)?;
-        for operator in KERNELS {
-            let arguments = pool.arguments(operator, one_row)?;
-            let [moves, _] = tensors_moved(operator);
-            timer.time(one_row, operator.name, "forward", moves, || {
-                (operator.apply)(&arguments)
+
+        let one_row = setting("one_row", &[1, WIDTH]);
+        time_copy(&mut timer, &one_row, &pool)?;
+        for operator in workload::main_operators().filter(|op| op.name != "batch_norm") {
+            let Workload { inputs, bytes, .. } = pool.workload(operator, &one_row.dims)?;
+            timer.time(&one_row, operator.name, "forward", bytes[0], || {
+                (operator.apply)(&inputs)
             });
         }
-        for width in WIDTHS.into_iter().filter(|_| device.is_cuda()) {
-            let swept = setting("widths", rows * 4096 / width, width);
-            time_copy(&mut timer, swept, &pool)?;
-            for operator in [&RMS_NORM, &LAYER_NORM, &POLY_NORM] {
-                time_passes(&mut timer, swept, operator, &pool)?;
+
+        let mut time_other = |setting: Setting, operator: &Operator| {
+            time_passes(
+                &mut timer,
+                &setting,
+                operator,
+                &pool.workload(operator, &setting.dims)?,
+            )
+        };
+        for operator in &workload::SKEWED {
+            time_other(setting("skew", &[rows, WIDTH]), operator)?;
+        }
+        if device.is_cuda() {
+            for (name, dims) in SHAPES {
+                let operator = records::all().find(|operator| operator.name == name);
+                time_other(setting("shapes", dims), operator.expect("a record's name"))?;
+            }
+            for width in WIDTHS {
+                for operator in [&norms::RMS_NORM, &norms::LAYER_NORM, &norms::POLY_NORM] {
+                    time_other(setting("widths", &[rows * WIDTH / width, width]), operator)?;
+                }
             }
         }
     }
@@ -72,71 +113,40 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// Random data to cut operands from: two activations, then two incoming gradients.
-struct Pool([Tensor; 4]);
-
-impl Pool {
-    fn new(len: usize, dtype: DType, device: &Device) -> Result<Self> {
-        let draw = || Tensor::randn(0f32, 1.0, len, device)?.to_dtype(dtype);
-        Ok(Self([draw()?, draw()?, draw()?, draw()?]))
-    }
-
-    fn cut(&self, source: usize, dims: &[usize]) -> candle_core::Result<Tensor> {
-        self.0[source]
-            .narrow(0, 0, dims.iter().product())?
-            .reshape(dims)
-    }
-
-    fn arguments(&self, operator: &Operator, setting: Setting) -> candle_core::Result<Vec<Tensor>> {
-        let dims = [setting.rows, setting.width];
-        let kinds = operator.arguments.iter().enumerate();
-        kinds
-            .map(|(i, (_, kind))| self.cut(i, &operator.dims_of(*kind, &dims)))
-            .collect()
-    }
-}
-
-fn time_copy(timer: &mut Timer, setting: Setting, pool: &Pool) -> Result<()> {
-    let x = pool
-        .cut(0, &[setting.rows, setting.width])?
-        .force_contiguous()?;
-    timer.time(setting, "copy", "forward", 2, || x.copy());
+fn time_copy(timer: &mut Timer, setting: &Setting, pool: &Pool) -> Result<()> {
+    let x = pool.cut(0, &setting.dims)?.force_contiguous()?;
+    let bytes = 2 * x.elem_count() * x.dtype().size_in_bytes();
+    timer.time(setting, "copy", "forward", bytes, || x.copy());
     Ok(())
 }
 
 /// `forward::*` and `backward::*`, apart and in turn.
 fn time_passes(
     timer: &mut Timer,
-    setting: Setting,
+    setting: &Setting,
     operator: &Operator,
-    pool: &Pool,
+    workload: &Workload,
 ) -> Result<()> {
-    let arguments = pool.arguments(operator, setting)?;
-    let dy = |i| pool.cut(2 + i, &[setting.rows, setting.width]);
-    let dys = (0..operator.outputs)
-        .map(dy)
-        .collect::<candle_core::Result<Vec<_>>>()?;
-    let wanted = vec![true; arguments.len()];
-    let forward = || (operator.forward)(&arguments);
-    let backward = |(outputs, stats): &(Vec<Tensor>, Tensor)| {
+    let Workload { inputs, dys, bytes } = workload;
+    let wanted = vec![true; operator.arguments.len()];
+    let forward = || operator.run_forward(inputs);
+    let backward = |(outputs, stats): &Forwarded| {
         let saved = Saved {
-            arguments: &arguments,
+            arguments: inputs,
             outputs,
-            stats,
-            dys: &dys,
+            stats: stats.as_ref(),
+            dys,
         };
         (operator.backward)(saved, &wanted)
     };
 
-    let [forward_moves, backward_moves] = tensors_moved(operator);
-    timer.time(setting, operator.name, "forward", forward_moves, forward);
+    timer.time(setting, operator.name, "forward", bytes[0], forward);
     let forwarded = forward()?;
-    timer.time(setting, operator.name, "backward", backward_moves, || {
+    timer.time(setting, operator.name, "backward", bytes[1], || {
         backward(&forwarded)
     });
-    if setting.section == "main" {
-        let moves = forward_moves + backward_moves;
-        timer.time(setting, operator.name, "both", moves, || {
+    if matches!(setting.section, "main" | "skew") {
+        timer.time(setting, operator.name, "both", bytes[0] + bytes[1], || {
             backward(&forward()?)
         });
     }
@@ -146,35 +156,24 @@ fn time_passes(
 /// The forward and a whole `backward()`, here and in stock candle.
 fn time_graphs(
     timer: &mut Timer,
-    setting: Setting,
+    setting: &Setting,
     operator: &Operator,
-    pool: &Pool,
+    workload: &Workload,
 ) -> Result<()> {
-    let arguments = pool.arguments(operator, setting)?;
-    let leaf = |t| Var::from_tensor(t).map(Var::into_inner);
-    let leaves = arguments
-        .iter()
-        .map(leaf)
-        .collect::<candle_core::Result<Vec<_>>>()?;
-    let (name, moves) = (operator.name, tensors_moved(operator));
-    let both = moves[0] + moves[1];
+    let Workload { inputs, bytes, .. } = workload;
+    let mut leaves: Vec<Tensor> = inputs.clone();
+    for leaf in &mut leaves[..operator.arguments.len()] {
+        *leaf = Var::from_tensor(leaf)?.into_inner();
+    }
+    let (name, both) = (operator.name, bytes[0] + bytes[1]);
     timer.time(setting, name, "graph", both, || {
         (operator.apply)(&leaves)?[0].backward()
     });
-    timer.time(setting, name, "stock_forward", moves[0], || {
-        stock::apply(name, &arguments)
+    timer.time(setting, name, "stock_forward", bytes[0], || {
+        stock::apply(name, inputs)
     });
     timer.time(setting, name, "stock_graph", both, || {
         stock::apply(name, &leaves)?.backward()
     });
     Ok(())
-}
-
-/// How many activation-sized tensors the forward and the backward must read or write.
-fn tensors_moved(operator: &Operator) -> [usize; 2] {
-    let kinds = operator.arguments.iter().map(|(_, kind)| kind);
-    let inputs = kinds.filter(|kind| **kind == Argument::Activation).count();
-    // With two outputs the backward reads their sum alone, and the inputs share one gradient.
-    let distinct = inputs + 1 - operator.outputs;
-    [inputs + operator.outputs, 2 * distinct + operator.outputs]
 }

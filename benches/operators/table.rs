@@ -6,15 +6,15 @@ use crate::timer::Measurement;
 
 pub fn print(measurements: &[Measurement]) {
     println!(
-        "\n{:<18} {:<14} {:<14} {:>9} {:>7} {:>8} {:>9}",
+        "\n{:<22} {:<32} {:<14} {:>9} {:>7} {:>8} {:>9}",
         "input", "operator", "pass", "ms", "GB/s", "of copy", "vs stock"
     );
     for m in measurements {
         let beside = |operator: &str, pass: &str| {
-            let key = (m.setting, operator, pass);
+            let key = (&m.setting, operator, pass);
             measurements
                 .iter()
-                .find(|o| (o.setting, o.operator, o.pass) == key)
+                .find(|o| (&o.setting, o.operator, o.pass) == key)
         };
         let speed = |m: &Measurement| m.bytes as f64 / m.ms / 1e6;
         let stock = match m.pass {
@@ -22,15 +22,18 @@ pub fn print(measurements: &[Measurement]) {
             "both" | "graph" => beside(m.operator, "stock_graph"),
             _ => None,
         };
-        let of_copy = beside("copy", "forward").map(|copy| 100.0 * speed(m) / speed(copy));
+        let main_copy = || {
+            let key = ("main", m.setting.dtype, "copy");
+            measurements
+                .iter()
+                .find(|o| (o.setting.section, o.setting.dtype, o.operator) == key)
+        };
+        let of_copy = beside("copy", "forward")
+            .or_else(main_copy)
+            .map(|copy| 100.0 * speed(m) / speed(copy));
         println!(
-            "{:<18} {:<14} {:<14} {:>9.4} {:>7.1} {:>8} {:>9}",
-            format!(
-                "{} {}x{}",
-                m.setting.dtype.as_str(),
-                m.setting.rows,
-                m.setting.width
-            ),
+            "{:<22} {:<32} {:<14} {:>9.4} {:>7.1} {:>8} {:>9}",
+            format!("{} {}", m.setting.dtype.as_str(), m.setting.shape()),
             m.operator,
             m.pass,
             m.ms,
@@ -47,8 +50,7 @@ pub fn to_json(measurements: &[Measurement]) -> String {
         let record = json!({
             "section": m.setting.section,
             "dtype": m.setting.dtype.as_str(),
-            "rows": m.setting.rows,
-            "width": m.setting.width,
+        "shape": m.setting.shape(),
             "operator": m.operator,
             "pass": m.pass,
             "bytes": m.bytes,

@@ -6,12 +6,21 @@ use std::time::{Duration, Instant};
 use candle_core::{DType, Device};
 use criterion::{Criterion, SamplingMode};
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct Setting {
     pub section: &'static str,
     pub dtype: DType,
-    pub rows: usize,
-    pub width: usize,
+    pub dims: Vec<usize>,
+}
+
+impl Setting {
+    pub fn shape(&self) -> String {
+        self.dims
+            .iter()
+            .map(usize::to_string)
+            .collect::<Vec<_>>()
+            .join("x")
+    }
 }
 
 pub struct Measurement {
@@ -33,7 +42,7 @@ const SAMPLES: usize = 10;
 
 impl Timer {
     pub fn new(device: &Device) -> Self {
-        let measuring = Duration::from_millis(if device.is_cuda() { 250 } else { 1000 });
+        let measuring = Duration::from_millis(if device.is_cuda() { 200 } else { 500 });
         let criterion = Criterion::default()
             .sample_size(SAMPLES)
             .nresamples(2000)
@@ -47,21 +56,15 @@ impl Timer {
         }
     }
 
-    /// Times `run`, which must move `tensors` tensors of the setting's size.
+    /// Times `run`, which must move `bytes`.
     pub fn time<T>(
         &mut self,
-        setting: Setting,
+        setting: &Setting,
         operator: &'static str,
         pass: &'static str,
-        tensors: usize,
+        bytes: usize,
         run: impl Fn() -> candle_core::Result<T>,
     ) {
-        let Setting {
-            section,
-            dtype,
-            rows,
-            width,
-        } = setting;
         let repeat = |times: u64| {
             let start = Instant::now();
             for _ in 0..times {
@@ -71,7 +74,7 @@ impl Timer {
             start.elapsed()
         };
         let mut samples = Vec::new();
-        let name = format!("{section}/{}/{rows}x{width}", dtype.as_str());
+        let name = [setting.section, setting.dtype.as_str(), &setting.shape()].join("/");
         let mut group = self.criterion.benchmark_group(name);
         group.sampling_mode(SamplingMode::Flat);
         group.bench_function(format!("{operator}/{pass}"), |bencher| {
@@ -99,10 +102,10 @@ impl Timer {
         let mut measured: Vec<f64> = measured.map(|(_, ms)| *ms).collect();
         measured.sort_by(f64::total_cmp);
         self.measurements.push(Measurement {
-            setting,
+            setting: setting.clone(),
             operator,
             pass,
-            bytes: tensors * rows * width * dtype.size_in_bytes(),
+            bytes,
             ms: measured[measured.len() / 2],
         });
     }

@@ -68,13 +68,6 @@ DEVICE float sum_of(Term term) {
   return sum;
 }
 
-// 1 / sqrt(v). The Newton step removes the hardware's error of two units in the last place, which
-// gradients would cube. It also turns an overflowed sum into NaN, where 0 would hide it.
-DEVICE float inverse_sqrt(float v) {
-  const float rough = rsqrtf(v);
-  return fmaf(0.5f * rough, fmaf(-v * rough, rough, 1.f), rough);
-}
-
 // Conversions work on whole 32-bit words, because one instruction rounds two halves at once.
 DEVICE Pack widen(uint4 bits) {
   const unsigned words[] = {bits.x, bits.y, bits.z, bits.w};
@@ -101,4 +94,11 @@ DEVICE uint4 narrow(const Pack& pack) {
     return reinterpret_cast<const unsigned&>(bits);
   };
   return make_uint4(word(0), word(1), word(2), word(3));
+}
+
+// One 16-byte store to global memory. In some kernels the compiler splits an assignment into four.
+DEVICE void store_bits(void* to, uint4 bits) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(to), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w));
 }

@@ -1,7 +1,7 @@
 // Summaries of a row, and their reduction over the row's threads in a fixed order.
 // A summary is a struct of floats whose zero value is the summary of no columns.
 #pragma once
-#include "element.cuh"
+#include "math.cuh"
 
 template <int N>
 struct Sums {
@@ -15,16 +15,11 @@ struct Sums {
   }
 };
 
-// 1 / count in one instruction; division would spend five more on subnormals.
-DEVICE float reciprocal(float count) {
-  float result;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(count));
-  return result;
-}
-
 // Welford's running mean and sum of squared deviations, which do not cancel under a large mean.
 struct Moments {
-  float count, mean, squares;
+  // `residue` is what rounding has taken from `mean`. Under a large mean, merging would take that
+  // error for a difference between the parts.
+  float count, mean, residue, squares;
 
   // Deviations from the pack's first element are exactly zero on a constant row.
   template <class Span>
@@ -36,14 +31,18 @@ struct Moments {
       const float deviation = span.has(i) ? offset[i] - shift : 0.f;
       return deviation * deviation;
     });
-    return {count, x[0] + shift, squares};
+    const float mean = x[0] + shift;
+    return {count, mean, shift - (mean - x[0]), squares};
   }
 
   DEVICE void merge(const Moments& other) {
     const float total = count + other.count;
-    const float delta = other.mean - mean;
-    const float step = count == 0.f ? delta : delta * (other.count * reciprocal(total));
-    mean += step;
+    if (count == 0.f) mean = other.mean, residue = other.residue;
+    const float delta = (other.mean - mean) + (other.residue - residue);
+    const float step = count == 0.f ? 0.f : delta * (other.count * reciprocal(total));
+    const float before = mean, move = step + residue;
+    mean += move;
+    residue = move - (mean - before);
     // The factor that can be zero comes first, so that a huge delta never meets it as infinity.
     squares += other.squares + (count * step) * delta;
     count = total;
@@ -97,4 +96,22 @@ DEVICE Summary reduce_row(Summary summary, int turn = 0) {
   if (lane == 0) row[threadIdx.x / WARP] = summary;
   Barrier::wait();
   return reduce_lanes(lane < warps ? row[lane] : Summary{}, warps, WARP);
+}
+
+// Reduces over threadIdx.y, in a block of at most ACROSS_THREADS. blockDim.y is a power of two.
+constexpr int ACROSS_THREADS = 256;
+
+template <class Summary>
+DEVICE Summary reduce_across(Summary summary) {
+  if (blockDim.y == 1) return summary;
+  __shared__ Summary per_thread[ACROSS_THREADS];
+  Summary* mine = per_thread + threadIdx.y * blockDim.x + threadIdx.x;
+  __syncthreads();
+  *mine = summary;
+  for (int half = blockDim.y / 2; half > 0; half /= 2) {
+    __syncthreads();
+    if (threadIdx.y < half) mine->merge(mine[half * blockDim.x]);
+  }
+  __syncthreads();
+  return per_thread[threadIdx.x];
 }

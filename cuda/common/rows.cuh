@@ -9,24 +9,10 @@
 //
 // threadIdx.x runs along a row, and threadIdx.y over the block's rows.
 #pragma once
+#include "layout.cuh"
 #include "reduce.cuh"
 #include "span.cuh"
 #include "stage.cuh"
-
-// A tensor as rows whose elements are adjacent. Up to three strided axes index the rows.
-struct Rows {
-  const Element* data;
-  const char* allocation_end;
-  size_t strides[3];  // outermost first
-  unsigned sizes[2];  // of the two inner axes
-
-  DEVICE const Element* operator[](size_t row) const {
-    if (sizes[1] == 1) return data + row * strides[0];
-    const unsigned outer = unsigned(row) / sizes[1];
-    return data + outer / sizes[0] * strides[0] + outer % sizes[0] * strides[1] +
-           unsigned(row) % sizes[1] * strides[2];
-  }
-};
 
 // When a block that takes row after row asks for the next. Only AfterRow works with one stage.
 enum class Prefetch : int { BeforeRow, BetweenPasses, AfterRow };
@@ -40,7 +26,7 @@ struct Geometry {
   Prefetch prefetch;
 };
 
-extern __shared__ __align__(PACK_BYTES)
+extern __shared__ __align__(STAGE_ALIGNMENT)
 char stage_memory[];
 
 // One row of each of an operator's inputs.

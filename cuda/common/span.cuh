@@ -2,18 +2,7 @@
 #pragma once
 #include <type_traits>
 
-#include "element.cuh"
-
-// A weight or bias, stored as `Element` or as f32. `data` is null when it is absent.
-struct Parameter {
-  const void* data;
-  int is_f32;
-
-  DEVICE float operator[](size_t i) const {
-    return is_f32 ? static_cast<const float*>(data)[i]
-                  : float(static_cast<const Element*>(data)[i]);
-  }
-};
+#include "layout.cuh"
 
 // Adjacent columns, moved in one access. Every row must start and end on a 16-byte boundary.
 struct AlignedSpan {

@@ -3,14 +3,17 @@
 #pragma once
 #include "element.cuh"
 
-DEVICE void copy_chunk(char* shared, const char* global) {
+// Copies are slower if they straddle the 128-byte lines of shared memory.
+constexpr int STAGE_ALIGNMENT = 128;
+
+DEVICE void copy_chunk(void* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
                :
                : "r"(unsigned(__cvta_generic_to_shared(shared))), "l"(global)
                : "memory");
 #else
-  *reinterpret_cast<uint4*>(shared) = *reinterpret_cast<const uint4*>(global);
+  *static_cast<uint4*>(shared) = *static_cast<const uint4*>(global);
 #endif
 }
 
@@ -49,10 +52,14 @@ DEVICE void share_stage() {
   }
 }
 
-template <class Span, class Barrier>
-DEVICE void await_copies() {
+DEVICE void await_own_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
+}
+
+template <class Span, class Barrier>
+DEVICE void await_copies() {
+  await_own_copies();
   share_stage<Span, Barrier>();
 }

@@ -6,6 +6,22 @@ use candle_core::{DType, Error, Result, Tensor};
 
 use super::route::compute_dtype;
 
+pub(crate) fn fail<T>(
+    operator: &str,
+    argument: &str,
+    expected: impl Display,
+    got: impl Display,
+) -> Result<T> {
+    Err(Error::Msg(format!("{operator}: {argument} must {expected}, got {got}")).bt())
+}
+
+pub(crate) fn check_eps(operator: &str, eps: f64) -> Result<()> {
+    if eps.is_finite() && eps >= 0.0 {
+        return Ok(());
+    }
+    fail(operator, "eps", "be finite and not negative", eps)
+}
+
 /// Checks arguments against `x`, the operator's main input.
 pub(crate) struct Check<'a> {
     operator: &'static str,
@@ -14,6 +30,24 @@ pub(crate) struct Check<'a> {
 }
 
 impl<'a> Check<'a> {
+    /// `x` may have any dtype and rank.
+    pub fn any(operator: &'static str, x_name: &'static str, x: &'a Tensor) -> Self {
+        Self {
+            operator,
+            x_name,
+            x,
+        }
+    }
+
+    /// `x` must be a float tensor.
+    pub fn float(operator: &'static str, x_name: &'static str, x: &'a Tensor) -> Result<Self> {
+        let check = Self::any(operator, x_name, x);
+        if !x.dtype().is_float() {
+            return check.fail(x_name, "have a float dtype", x.dtype().as_str());
+        }
+        Ok(check)
+    }
+
     /// `x` must be a float tensor of at least `axes` axes.
     pub fn new(
         operator: &'static str,
@@ -21,14 +55,7 @@ impl<'a> Check<'a> {
         x: &'a Tensor,
         axes: usize,
     ) -> Result<Self> {
-        let check = Self {
-            operator,
-            x_name,
-            x,
-        };
-        if !x.dtype().is_float() {
-            return check.fail(x_name, "have a float dtype", x.dtype().as_str());
-        }
+        let check = Self::float(operator, x_name, x)?;
         if axes == 0 {
             return check.fail("axes", "be at least 1", axes);
         }
@@ -40,20 +67,21 @@ impl<'a> Check<'a> {
     }
 
     pub fn fail<T>(&self, argument: &str, expected: impl Display, got: impl Display) -> Result<T> {
-        let operator = self.operator;
-        Err(Error::Msg(format!("{operator}: {argument} must {expected}, got {got}")).bt())
+        fail(self.operator, argument, expected, got)
     }
 
     pub fn eps(&self, eps: f64) -> Result<()> {
-        if eps.is_finite() && eps >= 0.0 {
-            return Ok(());
-        }
-        self.fail("eps", "be finite and not negative", eps)
+        check_eps(self.operator, eps)
     }
 
     /// The shape, dtype and device of `x`.
     pub fn like_x(&self, name: &str, tensor: Option<&Tensor>) -> Result<()> {
         self.tensor(name, tensor, self.x.dims(), [self.x.dtype(); 2])
+    }
+
+    /// The dtype and device of `x`.
+    pub fn like_x_but_shaped(&self, name: &str, tensor: &Tensor, dims: &[usize]) -> Result<()> {
+        self.tensor(name, Some(tensor), dims, [self.x.dtype(); 2])
     }
 
     /// The dtype of `x`, or f32 under half precision.
@@ -77,7 +105,8 @@ impl<'a> Check<'a> {
         self.fail(name, expected, format!("{got:?}"))
     }
 
-    fn tensor(
+    /// Has shape `dims`, one of `dtypes` and the device of `x`.
+    pub fn tensor(
         &self,
         name: &str,
         tensor: Option<&Tensor>,

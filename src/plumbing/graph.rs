@@ -24,11 +24,26 @@ pub(crate) fn attach<const N: usize>(
     inputs: [Option<&Tensor>; N],
     backward: impl Fn(&Tensor, [bool; N]) -> Result<[Option<Tensor>; N]> + Send + Sync + 'static,
 ) -> Result<Tensor> {
+    attach_with_output(name, output, inputs, move |dy, _, wanted| {
+        backward(dy, wanted)
+    })
+}
+
+/// [`attach`], where `backward` also gets the output, after the incoming gradient.
+pub(crate) fn attach_with_output<const N: usize>(
+    name: &'static str,
+    output: Output,
+    inputs: [Option<&Tensor>; N],
+    backward: impl Fn(&Tensor, &Tensor, [bool; N]) -> Result<[Option<Tensor>; N]>
+    + Send
+    + Sync
+    + 'static,
+) -> Result<Tensor> {
     let edges = inputs.map(|input| input.filter(|input| carries_gradient(input)));
     let wanted = edges.map(|edge| edge.is_some());
     let edges: Vec<&Tensor> = edges.into_iter().flatten().collect();
-    let per_edge = move |dy: &Tensor| {
-        let gradients = backward(dy, wanted)?.into_iter().zip(wanted);
+    let per_edge = move |dy: &Tensor, y: &Tensor| {
+        let gradients = backward(dy, y, wanted)?.into_iter().zip(wanted);
         gradients
             .filter(|(_, wanted)| *wanted)
             .map(|(gradient, _)| gradient.with_context(|| format!("{name}: a gradient is missing")))
@@ -58,8 +73,8 @@ fn carries_gradient(input: &Tensor) -> bool {
     input.track_op() && input.dtype().is_float()
 }
 
-/// From the incoming gradient to one gradient per edge.
-type Backward = Box<dyn Fn(&Tensor) -> Result<Vec<Tensor>> + Send + Sync>;
+/// From the incoming gradient and the output to one gradient per edge.
+type Backward = Box<dyn Fn(&Tensor, &Tensor) -> Result<Vec<Tensor>> + Send + Sync>;
 
 fn link(
     name: &'static str,
@@ -77,15 +92,15 @@ fn link(
         [a, b, ref rest @ ..] => {
             let parked = Arc::new(Mutex::new(HashMap::<ThreadId, Vec<Tensor>>::new()));
             let pickup = Arc::clone(&parked);
-            let hand_on = move |_: &Tensor| {
+            let hand_on = move |_: &Tensor, _: &Tensor| {
                 let gradients = lock(&pickup).remove(&thread::current().id());
                 gradients.with_context(|| format!("{name}: gradients were not parked"))
             };
             let empty = Output::zeros(&[0], DType::F32, a.device())?;
             let token = link(name, empty, rest, Box::new(hand_on))?;
             let token_gradient = token.detach();
-            let park = move |dy: &Tensor| {
-                let mut gradients = backward(dy)?;
+            let park = move |dy: &Tensor, y: &Tensor| {
+                let mut gradients = backward(dy, y)?;
                 lock(&parked).insert(thread::current().id(), gradients.split_off(2));
                 gradients.push(token_gradient.clone());
                 Ok(gradients)
@@ -115,8 +130,8 @@ impl Node {
         }
     }
 
-    fn gradients<const N: usize>(&self, dy: &Tensor) -> Result<[Option<Tensor>; N]> {
-        let mut gradients = (self.backward)(dy)?.into_iter();
+    fn gradients<const N: usize>(&self, dy: &Tensor, y: &Tensor) -> Result<[Option<Tensor>; N]> {
+        let mut gradients = (self.backward)(dy, y)?.into_iter();
         Ok(std::array::from_fn(|_| gradients.next()))
     }
 }
@@ -144,8 +159,8 @@ macro_rules! forward_methods {
 impl CustomOp1 for Node {
     forward_methods!(_a);
 
-    fn bwd(&self, _: &Tensor, _: &Tensor, dy: &Tensor) -> Result<Option<Tensor>> {
-        self.gradients(dy).map(|[a]| a)
+    fn bwd(&self, _: &Tensor, y: &Tensor, dy: &Tensor) -> Result<Option<Tensor>> {
+        self.gradients(dy, y).map(|[a]| a)
     }
 }
 
@@ -156,10 +171,10 @@ impl CustomOp2 for Node {
         &self,
         _: &Tensor,
         _: &Tensor,
-        _: &Tensor,
+        y: &Tensor,
         dy: &Tensor,
     ) -> Result<(Option<Tensor>, Option<Tensor>)> {
-        self.gradients::<2>(dy).map(Into::into)
+        self.gradients::<2>(dy, y).map(Into::into)
     }
 }
 
@@ -171,10 +186,10 @@ impl CustomOp3 for Node {
         _: &Tensor,
         _: &Tensor,
         _: &Tensor,
-        _: &Tensor,
+        y: &Tensor,
         dy: &Tensor,
     ) -> Result<(Option<Tensor>, Option<Tensor>, Option<Tensor>)> {
-        self.gradients::<3>(dy).map(Into::into)
+        self.gradients::<3>(dy, y).map(Into::into)
     }
 }
 

@@ -1,7 +1,10 @@
 //! Inputs and outputs of CPU kernels.
 
-use candle_core::{DType, Result, Shape, Storage, Tensor, WithDType, bail};
+use std::any::Any;
 
+use candle_core::{Context, CpuStorage, DType, Result, Shape, Storage, Tensor, WithDType, bail};
+
+use super::in_place::Writable;
 use super::operands::Operands;
 use super::output::Output;
 use super::rows::{RowLayout, RowShape};
@@ -46,6 +49,28 @@ impl Operands {
     /// All of `tensor`, as one row.
     pub fn flat<T: WithDType>(&self, tensor: &Tensor) -> Result<&[T]> {
         Ok(self.rows(tensor, tensor.rank())?.get(0))
+    }
+}
+
+impl<'a> Writable<'a> {
+    /// The elements of a contiguous tensor.
+    pub fn into_slice<T: WithDType>(self) -> Result<&'a mut [T]> {
+        let Self::Cpu(storage, layout) = self else {
+            bail!("a CPU kernel got a tensor from another device")
+        };
+        let data: &mut dyn Any = match storage {
+            CpuStorage::F32(data) => data,
+            CpuStorage::F16(data) => data,
+            CpuStorage::BF16(data) => data,
+            _ => bail!("no CPU kernel updates this dtype"),
+        };
+        let data = data
+            .downcast_mut::<Vec<T>>()
+            .context("an unexpected dtype")?;
+        let (start, end) = layout
+            .contiguous_offsets()
+            .context("an unexpected layout")?;
+        Ok(&mut data[start..end])
     }
 }
 
@@ -96,12 +121,19 @@ impl<T: WithDType> Buffer<T> {
 
     /// # Safety
     /// Every element must have been written.
-    pub unsafe fn finish(mut self) -> Output {
+    pub unsafe fn into_vec(mut self) -> Vec<T> {
         // SAFETY: `len` elements were reserved, and the caller wrote them.
         unsafe { self.memory.set_len(self.len) };
+        self.memory
+    }
+
+    /// # Safety
+    /// Every element must have been written.
+    pub unsafe fn finish(self) -> Output {
         Output {
-            storage: Storage::Cpu(T::to_cpu_storage_owned(self.memory)),
-            shape: self.shape,
+            shape: self.shape.clone(),
+            // SAFETY: the caller vouches for the elements.
+            storage: Storage::Cpu(T::to_cpu_storage_owned(unsafe { self.into_vec() })),
         }
     }
 }

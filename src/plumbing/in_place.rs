@@ -7,6 +7,7 @@ use candle_core::{CpuStorage, CudaStorage, InplaceOp1, Layout, Result, Storage, 
 /// A tensor's storage, locked for writing.
 pub(crate) enum Writable<'a> {
     Cpu(&'a mut CpuStorage, &'a Layout),
+    #[cfg_attr(not(any(test, feature = "cuda")), expect(dead_code))]
     Cuda(&'a mut CudaStorage, &'a Layout),
 }
 
@@ -16,6 +17,11 @@ pub(crate) fn update_in_place(
     tensors: &[&Tensor],
     update: impl for<'a> FnOnce(Vec<Writable<'a>>) -> Result<()>,
 ) -> Result<()> {
+    check_apart(operator, tensors)?;
+    lock_next(tensors, Vec::new(), Box::new(update))
+}
+
+pub(crate) fn check_apart(operator: &'static str, tensors: &[&Tensor]) -> Result<()> {
     let address = |tensor: &Tensor| std::ptr::from_ref::<Storage>(&tensor.storage_and_layout().0);
     let mut addresses: Vec<_> = tensors.iter().map(|tensor| address(tensor)).collect();
     addresses.sort_unstable();
@@ -23,7 +29,7 @@ pub(crate) fn update_in_place(
     if addresses.windows(2).any(|pair| pair[0] == pair[1]) {
         bail!("{operator}: tensors that are updated in place must not share storage");
     }
-    lock_next(tensors, Vec::new(), Box::new(update))
+    Ok(())
 }
 
 type Update<'u> = Box<dyn for<'a> FnOnce(Vec<Writable<'a>>) -> Result<()> + 'u>;

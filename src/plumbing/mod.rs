@@ -5,15 +5,12 @@ pub(crate) mod check;
 pub(crate) mod cuda;
 pub(crate) mod graph;
 pub(crate) mod host;
-#[cfg_attr(
-    not(test),
-    expect(dead_code, reason = "no operator updates in place yet")
-)]
 pub(crate) mod in_place;
 pub(crate) mod operands;
 pub(crate) mod output;
 pub(crate) mod route;
 pub(crate) mod rows;
+pub(crate) mod sets;
 
 #[cfg(test)]
 fn test_devices() -> Vec<candle_core::Device> {

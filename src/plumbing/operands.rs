@@ -28,6 +28,11 @@ impl Operands {
                 (copy, layout)
             }
         };
+        Ok((self.hold(tensor), layout))
+    }
+
+    /// The storage of `tensor`, as it is.
+    pub(super) fn hold(&self, tensor: Tensor) -> &Storage {
         let lock = tensor.storage_and_layout().0;
         // SAFETY: the lock lives behind the tensor's `Arc`, so it does not move with the tensor,
         // and `Held` keeps the tensor for as long as the guard.
@@ -38,7 +43,7 @@ impl Operands {
             _tensor: tensor,
         });
         // SAFETY: nothing leaves `held` before `self` is dropped.
-        Ok((unsafe { &*locked }, layout))
+        unsafe { &*locked }
     }
 
     #[cfg_attr(not(feature = "cuda"), expect(dead_code))]

@@ -26,6 +26,15 @@ impl Output {
         Self::zeros(tensor.dims(), tensor.dtype(), tensor.device())
     }
 
+    pub fn copy_of(tensor: &Tensor) -> Result<Self> {
+        let whole = tensor.detach().force_contiguous()?;
+        let (storage, layout) = whole.storage_and_layout();
+        Ok(Self {
+            storage: storage.try_clone(layout)?,
+            shape: whole.shape().clone(),
+        })
+    }
+
     /// An untracked tensor.
     pub fn into_tensor(self) -> Tensor {
         Tensor::from_storage(self.storage, self.shape, BackpropOp::none(), false)

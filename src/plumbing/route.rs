@@ -15,8 +15,11 @@ pub(crate) fn compute_dtype(dtype: DType) -> DType {
 
 /// An empty input needs no kernel, and candle's own ops would cut its parameters' gradients.
 pub(crate) fn lacks_kernel(x: &Tensor) -> bool {
-    let covered = matches!(x.dtype(), DType::F32 | DType::F16 | DType::BF16);
-    (!covered || x.device().is_metal()) && x.elem_count() > 0
+    !has_kernel(x) && x.elem_count() > 0
+}
+
+pub(crate) fn has_kernel(x: &Tensor) -> bool {
+    matches!(x.dtype(), DType::F32 | DType::F16 | DType::BF16) && !x.device().is_metal()
 }
 
 pub(crate) fn any_tracked(inputs: &[Option<&Tensor>]) -> bool {

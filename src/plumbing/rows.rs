@@ -19,6 +19,27 @@ impl RowShape {
     }
 }
 
+/// How many trailing axes an elementwise kernel should take as a row: those that are adjacent in
+/// every tensor, except in tensors whose runs are so short that a copy is faster.
+pub(crate) fn adjacent_axes(tensors: &[Option<&Tensor>]) -> usize {
+    const SHORTEST_RUN: usize = 16;
+    let of = |tensor: &&Tensor| {
+        let (mut axes, mut run) = (0, 1);
+        for (&size, &stride) in tensor.dims().iter().zip(tensor.stride()).rev() {
+            if size != 1 && stride != run {
+                break;
+            }
+            (axes, run) = (axes + 1, run * size);
+        }
+        if run < SHORTEST_RUN {
+            tensor.rank()
+        } else {
+            axes
+        }
+    };
+    tensors.iter().flatten().map(of).min().unwrap_or(0)
+}
+
 /// The shape of `per_row` statistics for each row of `x`.
 pub(crate) fn stats_dims(x: &Tensor, axes: usize, per_row: usize) -> Vec<usize> {
     [&x.dims()[..x.rank() - axes], &[per_row]].concat()
@@ -52,12 +73,16 @@ impl RowLayout {
         if !matches!(merged(split..split + axes)[..], [] | [(_, 1)]) {
             return None;
         }
-        let leading = merged(0..split);
+        Self::over(layout.start_offset(), &merged(0..split))
+    }
+
+    /// From the merged axes that index the rows.
+    pub fn over(offset: usize, leading: &[(usize, usize)]) -> Option<Self> {
         if leading.len() > 1 {
             // The GPU splits a row number with 32-bit division.
-            u32::try_from(layout.dims()[..split].iter().product::<usize>()).ok()?;
+            u32::try_from(leading.iter().map(|axis| axis.0).product::<usize>()).ok()?;
         }
-        let (strides, sizes) = match leading[..] {
+        let (strides, sizes) = match *leading {
             [] => ([0; 3], [1, 1]),
             [(_, outer)] => ([outer, 0, 0], [1, 1]),
             [(_, outer), (size, inner)] => ([outer, 0, inner], [1, size]),
@@ -65,7 +90,7 @@ impl RowLayout {
             _ => return None,
         };
         Some(Self {
-            offset: layout.start_offset(),
+            offset,
             strides,
             sizes: sizes.map(|size| size as u32),
         })
@@ -86,7 +111,7 @@ impl RowLayout {
 }
 
 /// The fewest `(size, stride)` axes that visit the same elements in the same order.
-fn merge_axes(dims: &[usize], strides: &[usize]) -> Vec<(usize, usize)> {
+pub(super) fn merge_axes(dims: &[usize], strides: &[usize]) -> Vec<(usize, usize)> {
     let mut axes: Vec<(usize, usize)> = Vec::new();
     for (&size, &stride) in dims.iter().zip(strides).filter(|(size, _)| **size != 1) {
         match axes.last_mut() {

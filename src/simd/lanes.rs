@@ -1,13 +1,15 @@
 //! The unit of CPU arithmetic, and how each dtype is widened to it and rounded from it.
 
-use std::ops::{Add, Mul, Sub};
+use std::ops::{Add, Div, Mul, Neg, Sub};
 
 use candle_core::WithDType;
 use half::{bf16, f16};
 use macerator::{Scalar, Simd, Vector, vload_unaligned, vstore_unaligned};
 
+use super::apart_if_scalar;
+
 /// Two registers of f32: what one register of a half type widens to.
-pub(crate) struct Lanes<S: Simd>([Vector<S, f32>; 2]);
+pub(crate) struct Lanes<S: Simd>(pub(super) [Vector<S, f32>; 2]);
 
 /// The most lanes of any instruction set.
 pub(super) const MAX_LANES: usize = 32;
@@ -26,15 +28,63 @@ impl<S: Simd> Lanes<S> {
     /// `self * factor + addend`, fused where the instruction set can.
     #[inline(always)]
     pub fn mul_add(self, factor: Self, addend: Self) -> Self {
-        Self([
-            self.0[0].mul_add(factor.0[0], addend.0[0]),
-            self.0[1].mul_add(factor.0[1], addend.0[1]),
-        ])
+        apart_if_scalar::<S, _>(
+            #[inline(always)]
+            || {
+                Self([
+                    self.0[0].mul_add(factor.0[0], addend.0[0]),
+                    self.0[1].mul_add(factor.0[1], addend.0[1]),
+                ])
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn zip(
+        self,
+        other: Self,
+        op: impl Fn(Vector<S, f32>, Vector<S, f32>) -> Vector<S, f32>,
+    ) -> Self {
+        apart_if_scalar::<S, _>(
+            #[inline(always)]
+            || Self([op(self.0[0], other.0[0]), op(self.0[1], other.0[1])]),
+        )
     }
 
     #[inline(always)]
     pub fn total(self) -> f32 {
         (self.0[0] + self.0[1]).reduce_add()
+    }
+
+    /// Unspecified where either is NaN.
+    #[inline(always)]
+    pub fn max(self, other: Self) -> Self {
+        Self([self.0[0].max(other.0[0]), self.0[1].max(other.0[1])])
+    }
+
+    #[inline(always)]
+    pub fn largest(self) -> f32 {
+        self.0[0].max(self.0[1]).reduce_max()
+    }
+
+    #[inline(always)]
+    pub fn abs(self) -> Self {
+        Self([self.0[0].abs(), self.0[1].abs()])
+    }
+
+    /// `then` where `self <= bound`, and `otherwise` elsewhere, NaN included.
+    #[inline(always)]
+    pub fn if_at_most(self, bound: f32, then: Self, otherwise: Self) -> Self {
+        let bound = bound.splat();
+        apart_if_scalar::<S, _>(
+            #[inline(always)]
+            || {
+                Self([
+                    self.0[0].le(bound).select(then.0[0], otherwise.0[0]),
+                    self.0[1].le(bound).select(then.0[1], otherwise.0[1]),
+                ])
+            },
+        )
     }
 }
 
@@ -45,7 +95,11 @@ macro_rules! lanewise {
 
             #[inline(always)]
             fn $method(self, other: Self) -> Self {
-                Self([self.0[0].$method(other.0[0]), self.0[1].$method(other.0[1])])
+                self.zip(
+                    other,
+                    #[inline(always)]
+                    |a, b| a.$method(b),
+                )
             }
         }
 
@@ -62,6 +116,16 @@ macro_rules! lanewise {
 lanewise!(Add, add);
 lanewise!(Sub, sub);
 lanewise!(Mul, mul);
+lanewise!(Div, div);
+
+impl<S: Simd> Neg for Lanes<S> {
+    type Output = Self;
+
+    #[inline(always)]
+    fn neg(self) -> Self {
+        Self([-self.0[0], -self.0[1]])
+    }
+}
 
 /// A dtype with kernels. Widening is exact; rounding is to nearest, ties to even.
 pub(crate) trait Element: WithDType + Default {

@@ -4,20 +4,23 @@
 //! a function that is not inlined is compiled without the chosen instruction set.
 
 mod bypass;
+mod dispatch;
 mod lanes;
+mod map;
+mod math;
 mod row;
+mod sets;
 mod threads;
 mod widen;
 
-use std::sync::LazyLock;
-
-use candle_core::{Error, Result};
-use macerator::{Arch, WithSimd};
-
+use dispatch::{InstructionSet, apart_if_scalar, is_fallback};
 pub(crate) use lanes::{Element, Lanes};
 pub(crate) use macerator::Simd;
+pub(crate) use map::{MapKernel, map};
+pub(crate) use math::Curve;
 pub(crate) use row::{Row, Span, inverse_sqrt};
-pub(crate) use threads::{RowKernel, reduce_rows};
+pub(crate) use sets::{SetKernel, Sets, reduce_sets};
+pub(crate) use threads::{RowKernel, for_ranges, reduce_rows};
 pub(crate) use widen::widened;
 
 /// A derive would ask that `S` be `Copy`, which macerator does not promise.
@@ -34,51 +37,3 @@ macro_rules! copy_for_any_simd {
     )+};
 }
 copy_for_any_simd!(Lanes, Row, Span);
-
-const SETTING: &str = "CANDLE_FUSED_SIMD";
-
-/// An instruction set that this CPU has.
-#[derive(Clone, Copy)]
-struct InstructionSet(Arch);
-
-impl InstructionSet {
-    /// The widest, unless the environment names another.
-    fn chosen() -> Result<Self> {
-        static CHOSEN: LazyLock<std::result::Result<Arch, String>> = LazyLock::new(|| {
-            let name = std::env::var(SETTING).unwrap_or_default();
-            if name.is_empty() {
-                return Ok(Arch::detect());
-            }
-            let known = available();
-            let found = known.iter().find(|(known, _)| *known == name);
-            found.map(|(_, arch)| *arch).ok_or_else(|| {
-                let names: Vec<_> = known.iter().map(|(name, _)| *name).collect();
-                let names = names.join(", ");
-                format!("{SETTING} must be one of {names} on this CPU, got {name}")
-            })
-        });
-        CHOSEN.clone().map(Self).map_err(Error::Msg)
-    }
-
-    fn run<Op: WithSimd>(self, op: Op) -> Op::Output {
-        // SAFETY: `chosen` only picks what the CPU has.
-        unsafe { self.0.dispatch(op) }
-    }
-}
-
-/// Each instruction set implies those before it, so the list ends at the detected one.
-fn available() -> Vec<(&'static str, Arch)> {
-    let mut sets = vec![
-        ("scalar", Arch::Scalar),
-        #[cfg(target_arch = "x86_64")]
-        ("sse4", Arch::V2),
-        #[cfg(target_arch = "x86_64")]
-        ("avx2", Arch::V3),
-        #[cfg(target_arch = "x86_64")]
-        ("avx512", Arch::V4),
-        #[cfg(target_arch = "aarch64")]
-        ("neon", Arch::NeonFma),
-    ];
-    sets.retain(|(_, arch)| *arch as u8 <= Arch::detect() as u8);
-    sets
-}

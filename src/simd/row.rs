@@ -1,12 +1,13 @@
 //! Passes over one row. They own tails and widening, so that an operator only states formulas.
 
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use macerator::Simd;
 
-use super::bypass;
 use super::lanes::{Element, Lanes, MAX_LANES};
+use super::{apart_if_scalar, bypass, is_fallback};
 use crate::plumbing::host::{Buffer, Rows};
 
 /// Sums restart in f32 after this many columns and go on in f64, so that their error does not grow
@@ -15,10 +16,13 @@ const TILE: usize = 1024;
 /// Inside a tile, short runs are summed first, so that few terms are rounded against a large one.
 const SPANS_PER_RUN: usize = 8;
 
-/// One row of a kernel's shape. While it exists, its thread alone writes that row of the outputs.
+/// One row of a kernel's shape, or some adjacent columns of it. While it exists, its thread alone
+/// writes that part of the outputs.
 pub(crate) struct Row<S: Simd> {
     index: usize,
+    first: usize,
     width: usize,
+    whole_width: usize,
     /// The raw pointer keeps the row on its thread.
     owner: PhantomData<*const S>,
 }
@@ -28,12 +32,32 @@ impl<S: Simd> Row<S> {
     /// No other thread may write the same row of the same buffers meanwhile.
     #[inline(always)]
     pub(super) unsafe fn new(index: usize, width: usize) -> Self {
-        let owner = PhantomData;
+        // SAFETY: the caller vouches for the whole row.
+        unsafe { Self::part(index, 0..width, width) }
+    }
+
+    /// # Safety
+    /// No other thread may write the same columns of the same row and buffers meanwhile.
+    #[inline(always)]
+    pub(super) unsafe fn part(index: usize, columns: Range<usize>, whole_width: usize) -> Self {
         Self {
             index,
-            width,
-            owner,
+            first: columns.start,
+            width: columns.len(),
+            whole_width,
+            owner: PhantomData,
         }
+    }
+
+    #[inline(always)]
+    pub fn index(self) -> usize {
+        self.index
+    }
+
+    /// Where it starts in a contiguous tensor of the kernel's shape.
+    #[inline(always)]
+    pub fn offset(self) -> usize {
+        self.index * self.whole_width + self.first
     }
 
     #[inline(always)]
@@ -43,13 +67,31 @@ impl<S: Simd> Row<S> {
 
     #[inline(always)]
     pub fn of<'a, T>(self, rows: &Rows<'a, T>) -> &'a [T] {
-        &rows.get(self.index)[..self.width]
+        self.columns_of(rows.get(self.index))
+    }
+
+    /// The same columns of another row.
+    #[inline(always)]
+    pub fn columns_of<T>(self, row: &[T]) -> &[T] {
+        &row[self.first..][..self.width]
     }
 
     /// This row of an output of the kernel's shape.
     #[inline(always)]
     pub fn target<T: Element>(self, output: &Buffer<T>) -> Target<'_, T> {
-        let start = output.part(self.index * self.width, self.width);
+        self.target_in_packed(output, 0, 1)
+    }
+
+    /// The same, where each row of the output holds `parts` such rows side by side.
+    #[inline(always)]
+    pub fn target_in_packed<T: Element>(
+        self,
+        output: &Buffer<T>,
+        part: usize,
+        parts: usize,
+    ) -> Target<'_, T> {
+        let offset = (self.index * parts + part) * self.whole_width + self.first;
+        let start = output.part(offset, self.width);
         Target {
             start,
             bypasses_cache: bypass::suits::<S, T>(start, output.bytes()),
@@ -67,6 +109,14 @@ impl<S: Simd> Row<S> {
     fn for_each_in(self, columns: Range<usize>, mut body: impl FnMut(Span<S>)) {
         let (row, len) = (self, Lanes::<S>::count());
         let mut column = columns.start;
+        if const { is_fallback::<S>() } {
+            while column < columns.end {
+                let len = len.min(columns.end - column);
+                body(Span { row, column, len });
+                column += len;
+            }
+            return;
+        }
         // `body` is inlined twice, so this loop's copy knows that its spans are full.
         while column + len <= columns.end {
             body(Span { row, column, len });
@@ -193,6 +243,13 @@ pub(crate) fn inverse_sqrt(mean_square: f64, eps: f64) -> f32 {
     (mean_square + eps).sqrt().recip() as f32
 }
 
+#[inline(never)]
+fn pad_with_zeros<T: Element>(values: &[T]) -> [T; MAX_LANES] {
+    let mut padded = [T::default(); MAX_LANES];
+    padded[..values.len()].copy_from_slice(values);
+    padded
+}
+
 /// Where one row of an output goes.
 #[derive(Clone, Copy)]
 pub(crate) struct Target<'a, T> {
@@ -220,31 +277,41 @@ impl<S: Simd> Span<S> {
         // Unlike a check of the span, this one leaves the loop.
         assert!(row.len() >= self.row.width);
         // SAFETY: a span lies inside its row.
-        self.pad_and_widen(unsafe { row.get_unchecked(self.column..self.column + self.len) })
+        let values = unsafe { row.get_unchecked(self.column..self.column + self.len) };
+        apart_if_scalar::<S, _>(
+            #[inline(always)]
+            || self.pad_and_widen(values),
+        )
     }
 
     /// `values` has the span's length.
     #[inline(always)]
     fn pad_and_widen<T: Element>(self, values: &[T]) -> Lanes<S> {
-        if self.is_full() {
-            // SAFETY: a full span has an element for each lane.
-            return unsafe { T::load(values.as_ptr()) };
-        }
-        let mut padded = [T::default(); MAX_LANES];
-        padded[..self.len].copy_from_slice(values);
-        // SAFETY: no instruction set has more lanes than `padded`.
-        unsafe { T::load(padded.as_ptr()) }
+        let padded;
+        let source = if self.is_full() {
+            values
+        } else {
+            padded = pad_with_zeros(values);
+            &padded
+        };
+        // SAFETY: a full span has an element for each lane, and so has `padded`.
+        unsafe { T::load(source.as_ptr()) }
     }
 
     /// Asks for these columns of the row after `row` in memory, so that a second pass, which reads
     /// from the cache, hides the next row's latency.
     #[inline(always)]
     pub fn prefetch_next<T>(self, row: &[T]) {
+        self.prefetch(row.as_ptr().wrapping_add(self.row.width));
+    }
+
+    /// Asks for these columns of the row at `row`, which need not exist.
+    #[inline(always)]
+    pub fn prefetch<T>(self, row: *const T) {
         const CACHE_LINE: usize = 64;
         for line in 0..(Lanes::<S>::count() * size_of::<T>()).div_ceil(CACHE_LINE) {
             let _address = row
-                .as_ptr()
-                .wrapping_add(self.row.width + self.column)
+                .wrapping_add(self.column)
                 .wrapping_byte_add(line * CACHE_LINE);
             #[cfg(target_arch = "x86_64")]
             // SAFETY: a prefetch cannot fault, and every x86-64 has it.
@@ -255,13 +322,29 @@ impl<S: Simd> Span<S> {
         }
     }
 
-    /// Zeroes the finite lanes past the end.
+    /// Zeroes the lanes past the end.
     #[inline(always)]
     pub fn trim(self, lanes: Lanes<S>) -> Lanes<S> {
+        self.pad(lanes, 0.0)
+    }
+
+    /// Puts `padding` in the lanes past the end.
+    #[inline(always)]
+    pub fn pad(self, lanes: Lanes<S>, padding: f32) -> Lanes<S> {
+        const ORDINALS: [f32; MAX_LANES] = {
+            let (mut ordinals, mut i) = ([0.0; MAX_LANES], 0);
+            while i < MAX_LANES {
+                ordinals[i] = i as f32 + 1.0;
+                i += 1;
+            }
+            ordinals
+        };
         if self.is_full() {
             return lanes;
         }
-        lanes * self.pad_and_widen(&[1f32; MAX_LANES][..self.len])
+        // SAFETY: no instruction set has more lanes.
+        let ordinals = unsafe { f32::load::<S>(ORDINALS.as_ptr()) };
+        ordinals.if_at_most(self.len as f32, lanes, Lanes::splat(padding))
     }
 
     #[inline(always)]
@@ -271,7 +354,7 @@ impl<S: Simd> Span<S> {
         // flushes at the end of its group.
         unsafe {
             let at = target.start.add(self.column);
-            if target.bypasses_cache && self.is_full() {
+            if const { !is_fallback::<S>() } && target.bypasses_cache && self.is_full() {
                 bypass::store(at, lanes);
             } else {
                 self.write(at, lanes);
@@ -282,23 +365,36 @@ impl<S: Simd> Span<S> {
     /// Adds to one running sum per column.
     #[inline(always)]
     pub fn add_to(self, sums: &mut [f32], lanes: Lanes<S>) {
-        let total = self.load(sums) + lanes;
-        // SAFETY: the load has checked that `sums` covers the row.
-        unsafe { self.write(sums.as_mut_ptr().add(self.column), total) }
+        self.keep(sums, self.load(sums) + lanes);
+    }
+
+    /// Writes one value per column to scratch memory.
+    #[inline(always)]
+    pub fn keep(self, scratch: &mut [f32], lanes: Lanes<S>) {
+        assert!(scratch.len() >= self.row.width);
+        // SAFETY: a span lies inside its row.
+        unsafe { self.write(scratch.as_mut_ptr().add(self.column), lanes) }
     }
 
     /// # Safety
     /// `target` must be writable for the span's length.
     #[inline(always)]
     unsafe fn write<T: Element>(self, target: *mut T, lanes: Lanes<S>) {
-        // SAFETY: `target` takes whole lanes only from a full span, and `padded` takes any.
-        unsafe {
-            if self.is_full() {
-                return T::store(target, lanes);
-            }
-            let mut padded = [T::default(); MAX_LANES];
-            T::store(padded.as_mut_ptr(), lanes);
-            target.copy_from_nonoverlapping(padded.as_ptr(), self.len);
-        }
+        let mut padded = MaybeUninit::<[T; MAX_LANES]>::uninit();
+        let first = if self.is_full() {
+            target
+        } else {
+            padded.as_mut_ptr().cast()
+        };
+        apart_if_scalar::<S, _>(
+            // SAFETY: `target` takes whole lanes only from a full span, and `padded` takes any.
+            #[inline(always)]
+            || unsafe {
+                T::store(first, lanes);
+                if !self.is_full() {
+                    target.copy_from_nonoverlapping(first, self.len);
+                }
+            },
+        );
     }
 }

@@ -13,14 +13,24 @@ use crate::plumbing::rows::RowShape;
 /// Waking another thread costs about as much as this many elements.
 const ELEMENTS_PER_TASK: usize = 1 << 16;
 
+/// Calls `run` on ranges that cover `0..items`, on several threads if the items are worth it.
+pub(crate) fn for_ranges(items: usize, item_elements: usize, run: &(dyn Fn(Range<usize>) + Sync)) {
+    if items * item_elements < 2 * ELEMENTS_PER_TASK {
+        return run(0..items);
+    }
+    let step = ELEMENTS_PER_TASK.div_ceil(item_elements);
+    let tasks = (0..items.div_ceil(step)).into_par_iter();
+    tasks.for_each(|task| run(task * step..items.min((task + 1) * step)));
+}
+
 pub(crate) trait RowKernel: Sync {
     /// Writes one row of every output, and adds its terms to `partials`, the sums over its group.
     fn row<S: Simd>(&self, row: Row<S>, partials: &mut [f32]);
 }
 
 /// Runs `kernel` on every row, and returns the totals of its `sums` sums over the rows.
-pub(crate) fn reduce_rows(
-    kernel: &impl RowKernel,
+pub(crate) fn reduce_rows<K: RowKernel>(
+    kernel: &K,
     shape: RowShape,
     sums: usize,
 ) -> Result<Vec<f64>> {
@@ -33,7 +43,7 @@ pub(crate) fn reduce_rows(
     };
     let run = |group: usize| {
         let mut partials = vec![0.0; sums];
-        instructions.run(Group {
+        instructions.run::<K, _>(Group {
             kernel,
             rows: group * group_rows..rows.min((group + 1) * group_rows),
             width,

@@ -18,10 +18,10 @@ pub(crate) fn widened<'a, T: Element>(
     Ok(match parameter.dtype() {
         DType::F32 if offset == 0.0 => operands.flat(parameter)?.into(),
         DType::F32 => instructions
-            .run(Widen::<f32>(operands.flat(parameter)?, offset))
+            .run::<Widen<f32>, _>(Widen::<f32>(operands.flat(parameter)?, offset))
             .into(),
         _ => instructions
-            .run(Widen::<T>(operands.flat(parameter)?, offset))
+            .run::<Widen<T>, _>(Widen::<T>(operands.flat(parameter)?, offset))
             .into(),
     })
 }

@@ -24,6 +24,34 @@ impl Bounded {
         let scale = value * self.scale / self.value;
         Self { value, scale }
     }
+
+    pub fn recip(self) -> Self {
+        let value = self.value.recip();
+        let scale = value * self.scale / self.value;
+        Self { value, scale }
+    }
+
+    /// Near f32's smallest normal number the kernels may lose it whole, as the manual says.
+    pub fn exp(self) -> Self {
+        let value = self.value.exp();
+        let sensitivity = if value < 1e-35 {
+            2f64.powi(24)
+        } else {
+            1.0 + self.scale
+        };
+        Self {
+            value,
+            scale: value * sensitivity,
+        }
+    }
+
+    pub fn ln(self) -> Self {
+        let value = self.value.ln();
+        Self {
+            value,
+            scale: value.abs() + self.scale / self.value,
+        }
+    }
 }
 
 impl<T: Into<Bounded>> Add<T> for Bounded {

@@ -7,13 +7,13 @@ use rayon::ThreadPoolBuilder;
 
 use crate::harness::{Case, for_each};
 use crate::operators::results;
-use crate::records::{self, KERNELS, RMS_NORM};
+use crate::records::{self, norms::RMS_NORM};
 use crate::support::{
     CPU_ONLY, KERNEL_DTYPES, assert_close, assert_error, finite_differences, gradient, values,
     variable,
 };
 
-fn rerun(tests: &[&str], settings: &[(&str, &str)]) {
+pub fn rerun(tests: &[&str], settings: &[(&str, &str)]) {
     let output = Command::new(std::env::current_exe().unwrap())
         .args(["--exact", "--include-ignored"])
         .args(tests)
@@ -39,12 +39,14 @@ fn every_instruction_set_of_this_cpu() {
         ("neon", true),
     ];
     let tests = [
-        "operators::widths_around_each_threshold",
-        "operators::outputs_too_large_for_the_cache",
+        "sizes::widths_around_each_threshold",
+        "sizes::outputs_too_large_for_the_cache",
         "operators::options_and_ranks",
         "operators::f32_parameters_under_half_precision",
         "hard_inputs::extreme_rows",
-        "hard_inputs::a_nan_stays_in_its_row",
+        "hard_inputs::a_nan_reaches_only_what_depends_on_it",
+        "activations::every_bf16_value",
+        "softmax::hard_rows",
     ];
     for (name, _) in sets.into_iter().filter(|(_, present)| *present) {
         rerun(&tests, &[("CANDLE_FUSED_SIMD", name), (CPU_ONLY, "1")]);
@@ -72,9 +74,9 @@ fn is_refused() {
 
 #[test]
 fn the_number_of_threads_changes_no_bit() {
-    for operator in KERNELS {
+    for operator in records::kernels().chain([&records::softmax::ALONG_SECOND]) {
         for dtype in KERNEL_DTYPES {
-            let case = Case::new(operator, &[700, 600], dtype, &Device::Cpu);
+            let case = Case::new(operator, &[3, 200, 330], dtype, &Device::Cpu);
             let [one, five] = [1, 5].map(|threads| {
                 let pool = ThreadPoolBuilder::new()
                     .num_threads(threads)
@@ -122,15 +124,21 @@ fn second_order_gradients() {
 fn match_finite_differences() {
     const DIMS: [usize; 3] = [2, 2, 5];
     for_each(records::all(), &[DType::F32], |operator, dtype, device| {
-        // The squared norm of dx, as in a gradient penalty.
+        // A squared norm of dx, as in a gradient penalty.
         let penalty = |case: &Case, x: &Tensor| {
             let arguments = [std::slice::from_ref(x), &case.arguments[1..]].concat();
-            let y = (&(operator.apply)(&arguments).unwrap()[0] * &case.dys[0]).unwrap();
-            gradient(&y, x).sqr().unwrap().sum_all().unwrap()
+            let y = (&case.apply(&arguments).unwrap()[0] * &case.dys[0]).unwrap();
+            // `x` keeps it in the graph where the operator is linear.
+            (gradient(&y, x) + x)
+                .unwrap()
+                .sqr()
+                .unwrap()
+                .sum_all()
+                .unwrap()
         };
         let precise = Case::new(operator, &DIMS, DType::F64, &Device::Cpu);
         let expected = finite_differences(&values(&precise.arguments[0]), |moved| {
-            let x = Tensor::from_slice(moved, &DIMS, &Device::Cpu).unwrap();
+            let x = Tensor::from_slice(moved, precise.arguments[0].shape(), &Device::Cpu).unwrap();
             values(&penalty(&precise, &variable(&x)))[0]
         });
         let case = Case::new(operator, &DIMS, dtype, device);

@@ -8,10 +8,7 @@ use crate::records::{self, Operator, Saved};
 use crate::support::{assert_error, devices, random};
 
 fn prefix(operator: &Operator, argument: &str) -> String {
-    format!(
-        "{}: {argument} must",
-        operator.name.split(' ').next().unwrap()
-    )
+    format!("{}: {argument} must", operator.family())
 }
 
 /// Wrong versions of an f32 tensor, each with what its error must say.
@@ -49,8 +46,11 @@ fn arguments_that_do_not_match_the_input() {
                 let mut arguments = case.arguments.clone();
                 arguments[i] = wrong;
                 let parts = [&*prefix(operator, name), &expected, &got];
-                assert_error((operator.apply)(&arguments), &parts);
-                assert_error((operator.forward)(&arguments), &parts);
+                assert_error(case.apply(&arguments), &parts);
+                assert_error(
+                    operator.run_forward(&case.with_constants(&arguments)),
+                    &parts,
+                );
             }
         }
     });
@@ -58,20 +58,22 @@ fn arguments_that_do_not_match_the_input() {
 
 #[test]
 fn gradients_and_statistics_that_do_not_match() {
-    for_each(records::all(), &[DType::F32], |operator, dtype, device| {
+    // Dropout's gradient has nothing to match.
+    let operators = records::all().filter(|operator| operator.family() != "dropout");
+    for_each(operators, &[DType::F32], |operator, dtype, device| {
         let case = Case::new(operator, &[2, 3, 8], dtype, device);
         let (outputs, stats, _) = case.run(&case.everything());
-        let good = [&case.dys[..], &[stats]].concat();
+        let good = [&case.dys[..], stats.as_slice()].concat();
         let names = [&["dy", "dsum"][..operator.outputs], &["stats"]].concat();
-        for (i, name) in names.into_iter().enumerate() {
+        for (i, name) in names.into_iter().take(good.len()).enumerate() {
             for (wrong, [expected, got]) in spoiled(&good[i]) {
                 let mut given = good.clone();
                 given[i] = wrong;
-                let (stats, dys) = given.split_last().unwrap();
+                let (dys, stats) = given.split_at(operator.outputs);
                 let saved = Saved {
-                    arguments: &case.arguments,
+                    arguments: &case.with_constants(&case.arguments),
                     outputs: &outputs,
-                    stats,
+                    stats: stats.first(),
                     dys,
                 };
                 let result = (operator.backward)(saved, &case.everything());
@@ -87,13 +89,17 @@ fn inputs_that_have_no_float_rows() {
         let mut case = Case::new(operator, &[2, 3, 8], dtype, device);
         let prefix = prefix(operator, operator.arguments[0].0);
         case.arguments[0] = Tensor::zeros((2, 3, 8), DType::U32, device).unwrap();
-        assert_error(
-            (operator.apply)(&case.arguments),
-            &[&prefix, "float", "got u32"],
-        );
+        if matches!(operator.family(), "embedding" | "index_select") {
+            assert_eq!(case.apply(&case.arguments).unwrap()[0].dtype(), DType::U32);
+        } else {
+            assert_error(case.apply(&case.arguments), &[&prefix, "float", "got u32"]);
+        }
+        if operator.axes == 0 {
+            return;
+        }
         case.arguments[0] = Tensor::new(1f32, device).unwrap();
         assert_error(
-            (operator.apply)(&case.arguments),
+            case.apply(&case.arguments),
             &[&prefix, "rank", "got shape []"],
         );
     });

@@ -1,10 +1,11 @@
 //! Inputs that have broken kernels like these, with results worked out from the formulas.
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 use candle_fused::{RmsNormOptions, backward, forward, ops};
 
 use crate::harness::{Case, for_each};
-use crate::records::{self, KERNELS, POLY_NORM, POLY_NORM_MUL};
+use crate::records;
+use crate::records::norms::{KERNELS, POLY_NORM, POLY_NORM_MUL};
 use crate::support::{KERNEL_DTYPES, assert_close, devices, gradient, tensor, values, variable};
 
 fn plain_layer_norm(x: &Tensor) -> Result<Tensor> {
@@ -133,12 +134,16 @@ fn extreme_rows() {
                 .map(|v| (v * by) as f32)
                 .collect()
         };
-        with_x(&case, vec![0.0; 200]);
+        let len = case.arguments[0].elem_count();
+        // Zeros have no direction.
+        if operator.family() != "weight_norm" {
+            with_x(&case, vec![0.0; len]);
+        }
         with_x(&case, scaled(1e-4));
         with_x(&case, scaled(1e4));
         with_x(
             &case,
-            (0..200)
+            (0..len)
                 .map(|i| if i % 100 == 0 { 6e4 } else { 0.01 })
                 .collect(),
         );
@@ -160,27 +165,21 @@ fn extreme_rows() {
 }
 
 #[test]
-fn a_nan_stays_in_its_row() {
+fn a_nan_reaches_only_what_depends_on_it() {
     for_each(
-        KERNELS,
+        records::kernels(),
         &KERNEL_DTYPES,
-        |operator, dtype, device: &Device| {
+        |operator, dtype, device| {
             for width in [3, 8, 45, 2048] {
-                let mut case = Case::new(operator, &[3, width], dtype, device);
+                let mut case = Case::new(operator, &[3, 4, width], dtype, device);
                 let mut x: Vec<f32> = values(&case.arguments[0])
                     .iter()
                     .map(|&v| v as f32)
                     .collect();
-                x[2 * width - 1] = f32::NAN;
-                case.arguments[0] = tensor(&x, (3, width), dtype, device);
-                let (outputs, _, gradients) = case.run(&case.everything());
-                for result in [&outputs[0], gradients[0].as_ref().unwrap()] {
-                    let is_nan: Vec<bool> = values(result).iter().map(|v| v.is_nan()).collect();
-                    assert_eq!(
-                        is_nan,
-                        [false, true, false].map(|nan| vec![nan; width]).concat()
-                    );
-                }
+                let middle = x.len() / 2;
+                x[middle - 1] = f32::NAN;
+                case.arguments[0] = tensor(&x, case.arguments[0].shape(), dtype, device);
+                case.check(&case.everything());
             }
         },
     );

@@ -1,5 +1,6 @@
 //! Runs one operator on one set of tensors, and holds it to its reference.
 
+use std::cell::LazyCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use candle_core::{DType, Device, Tensor};
@@ -45,6 +46,7 @@ pub fn for_each(
 pub struct Case {
     pub operator: &'static Operator,
     pub arguments: Vec<Tensor>,
+    pub constants: Vec<Tensor>,
     pub dys: Vec<Tensor>,
 }
 
@@ -53,10 +55,18 @@ impl Case {
         let argument = |(seed, (_, kind)): (u64, &(_, Argument))| {
             random(seed, operator.dims_of(*kind, dims), dtype, device)
         };
-        let dy = |i| random(100 + i as u64, dims, dtype, device);
+        let dy = |i| random(100 + i as u64, dims, operator.output_dtype(dtype), device);
+        let constants = (operator.constants)(dims, device).unwrap();
+        let widen = |constant: Tensor| match (constant.dtype(), dtype) {
+            (DType::F32, DType::F64) => {
+                Tensor::from_vec(values(&constant), constant.shape(), device).unwrap()
+            }
+            _ => constant,
+        };
         Self {
             operator,
             arguments: (0..).zip(operator.arguments).map(argument).collect(),
+            constants: constants.into_iter().map(widen).collect(),
             dys: (0..operator.outputs).map(dy).collect(),
         }
     }
@@ -66,18 +76,29 @@ impl Case {
         self.arguments.iter_mut().chain(&mut self.dys)
     }
 
+    /// `arguments`, then the constants.
+    pub fn with_constants(&self, arguments: &[Tensor]) -> Vec<Tensor> {
+        [arguments, &self.constants].concat()
+    }
+
+    /// The operator in the graph, on other arguments.
+    pub fn apply(&self, arguments: &[Tensor]) -> candle_core::Result<Vec<Tensor>> {
+        (self.operator.apply)(&self.with_constants(arguments))
+    }
+
     pub fn everything(&self) -> Vec<bool> {
         vec![true; self.arguments.len()]
     }
 
     /// The outputs, the statistics and the gradients, from `forward::*` and `backward::*`.
-    pub fn run(&self, wanted: &[bool]) -> (Vec<Tensor>, Tensor, Vec<Option<Tensor>>) {
+    pub fn run(&self, wanted: &[bool]) -> (Vec<Tensor>, Option<Tensor>, Vec<Option<Tensor>>) {
         self.poison_freed_memory();
-        let (outputs, stats) = (self.operator.forward)(&self.arguments).unwrap();
+        let arguments = self.with_constants(&self.arguments);
+        let (outputs, stats) = self.operator.run_forward(&arguments).unwrap();
         let saved = Saved {
-            arguments: &self.arguments,
+            arguments: &arguments,
             outputs: &outputs,
-            stats: &stats,
+            stats: stats.as_ref(),
             dys: &self.dys,
         };
         self.poison_freed_memory();
@@ -88,15 +109,20 @@ impl Case {
     /// Checks `forward::*` and `backward::*`.
     pub fn check(&self, wanted: &[bool]) {
         let (outputs, stats, gradients) = self.run(wanted);
-        let expected = self.expected();
+        let expected = self.expected(&self.exact_arguments(), Some(&outputs[0]));
         let x = &self.arguments[0];
-        assert!(!outputs.iter().any(Tensor::track_op) && !stats.track_op());
-        assert_eq!(stats.dtype(), arithmetic(x.dtype()));
-        assert_eq!(
-            stats.dims()[..stats.rank() - 1],
-            x.dims()[..x.rank() - self.operator.axes]
-        );
-        self.compare("stats", &stats, &expected.stats);
+        assert!(!outputs.iter().chain(&stats).any(Tensor::track_op));
+        assert_eq!(stats.is_none(), expected.stats.is_empty());
+        if let Some(stats) = stats {
+            assert_eq!(stats.dtype(), arithmetic(x.dtype()));
+            if self.operator.by_rows {
+                assert_eq!(
+                    stats.dims()[..stats.rank() - 1],
+                    x.dims()[..x.rank() - self.operator.axes]
+                );
+            }
+            self.compare("stats", &stats, &expected.stats);
+        }
         self.compare_outputs(&outputs, &expected);
         self.compare_gradients(&gradients, wanted, &expected);
     }
@@ -115,9 +141,9 @@ impl Case {
     fn check_backward_call(&self, tracked: &[bool]) {
         let leaf = |(t, &tracked): (&Tensor, _)| if tracked { variable(t) } else { t.clone() };
         let leaves: Vec<_> = self.arguments.iter().zip(tracked).map(leaf).collect();
-        let outputs = (self.operator.apply)(&leaves).unwrap();
+        let outputs = self.apply(&leaves).unwrap();
         assert_eq!(outputs[0].track_op(), tracked.contains(&true));
-        let expected = self.expected();
+        let expected = self.expected(&self.exact_arguments(), Some(&outputs[0]));
         self.compare_outputs(&outputs, &expected);
 
         let terms = outputs
@@ -145,7 +171,8 @@ impl Case {
         let x = &self.arguments[0];
         assert_eq!(outputs.len(), expected.outputs.len());
         for (output, expected) in outputs.iter().zip(&expected.outputs) {
-            assert_eq!((output.dims(), output.dtype()), (x.dims(), x.dtype()));
+            let dtype = self.operator.output_dtype(x.dtype());
+            assert_eq!((output.dims(), output.dtype()), (self.dys[0].dims(), dtype));
             self.compare("output", output, expected);
         }
     }
@@ -174,11 +201,13 @@ impl Case {
     fn compare(&self, what: &str, got: &Tensor, expected: &[Bounded]) {
         let (x, dtype) = (&self.arguments[0], got.dtype());
         let on_the_way = ROUNDINGS * unit_roundoff(arithmetic(x.dtype()));
-        let subnormal_step = if dtype == DType::F16 {
-            2f64.powi(-24)
-        } else {
-            0.0
+        let subnormal_step = match dtype {
+            DType::F16 => 2f64.powi(-24),
+            DType::BF16 => 2f64.powi(-133),
+            DType::F32 => 2f64.powi(-149),
+            _ => 0.0,
         };
+        let has_nan = LazyCell::new(|| values(x).iter().any(|v| v.is_nan()));
         let got = values(got);
         assert_eq!(got.len(), expected.len());
         for (i, (got, Bounded { value, scale })) in got.iter().zip(expected).enumerate() {
@@ -186,38 +215,57 @@ impl Case {
                 unit_roundoff(dtype) * value.abs() + on_the_way * scale + subnormal_step;
             let overflows = got.is_infinite() && *got == rounding_to(dtype)(*value);
             assert!(
-                (got - value).abs() <= tolerance || overflows,
+                (got - value).abs() <= tolerance
+                    || overflows
+                    || (got.is_nan() && value.is_nan() && *has_nan),
                 "on {x:?}, strides {:?}: {what}[{i}] is {got}, not {value} within {tolerance:e}",
                 x.stride(),
             );
         }
     }
 
-    /// The reference on every row, with the parameters' gradients summed.
-    fn expected(&self) -> Expected {
-        let exact = |t: &Tensor| values(t).into_iter().map(Bounded::from).collect::<Row>();
-        let arguments: Vec<Row> = self.arguments.iter().map(exact).collect();
-        let dys: Vec<Row> = self.dys.iter().map(exact).collect();
-        let per_row = |i: usize| self.operator.arguments[i].1 == Argument::Activation;
-        let x = &self.arguments[0];
-        let width: usize = x.dims()[x.rank() - self.operator.axes..].iter().product();
+    pub fn exact_arguments(&self) -> Vec<Row> {
+        self.with_constants(&self.arguments)
+            .iter()
+            .map(exact)
+            .collect()
+    }
+
+    /// The reference, on the whole tensors or on every row with the parameters' gradients summed.
+    pub fn expected(&self, arguments: &[Row], y: Option<&Tensor>) -> Expected {
+        let (dims, dtype, operator) =
+            (self.dys[0].dims(), self.arguments[0].dtype(), self.operator);
+        let (dys, y): (Vec<Row>, _) = (self.dys.iter().map(exact).collect(), y.map(exact));
+        let per_row = |i: usize| {
+            let kind = operator.arguments.get(i).map(|argument| argument.1);
+            matches!(kind, Some(Argument::Activation | Argument::Packed))
+        };
+        let leading = if operator.by_rows {
+            dims.len() - operator.axes
+        } else {
+            0
+        };
+        let rows: usize = dims[..leading].iter().product();
 
         let mut all = Expected::default();
-        for start in (0..x.elem_count()).step_by(width) {
-            let row = start..start + width;
+        for row in 0..rows {
+            let of_row = |values: &Row| row * values.len() / rows..(row + 1) * values.len() / rows;
             let part = |i: usize| {
                 if per_row(i) {
-                    &arguments[i][row.clone()]
+                    &arguments[i][of_row(&arguments[i])]
                 } else {
                     &arguments[i]
                 }
             };
-            let one = (self.operator.reference)(&Given {
+            let one = (operator.reference)(&Given {
+                dims: &dims[leading..],
                 arguments: &(0..arguments.len()).map(part).collect::<Vec<_>>(),
-                dys: &dys.iter().map(|dy| &dy[row.clone()]).collect::<Vec<_>>(),
-                round: rounding_to(x.dtype()),
+                dys: &dys.iter().map(|dy| &dy[of_row(dy)]).collect::<Vec<_>>(),
+                y: y.as_ref().map(|y| &y[of_row(y)]),
+                round: rounding_to(dtype),
+                composed: dtype == DType::F64,
             });
-            if start == 0 {
+            if row == 0 {
                 all = one;
                 continue;
             }
@@ -250,6 +298,10 @@ impl Case {
                 .collect::<Vec<_>>(),
         );
     }
+}
+
+pub fn exact(tensor: &Tensor) -> Row {
+    values(tensor).into_iter().map(Bounded::from).collect()
 }
 
 fn arithmetic(dtype: DType) -> DType {

@@ -1,16 +1,22 @@
 //! One test binary, so that it is cheap to take to a GPU host.
 
+mod activations;
 mod attention;
 mod bounded;
+mod channel_norms;
+mod dropout;
 mod environment;
 mod errors;
 mod hard_inputs;
 mod harness;
+mod indexing;
 mod kv_cache;
 mod layers;
 mod memory;
 mod operators;
 mod records;
 mod reference;
-mod softmax_and_rope;
+mod rope;
+mod sizes;
+mod softmax;
 mod support;

@@ -7,8 +7,8 @@ use candle_core::{Device, Tensor};
 use rayon::ThreadPoolBuilder;
 
 use crate::harness::Case;
-use crate::records::{KERNELS, Saved};
-use crate::support::{KERNEL_DTYPES, random};
+use crate::records::{self, Saved};
+use crate::support::{KERNEL_DTYPES, random, variable};
 
 thread_local! {
     static ALLOCATED: Cell<usize> = const { Cell::new(0) };
@@ -40,23 +40,37 @@ static ALLOCATOR: Counting = Counting;
 fn packed_and_transposed_inputs_are_not_copied() {
     const DIMS: [usize; 4] = [2, 4, 128, 256];
     let one_thread = ThreadPoolBuilder::new().num_threads(1).build().unwrap();
-    for (operator, dtype) in KERNELS
-        .iter()
-        .flat_map(|op| KERNEL_DTYPES.map(|dtype| (op, dtype)))
+    for (operator, dtype) in
+        records::kernels().flat_map(|op| KERNEL_DTYPES.map(|dtype| (op, dtype)))
     {
         let mut case = Case::new(operator, &DIMS, dtype, &Device::Cpu);
         // The keys of a packed `[batch, sequence, heads, qkv]`, with heads brought forward.
-        let packed = random(0, (2, 128, 4, 3 * 256), dtype, &Device::Cpu);
-        case.arguments[0] = packed.narrow(3, 256, 256).unwrap().transpose(1, 2).unwrap();
+        let width = case.arguments[0].dims()[3];
+        let packed = random(0, (2, 128, 4, 3 * width), dtype, &Device::Cpu);
+        case.arguments[0] = packed
+            .narrow(3, width, width)
+            .unwrap()
+            .transpose(1, 2)
+            .unwrap();
+        if !operator.by_rows && (operator.forward.is_some() || operator.name == "embedding") {
+            // These take whole planes as rows, so theirs is a slice of a tensor with more channels.
+            let axis = usize::from(operator.axes == 2 && operator.forward.is_some());
+            let twice = Tensor::cat(&[&case.arguments[0]; 2], axis)
+                .unwrap()
+                .contiguous()
+                .unwrap();
+            case.arguments[0] = twice.narrow(axis, 1, DIMS[axis]).unwrap();
+        }
+        let arguments = case.with_constants(&case.arguments);
         let input_bytes = case.arguments[0].elem_count() * dtype.size_in_bytes();
 
         one_thread.install(|| {
             let before = ALLOCATED.get();
-            let (outputs, stats) = (operator.forward)(&case.arguments).unwrap();
+            let (outputs, stats) = operator.run_forward(&arguments).unwrap();
             let saved = Saved {
-                arguments: &case.arguments,
+                arguments: &arguments,
                 outputs: &outputs,
-                stats: &stats,
+                stats: stats.as_ref(),
                 dys: &case.dys,
             };
             let gradients = (operator.backward)(saved, &case.everything()).unwrap();
@@ -75,6 +89,28 @@ fn packed_and_transposed_inputs_are_not_copied() {
                 "{}: {scratch} bytes",
                 operator.name
             );
+        });
+    }
+}
+
+#[test]
+fn the_graph_saves_nothing_of_the_inputs_size() {
+    let one_thread = ThreadPoolBuilder::new().num_threads(1).build().unwrap();
+    for operator in records::kernels() {
+        let case = Case::new(
+            operator,
+            &[8, 16, 2048],
+            candle_core::DType::F32,
+            &Device::Cpu,
+        );
+        let leaves: Vec<_> = case.arguments.iter().map(variable).collect();
+        one_thread.install(|| {
+            let before = ALLOCATED.get();
+            let outputs = case.apply(&leaves).unwrap();
+            let elements = outputs[0].elem_count();
+            let saved = ALLOCATED.get() - before - outputs.len() * elements * size_of::<f32>();
+            // Less than a mask of bits would take.
+            assert!(saved < elements / 8, "{}: {saved} bytes", operator.name);
         });
     }
 }

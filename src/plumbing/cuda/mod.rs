@@ -1,24 +1,35 @@
 //! Inputs, outputs and launches of CUDA kernels. All work goes on candle's stream.
 
+mod ids;
+mod launch;
+mod line;
+mod map;
 mod rows;
+mod sets;
+mod sort;
 mod sums;
 
 use std::cell::Cell;
 use std::sync::Arc;
 
-use candle_core::cuda::cudarc::driver::sys::{CUdevice_attribute, CUfunction_attribute};
-use candle_core::cuda::cudarc::driver::{
-    CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, LaunchConfig, PushKernelArg,
-};
-use candle_core::cuda::{CudaStorageSlice, WrapErr};
+use candle_core::backend::{BackendDevice, BackendStorage};
+use candle_core::cuda::CudaStorageSlice;
+use candle_core::cuda::cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
 use candle_core::{CudaDevice, CudaStorage, DType, Result, Shape, Storage, Tensor, bail};
 
+use super::in_place::Writable;
 use super::operands::Operands;
 use super::output::Output;
+use super::rows::RowLayout;
+pub(crate) use ids::{Ids, take_fault};
+pub(crate) use launch::{config, variant};
+pub(crate) use line::Cut;
 pub(crate) use rows::RowKernel;
+pub(crate) use sets::{Format, SetKernel, Sets, Summary};
 
 /// The widest access of one thread.
 const PACK_BYTES: usize = 16;
+pub(crate) const WARP: usize = 32;
 
 /// A device address; 0 stands for an absent tensor.
 pub(crate) type Address = u64;
@@ -54,9 +65,9 @@ macro_rules! include_module {
 }
 pub(crate) use include_module;
 
-/// Mirrors `Rows` in cuda/common/rows.cuh.
+/// Mirrors `Rows` in cuda/common/layout.cuh.
 #[repr(C)]
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Rows {
     data: Address,
     allocation_end: Address,
@@ -64,12 +75,36 @@ pub(crate) struct Rows {
     sizes: [u32; 2],
 }
 
-/// Mirrors `Parameter` in cuda/common/span.cuh and `Destination` in cuda/sum_rows.cu.
+/// Mirrors `Parameter` and `Destination` in cuda/common/layout.cuh.
 #[repr(C)]
 #[derive(Default)]
 pub(crate) struct Parameter {
     data: Address,
     is_f32: i32,
+}
+
+impl Parameter {
+    /// Where a kernel writes `buffer`, if there is one.
+    pub fn to_buffer(buffer: Option<&Buffer>) -> Self {
+        buffer.map_or_else(Self::default, |buffer| Self {
+            data: buffer.address,
+            is_f32: (buffer.storage.dtype() == DType::F32).into(),
+        })
+    }
+
+    /// Where a kernel updates a contiguous tensor. With several streams, call it after the launch
+    /// again, so that later readers wait.
+    pub fn to_update(tensor: &mut Writable) -> Result<Self> {
+        let Writable::Cuda(storage, layout) = tensor else {
+            bail!("a CUDA kernel got a tensor from another device")
+        };
+        let dtype = storage.dtype();
+        let offset = layout.start_offset() * dtype.size_in_bytes();
+        Ok(Self {
+            data: mark_written(storage)? + offset as Address,
+            is_f32: (dtype == DType::F32).into(),
+        })
+    }
 }
 
 /// Evaluates `$body` with `$slice` bound to the typed slice.
@@ -115,12 +150,25 @@ impl<'a> Gpu<'a> {
             return Ok(Rows::default());
         };
         let rows = self.read(tensor, axes)?;
-        let bytes = tensor.dtype().size_in_bytes();
-        let mut steps = rows.strides.iter().map(|stride| stride * bytes);
-        let aligned = (rows.data as usize).is_multiple_of(PACK_BYTES)
-            && steps.all(|step| step.is_multiple_of(PACK_BYTES));
-        self.aligned.set(self.aligned.get() && aligned);
+        self.note_alignment(rows.data, &rows.strides);
         Ok(rows)
+    }
+
+    /// `strides` count elements of the kernels' dtype.
+    fn note_alignment(&self, data: Address, strides: &[usize]) {
+        let aligned = (data as usize).is_multiple_of(PACK_BYTES)
+            && strides.iter().all(|step| step.is_multiple_of(self.pack()));
+        self.aligned.set(self.aligned.get() && aligned);
+    }
+
+    /// The elements in one access.
+    fn pack(&self) -> usize {
+        PACK_BYTES / self.dtype.size_in_bytes()
+    }
+
+    /// Whether the operands so far, in lines of `width`, can be moved in whole packs.
+    pub fn is_aligned(&self, width: usize) -> bool {
+        self.aligned.get() && width.is_multiple_of(self.pack())
     }
 
     /// A parameter that is read a span at a time.
@@ -139,13 +187,21 @@ impl<'a> Gpu<'a> {
         })
     }
 
+    pub fn optional_scalars(&self, tensor: Option<&Tensor>) -> Result<Parameter> {
+        tensor.map_or(Ok(Parameter::default()), |tensor| self.scalars(tensor))
+    }
+
     pub fn contiguous(&self, tensor: &Tensor) -> Result<Address> {
         Ok(self.read(tensor, tensor.rank())?.data)
     }
 
     fn read(&self, tensor: &Tensor, axes: usize) -> Result<Rows> {
         let (storage, layout) = self.operands.read(tensor, axes)?;
-        let offset = layout.offset * tensor.dtype().size_in_bytes();
+        self.locate(storage, layout)
+    }
+
+    fn locate(&self, storage: &Storage, layout: RowLayout) -> Result<Rows> {
+        let offset = layout.offset * storage.dtype().size_in_bytes();
         let (start, bytes) = self.mark_read(storage)?;
         Ok(Rows {
             data: start + offset as Address,
@@ -169,16 +225,14 @@ impl<'a> Gpu<'a> {
 
     /// Uninitialised memory.
     pub fn buffer(&self, dims: &[usize], dtype: DType) -> Result<Buffer> {
-        use candle_core::backend::BackendDevice;
         let shape = Shape::from(dims);
         // SAFETY: the memory is only ever read after a kernel has written it.
-        let mut storage = unsafe { self.device.alloc_uninit(&shape, dtype)? };
-        let address = mark_written(&mut storage)?;
-        Ok(Buffer {
-            storage,
-            shape,
-            address,
-        })
+        Buffer::new(unsafe { self.device.alloc_uninit(&shape, dtype)? }, shape)
+    }
+
+    fn zeros(&self, dims: &[usize], dtype: DType) -> Result<Buffer> {
+        let shape = Shape::from(dims);
+        Buffer::new(self.device.zeros_impl(&shape, dtype)?, shape)
     }
 
     pub fn buffer_when(
@@ -194,67 +248,7 @@ impl<'a> Gpu<'a> {
     pub fn buffer_like(&self, tensor: Option<&Tensor>) -> Result<Option<Buffer>> {
         tensor.map(|t| self.buffer(t.dims(), t.dtype())).transpose()
     }
-
-    fn attribute(&self, attribute: CUdevice_attribute) -> Result<usize> {
-        Ok(self.stream.context().attribute(attribute).w()? as usize)
-    }
-
-    /// The most dynamic shared memory that a block can have.
-    fn shared_memory_limit(&self) -> Result<usize> {
-        use CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN as LIMIT;
-        Ok(self.attribute(LIMIT)? - STATIC_SHARED_MEMORY)
-    }
-
-    /// # Safety
-    /// `op` and `geometry` must be the kernel's arguments, and describe live memory.
-    unsafe fn launch<Op, Geometry>(
-        &self,
-        module: &Module,
-        kernel: &str,
-        config: LaunchConfig,
-        (op, geometry): (&Op, &Geometry),
-    ) -> Result<()> {
-        use CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES as DYNAMIC;
-
-        let (name, ptx) = match self.dtype {
-            DType::F16 => module.f16,
-            DType::BF16 => module.bf16,
-            _ => module.f32,
-        };
-        let function = self.device.get_or_load_custom_func(kernel, name, ptx)?;
-        if config.shared_mem_bytes as usize > SHARED_MEMORY_WITHOUT_OPT_IN {
-            // Always the limit, so that threads that launch other widths cannot lower it.
-            let limit = self.shared_memory_limit()? as i32;
-            function.set_attribute(DYNAMIC, limit).w()?;
-        }
-        let (op, geometry) = (ByValue::of(op), ByValue::of(geometry));
-        // SAFETY: the caller vouches for the arguments.
-        unsafe { function.builder().arg(op).arg(geometry).launch(config) }.w()?;
-        if self.stream.context().is_managing_stream_synchronization() {
-            self.operands
-                .for_each(|storage| drop(self.mark_read(storage)));
-        }
-        Ok(())
-    }
 }
-
-/// Room for the scratch of `reduce_row` in cuda/common/reduce.cuh.
-const STATIC_SHARED_MEMORY: usize = 1 << 10;
-const SHARED_MEMORY_WITHOUT_OPT_IN: usize = (48 << 10) - STATIC_SHARED_MEMORY;
-
-/// A `#[repr(C)]` struct as a kernel argument.
-#[repr(transparent)]
-struct ByValue<T>(T);
-
-impl<T> ByValue<T> {
-    fn of(value: &T) -> &Self {
-        // SAFETY: the wrapper is transparent.
-        unsafe { &*std::ptr::from_ref(value).cast() }
-    }
-}
-
-// SAFETY: only `Gpu::launch` uses it, whose caller vouches for the layout.
-unsafe impl<T> DeviceRepr for ByValue<T> {}
 
 pub(crate) struct Buffer {
     storage: CudaStorage,
@@ -263,6 +257,15 @@ pub(crate) struct Buffer {
 }
 
 impl Buffer {
+    fn new(mut storage: CudaStorage, shape: Shape) -> Result<Self> {
+        let address = mark_written(&mut storage)?;
+        Ok(Self {
+            storage,
+            shape,
+            address,
+        })
+    }
+
     pub fn address_of(buffer: &Option<Self>) -> Address {
         buffer.as_ref().map_or(0, |buffer| buffer.address)
     }

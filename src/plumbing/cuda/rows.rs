@@ -2,14 +2,13 @@
 
 use std::ops::RangeInclusive;
 
-use candle_core::cuda::cudarc::driver::LaunchConfig;
-use candle_core::cuda::cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT as SM_COUNT;
-use candle_core::{DType, Error, Result};
+use candle_core::{DType, Result};
 
-use super::{Address, Buffer, Gpu, Module, PACK_BYTES, SHARED_MEMORY_WITHOUT_OPT_IN};
+use super::{Address, Buffer, Gpu, Module, PACK_BYTES, WARP, config, variant};
 use crate::plumbing::rows::RowShape;
 
-const WARP: usize = 32;
+/// Room for the scratch of `reduce_row` in cuda/common/reduce.cuh.
+const STATIC_SHARED_MEMORY: usize = 1 << 10;
 /// Fewer, and the reduction's cost shows; more, and too few bytes are in flight.
 const SPANS_PER_THREAD: usize = 5;
 const MAX_ROW_THREADS: usize = 512;
@@ -74,8 +73,7 @@ struct Plan {
 impl Plan {
     fn new(gpu: &Gpu, width: usize) -> Self {
         let element_bytes = gpu.dtype.size_in_bytes();
-        let pack = PACK_BYTES / element_bytes;
-        let aligned = gpu.aligned.get() && width.is_multiple_of(pack);
+        let (pack, aligned) = (gpu.pack(), gpu.is_aligned(width));
         let row_bytes = (width * element_bytes).next_multiple_of(PACK_BYTES);
         let (spans, stage_bytes) = if aligned {
             (width / pack, row_bytes)
@@ -124,9 +122,7 @@ impl Gpu<'_> {
         plan.row_threads = plan.threads_for(SPANS_PER_THREAD).min(MAX_ROW_THREADS);
         plan.block_rows = (MIN_BLOCK_THREADS / plan.row_threads).max(1);
         let stage = plan.block_stage_bytes(kernel);
-        plan.stages = usize::from(
-            stage <= SHARED_MEMORY_WITHOUT_OPT_IN || stage <= self.shared_memory_limit()?,
-        );
+        plan.stages = usize::from(self.has_shared_memory(stage + STATIC_SHARED_MEMORY)?);
         plan.grid.0 = kernel.shape.rows.div_ceil(plan.block_rows);
         // SAFETY: the caller vouches for `op`.
         unsafe { self.launch_plan(kernel, &plan, op) }
@@ -187,7 +183,7 @@ impl Gpu<'_> {
 
         let room = self
             .shared_memory_limit()?
-            .saturating_sub(plan.weight_bytes);
+            .saturating_sub(STATIC_SHARED_MEMORY + plan.weight_bytes);
         let row_bytes = kernel.inputs * plan.stage_bytes;
         let rows_per_warp = WARP.div_ceil(plan.row_threads);
         let rows_in = |bytes: usize| {
@@ -218,7 +214,7 @@ impl Gpu<'_> {
             .shape
             .rows
             .div_ceil(MIN_ROWS_PER_PARTIAL.max(plan.block_rows));
-        plan.grid.0 = groups.min(self.attribute(SM_COUNT)?);
+        plan.grid.0 = groups.min(self.sm_count()?);
         Ok(Some(plan))
     }
 
@@ -228,21 +224,17 @@ impl Gpu<'_> {
         plan.variant = "_columns";
         plan.row_threads = COLUMN_THREADS;
         let tiles = plan.spans.div_ceil(COLUMN_THREADS);
-        let groups = (BLOCKS_PER_SM * self.attribute(SM_COUNT)?).div_ceil(tiles);
+        let groups = (BLOCKS_PER_SM * self.sm_count()?).div_ceil(tiles);
         plan.grid = (tiles, groups.min(shape.rows.div_ceil(MIN_ROWS_PER_PARTIAL)));
         Ok(plan)
     }
 
     unsafe fn launch_plan<Op>(&self, kernel: &RowKernel, plan: &Plan, op: &Op) -> Result<()> {
         let RowShape { rows, width } = kernel.shape;
-        let blocks = i32::try_from(plan.grid.0)
-            .map_err(|_| Error::msg(format!("{}: {rows} rows are too many", kernel.name)))?;
-        let config = LaunchConfig {
-            grid_dim: (blocks as u32, plan.grid.1 as u32, 1),
-            block_dim: (plan.row_threads as u32, plan.block_rows as u32, 1),
-            shared_mem_bytes: (plan.stages * plan.block_stage_bytes(kernel) + plan.weight_bytes)
-                as u32,
-        };
+        let mut config = config(plan.grid.0, (plan.row_threads, plan.block_rows))?;
+        config.grid_dim.1 = plan.grid.1 as u32;
+        config.shared_mem_bytes =
+            (plan.stages * plan.block_stage_bytes(kernel) + plan.weight_bytes) as u32;
         let geometry = Geometry {
             rows,
             width,
@@ -252,12 +244,7 @@ impl Gpu<'_> {
             per_width: (width as f64).recip() as f32,
             prefetch: plan.prefetch,
         };
-        let access = if plan.aligned {
-            "_aligned"
-        } else {
-            "_unaligned"
-        };
-        let name = [kernel.name, plan.variant, access].concat();
+        let name = [kernel.name, plan.variant, variant(plan.aligned)].concat();
         // SAFETY: the caller vouches for `op`, and the plan covers the shape.
         unsafe { self.launch(kernel.module, &name, config, (op, &geometry)) }
     }

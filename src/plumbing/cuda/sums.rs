@@ -1,10 +1,8 @@
 //! Turns partial sums into parameter gradients, with cuda/sum_rows.cu.
 
-use candle_core::backend::BackendStorage;
-use candle_core::cuda::cudarc::driver::LaunchConfig;
 use candle_core::{DType, Result, Tensor};
 
-use super::{Address, Buffer, Gpu, Module, Parameter, include_module};
+use super::{Address, Buffer, Gpu, Module, Parameter, config, include_module};
 use crate::plumbing::output::Output;
 
 static MODULE: Module = include_module!("sum_rows");
@@ -64,17 +62,9 @@ impl Gpu<'_> {
         destinations: [Option<&Buffer>; 2],
     ) -> Result<()> {
         let (rows, width) = partials.shape.dims2()?;
-        let [head, tail] = destinations.map(|buffer| Parameter {
-            data: buffer.map_or(0, |buffer| buffer.address),
-            is_f32: buffer
-                .is_some_and(|b| b.storage.dtype() == DType::F32)
-                .into(),
-        });
-        let config = LaunchConfig {
-            grid_dim: (width.div_ceil(block.0) as u32, groups as u32, 1),
-            block_dim: (block.0 as u32, block.1 as u32, 1),
-            shared_mem_bytes: 0,
-        };
+        let [head, tail] = destinations.map(Parameter::to_buffer);
+        let mut config = config(width.div_ceil(block.0), block)?;
+        config.grid_dim.1 = groups as u32;
         let data = partials.address;
         let arguments = (
             &Partials { data, rows, width },

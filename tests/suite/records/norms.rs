@@ -1,53 +1,15 @@
-//! One record per operator. The generic tests and the benchmarks both run on these.
+//! The norms over trailing axes.
 
-use candle_core::{Result, Tensor};
 use candle_fused::{LayerNormOptions, RmsNormOptions, backward, forward, ops};
 
-use crate::reference::{self, EPS, Expected, Given};
-use Argument::{Activation, PerColumn, Scalars};
+use super::Argument::{Activation, PerColumn, Scalars};
+use super::{Operator, USUAL, parameters, single, with_optional_parameters};
+use crate::reference::{EPS, norms as reference};
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Argument {
-    Activation,
-    PerColumn,
-    Scalars(usize),
-}
-
-/// Everything that a `backward::*` function may need.
-#[derive(Clone, Copy)]
-pub struct Saved<'a> {
-    pub arguments: &'a [Tensor],
-    pub outputs: &'a [Tensor],
-    pub stats: &'a Tensor,
-    pub dys: &'a [Tensor],
-}
-
-type Forward = fn(&[Tensor]) -> Result<(Vec<Tensor>, Tensor)>;
-type Backward = fn(Saved, &[bool]) -> Result<Vec<Option<Tensor>>>;
-
-pub struct Operator {
-    /// The name in its errors, then any variant after a space.
-    pub name: &'static str,
-    pub arguments: &'static [(&'static str, Argument)],
-    pub outputs: usize,
-    /// How many trailing axes make a row.
-    pub axes: usize,
-    pub apply: fn(&[Tensor]) -> Result<Vec<Tensor>>,
-    pub forward: Forward,
-    /// The mask and the result have an entry per argument.
-    pub backward: Backward,
-    pub reference: fn(&Given) -> Expected,
-}
-
-impl Operator {
-    pub fn dims_of(&self, argument: Argument, dims: &[usize]) -> Vec<usize> {
-        match argument {
-            Activation => dims.to_vec(),
-            PerColumn => dims[dims.len() - self.axes..].to_vec(),
-            Scalars(count) => vec![count],
-        }
-    }
-}
+const BY_ROWS: Operator = Operator {
+    by_rows: true,
+    ..USUAL
+};
 
 fn rms(unit_offset: bool) -> RmsNormOptions {
     RmsNormOptions::new(EPS.into()).with_unit_offset(unit_offset)
@@ -57,26 +19,22 @@ fn layer(axes: usize) -> LayerNormOptions {
     LayerNormOptions::new(EPS.into()).with_axes(axes)
 }
 
-fn single((y, stats): (Tensor, Tensor)) -> (Vec<Tensor>, Tensor) {
-    (vec![y], stats)
-}
-
 const fn rms_norm<const OFFSET: bool>(name: &'static str) -> Operator {
     Operator {
         name,
         arguments: &[("x", Activation), ("weight", PerColumn)],
-        outputs: 1,
-        axes: 1,
         apply: |a| match OFFSET {
             false => Ok(vec![ops::rms_norm(&a[0], &a[1], EPS)?]),
             true => Ok(vec![ops::rms_norm_with(&a[0], &a[1], rms(true))?]),
         },
-        forward: |a| forward::rms_norm(&a[0], &a[1], rms(OFFSET)).map(single),
+        forward: Some(|a| forward::rms_norm(&a[0], &a[1], rms(OFFSET)).map(single)),
         backward: |s, w| {
             let (a, wanted) = (s.arguments, [w[0], w[1]]);
-            backward::rms_norm(&s.dys[0], &a[0], &a[1], s.stats, rms(OFFSET), wanted).map(Vec::from)
+            backward::rms_norm(&s.dys[0], &a[0], &a[1], s.stats(), rms(OFFSET), wanted)
+                .map(Vec::from)
         },
         reference: |given| reference::rms_norm(given, OFFSET.into()),
+        ..BY_ROWS
     }
 }
 
@@ -89,7 +47,6 @@ const fn add_rms_norm<const OFFSET: bool>(name: &'static str) -> Operator {
             ("weight", PerColumn),
         ],
         outputs: 2,
-        axes: 1,
         apply: |a| {
             let (normed, sum) = match OFFSET {
                 false => ops::add_rms_norm(&a[0], &a[1], &a[2], EPS)?,
@@ -97,15 +54,22 @@ const fn add_rms_norm<const OFFSET: bool>(name: &'static str) -> Operator {
             };
             Ok(vec![normed, sum])
         },
-        forward: |a| {
+        forward: Some(|a| {
             let (normed, sum, stats) = forward::add_rms_norm(&a[0], &a[1], &a[2], rms(OFFSET))?;
-            Ok((vec![normed, sum], stats))
-        },
+            Ok((vec![normed, sum], Some(stats)))
+        }),
         backward: |s, w| {
             let (dsum, sum, weight) = (Some(&s.dys[1]), &s.outputs[1], &s.arguments[2]);
             let wanted = [w[0] || w[1], w[2]];
-            let [dx, dweight] =
-                backward::add_rms_norm(&s.dys[0], dsum, sum, weight, s.stats, rms(OFFSET), wanted)?;
+            let [dx, dweight] = backward::add_rms_norm(
+                &s.dys[0],
+                dsum,
+                sum,
+                weight,
+                s.stats(),
+                rms(OFFSET),
+                wanted,
+            )?;
             Ok(vec![
                 dx.clone().filter(|_| w[0]),
                 dx.filter(|_| w[1]),
@@ -113,15 +77,13 @@ const fn add_rms_norm<const OFFSET: bool>(name: &'static str) -> Operator {
             ])
         },
         reference: |given| reference::add_rms_norm(given, OFFSET.into()),
+        ..BY_ROWS
     }
 }
 
 const fn layer_norm<const WEIGHT: bool, const BIAS: bool, const AXES: usize>(
     name: &'static str,
 ) -> Operator {
-    fn parameters(a: &[Tensor], weight: bool, bias: bool) -> (Option<&Tensor>, Option<&Tensor>) {
-        (a.get(1).filter(|_| weight), a.last().filter(|_| bias))
-    }
     Operator {
         name,
         arguments: match (WEIGHT, BIAS) {
@@ -134,29 +96,23 @@ const fn layer_norm<const WEIGHT: bool, const BIAS: bool, const AXES: usize>(
             (false, true) => &[("x", Activation), ("bias", PerColumn)],
             (false, false) => &[("x", Activation)],
         },
-        outputs: 1,
         axes: AXES,
-        apply: |a| match parameters(a, WEIGHT, BIAS) {
+        apply: |a| match parameters::<WEIGHT, BIAS>(a) {
             (Some(w), Some(b)) if AXES == 1 => Ok(vec![ops::layer_norm(&a[0], w, b, EPS)?]),
             (w, b) => Ok(vec![ops::layer_norm_with(&a[0], w, b, layer(AXES))?]),
         },
-        forward: |a| {
-            let (weight, bias) = parameters(a, WEIGHT, BIAS);
+        forward: Some(|a| {
+            let (weight, bias) = parameters::<WEIGHT, BIAS>(a);
             forward::layer_norm(&a[0], weight, bias, layer(AXES)).map(single)
-        },
+        }),
         backward: |s, w| {
-            let (x, (weight, bias)) = (&s.arguments[0], parameters(s.arguments, WEIGHT, BIAS));
-            // An absent parameter is asked for too, and must get nothing.
-            let wanted = [w[0], !WEIGHT || w[1], !BIAS || w[w.len() - 1]];
-            let all =
-                backward::layer_norm(&s.dys[0], x, weight, bias, s.stats, layer(AXES), wanted)?;
-            let kept = all.into_iter().zip([true, WEIGHT, BIAS]);
-            Ok(kept
-                .filter(|(g, present)| *present || g.is_some())
-                .map(|(g, _)| g)
-                .collect())
+            let (x, (weight, bias)) = (&s.arguments[0], parameters::<WEIGHT, BIAS>(s.arguments));
+            with_optional_parameters::<WEIGHT, BIAS>(w, |wanted| {
+                backward::layer_norm(&s.dys[0], x, weight, bias, s.stats(), layer(AXES), wanted)
+            })
         },
         reference: |given| reference::layer_norm(given, WEIGHT, BIAS),
+        ..BY_ROWS
     }
 }
 
@@ -171,15 +127,14 @@ pub const POLY_NORM: Operator = Operator {
         ("weight", Scalars(3)),
         ("bias", Scalars(1)),
     ],
-    outputs: 1,
-    axes: 1,
     apply: |a| Ok(vec![ops::poly_norm(&a[0], &a[1], &a[2], EPS)?]),
-    forward: |a| forward::poly_norm(&a[0], &a[1], &a[2], EPS).map(single),
+    forward: Some(|a| forward::poly_norm(&a[0], &a[1], &a[2], EPS).map(single)),
     backward: |s, w| {
         let (a, wanted) = (s.arguments, [w[0], w[1], w[2]]);
-        backward::poly_norm(&s.dys[0], &a[0], &a[1], &a[2], s.stats, EPS, wanted).map(Vec::from)
+        backward::poly_norm(&s.dys[0], &a[0], &a[1], &a[2], s.stats(), EPS, wanted).map(Vec::from)
     },
     reference: reference::poly_norm,
+    ..BY_ROWS
 };
 
 pub const POLY_NORM_MUL: Operator = Operator {
@@ -190,22 +145,28 @@ pub const POLY_NORM_MUL: Operator = Operator {
         ("weight", Scalars(3)),
         ("bias", Scalars(1)),
     ],
-    outputs: 1,
-    axes: 1,
     apply: |a| Ok(vec![ops::poly_norm_mul(&a[0], &a[1], &a[2], &a[3], EPS)?]),
-    forward: |a| forward::poly_norm_mul(&a[0], &a[1], &a[2], &a[3], EPS).map(single),
+    forward: Some(|a| forward::poly_norm_mul(&a[0], &a[1], &a[2], &a[3], EPS).map(single)),
     backward: |s, w| {
         let (a, wanted) = (s.arguments, [w[0], w[1], w[2], w[3]]);
-        backward::poly_norm_mul(&s.dys[0], &a[0], &a[1], &a[2], &a[3], s.stats, EPS, wanted)
-            .map(Vec::from)
+        backward::poly_norm_mul(
+            &s.dys[0],
+            &a[0],
+            &a[1],
+            &a[2],
+            &a[3],
+            s.stats(),
+            EPS,
+            wanted,
+        )
+        .map(Vec::from)
     },
     reference: reference::poly_norm,
+    ..BY_ROWS
 };
 
-/// One for each kernel.
 pub const KERNELS: &[Operator] = &[RMS_NORM, ADD_RMS_NORM, LAYER_NORM, POLY_NORM, POLY_NORM_MUL];
 
-/// The options, which share those kernels.
 pub const VARIANTS: &[Operator] = &[
     rms_norm::<true>("rms_norm with unit offset"),
     add_rms_norm::<true>("add_rms_norm with unit offset"),
@@ -214,7 +175,3 @@ pub const VARIANTS: &[Operator] = &[
     layer_norm::<false, false, 1>("layer_norm without parameters"),
     layer_norm::<true, true, 2>("layer_norm over two axes"),
 ];
-
-pub fn all() -> impl Iterator<Item = &'static Operator> {
-    KERNELS.iter().chain(VARIANTS)
-}

@@ -1,12 +1,11 @@
-//! `softmax_last_dim` and the `rope` family against f64 loops and their finite differences.
+//! The `rope` family against f64 loops and their finite differences.
 
 use candle_core::{DType, Result, Tensor};
-use candle_fused::ops::softmax_last_dim;
 use candle_fused::rotary_emb::{rope, rope_i, rope_thd};
 
 use crate::support::{
     KERNEL_DTYPES, assert_close, assert_error, devices, finite_differences, gradient, random,
-    tensor, values, variable,
+    values, variable,
 };
 
 /// Checks `operator`, tracked and not, and the gradient of each of its f32 `inputs`.
@@ -34,47 +33,6 @@ fn check(
                 .sum()
         });
         assert_close(&gradient(&(y * &dy)?, &leaves[i]), &expected, 1e-5);
-    }
-    Ok(())
-}
-
-#[test]
-fn softmax_keeps_its_gradient() -> Result<()> {
-    let reference = |inputs: &[Vec<f64>]| {
-        let one_row = |row: &[f64]| {
-            let total: f64 = row.iter().map(|v| v.exp()).sum();
-            row.iter().map(|v| v.exp() / total).collect::<Vec<_>>()
-        };
-        inputs[0].chunks(5).flat_map(one_row).collect()
-    };
-    for device in devices() {
-        for x in [
-            random(0, (2, 3, 5), DType::F32, device),
-            random(0, (5, 3), DType::F32, device).t()?,
-        ] {
-            check(&[x], |x| softmax_last_dim(&x[0]), reference)?;
-        }
-    }
-    Ok(())
-}
-
-#[test]
-fn softmax_of_hard_rows() -> Result<()> {
-    let mut late = vec![f32::NEG_INFINITY; 65_536];
-    late[65_535] = 0.0;
-    let one_hot: Vec<f64> = late.iter().map(|v| f64::from(v.exp())).collect();
-    for device in devices() {
-        for prepare in [Tensor::clone, variable] {
-            let softmax = |row: &[f32], dtype| {
-                softmax_last_dim(&prepare(&tensor(row, (1, row.len()), dtype, device)))
-            };
-            for dtype in KERNEL_DTYPES {
-                assert_close(&softmax(&late, dtype)?, &one_hot, 0.0);
-                assert_close(&softmax(&[0.0; 4096], dtype)?, &[1.0 / 4096.0; 4096], 0.0);
-                assert_eq!(softmax(&[], dtype)?.dims(), [1, 0]);
-            }
-            assert_close(&softmax(&[-1e7; 3], DType::F32)?, &[1.0 / 3.0; 3], 1e-7);
-        }
     }
     Ok(())
 }

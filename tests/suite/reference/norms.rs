@@ -1,45 +1,22 @@
-//! Each operator on one row, as f64 loops that share nothing with the crate.
+//! The norms over trailing axes, on one row.
 
+use super::{EPS, Expected, Given, Row, row};
 use crate::bounded::{Bounded, mean, sum};
 
-pub const EPS: f32 = 1e-5;
-
-pub type Row = Vec<Bounded>;
-
-/// The row's arguments and incoming gradients.
-pub struct Given<'a> {
-    pub arguments: &'a [&'a [Bounded]],
-    pub dys: &'a [&'a [Bounded]],
-    /// Rounds to the activations' dtype.
-    pub round: fn(f64) -> f64,
-}
-
-#[derive(Default)]
-pub struct Expected {
-    pub outputs: Vec<Row>,
-    pub stats: Row,
-    /// One per argument; for a parameter, this row's share.
-    pub gradients: Vec<Row>,
-}
-
-fn row(len: usize, element: impl Fn(usize) -> Bounded) -> Row {
-    (0..len).map(element).collect()
-}
-
 /// `u / sqrt(mean(u^2) + eps)`, and the factor.
-fn normalise(u: &[Bounded]) -> (Row, Bounded) {
+pub(super) fn normalise(u: &[Bounded]) -> (Row, Bounded) {
     let inverse = (mean(u.len(), |i| u[i] * u[i]) + f64::from(EPS)).rsqrt();
     (row(u.len(), |i| u[i] * inverse), inverse)
 }
 
 /// The gradient of `u`, from the gradient `g` of `normalise(u)`.
-fn normalise_back(g: &[Bounded], (normalised, inverse): &(Row, Bounded)) -> Row {
+pub(super) fn normalise_back(g: &[Bounded], (normalised, inverse): &(Row, Bounded)) -> Row {
     let along = mean(g.len(), |i| g[i] * normalised[i]);
     row(g.len(), |i| (g[i] - normalised[i] * along) * *inverse)
 }
 
 /// Its own transpose, so it serves both passes.
-fn center(u: &[Bounded]) -> Row {
+pub(super) fn center(u: &[Bounded]) -> Row {
     let average = mean(u.len(), |i| u[i]);
     row(u.len(), |i| u[i] - average)
 }

@@ -1,0 +1,39 @@
+// Indices, and the record of one that was out of range. src/plumbing/cuda/ids.rs mirrors both.
+#pragma once
+#include <climits>
+
+#include "element.cuh"
+
+struct Fault {
+  unsigned long long caller;  // 0 while there is no fault
+  long long index;
+  unsigned long long position, limit;
+};
+
+struct Ids {
+  const void* data;  // contiguous u8, u32 or i64
+  Fault* fault;
+  size_t limit;
+  int bytes;
+  int caller;
+
+  // What `operator[]` gives for the type's maximum, which selects nothing, and for a bad index.
+  static constexpr long long NOTHING = -1, BAD = -2;
+
+  DEVICE long long operator[](size_t position) const {
+    const long long index = bytes == 8   ? static_cast<const long long*>(data)[position]
+                            : bytes == 4 ? static_cast<const unsigned*>(data)[position]
+                                         : static_cast<const unsigned char*>(data)[position];
+    if (index == (bytes == 8 ? LLONG_MAX : bytes == 4 ? UINT_MAX : UCHAR_MAX)) return NOTHING;
+    if (size_t(index) < limit) return index;
+    if (fault->caller == 0 && atomicCAS(&fault->caller, 0, caller) == 0) {
+      fault->index = index, fault->position = position, fault->limit = limit;
+    }
+    return BAD;
+  }
+};
+
+// A position and its index, as sort_ids.cu orders them.
+struct alignas(8) Entry {
+  unsigned key, position;
+};

@@ -1,0 +1,92 @@
+// Spans of a line: elements at a fixed stride, in any tensor. Loading is apart from widening, so
+// that a thread can have many loads in flight.
+#pragma once
+#include <type_traits>
+
+#include "element.cuh"
+
+// How a line is cut into spans. Mirrored in src/plumbing/cuda/line.rs.
+struct Cut {
+  size_t spans;
+  size_t longer;  // this many unaligned spans have one element more than `least`
+  int least;
+};
+
+// Adjacent elements, moved in one access. The line must start and end on a 16-byte boundary.
+struct PackedSpan {
+  static constexpr bool ALIGNED = true, WHOLE = true;
+  size_t column;
+
+  DEVICE PackedSpan(size_t index, const Cut&) : column(index * PACK) {}
+  DEVICE int count() const { return PACK; }
+  DEVICE bool has(int) const { return true; }
+
+  DEVICE uint4 fetch(const Element* line, size_t) const {
+    return *reinterpret_cast<const uint4*>(line + column);
+  }
+
+  DEVICE Pack load_f32(const float* line) const {
+    return pack_of_fours(
+        [&](int i) { return *reinterpret_cast<const float4*>(line + column + i); });
+  }
+
+  template <class T>
+  DEVICE void store(T* line, size_t, const Pack& pack) const {
+    if constexpr (std::is_same_v<T, Element>) {
+      store_bits(line + column, narrow(pack));
+    } else {
+      using Four = std::conditional_t<sizeof(T) == sizeof(float), uint4, uint2>;
+      alignas(PACK_BYTES) T values[PACK];
+      for_pack([&](int i) { values[i] = T(pack[i]); });
+#pragma unroll
+      for (int i = 0; i < PACK; i += 4) {
+        __stwb(reinterpret_cast<Four*>(line + column + i), *reinterpret_cast<Four*>(values + i));
+      }
+    }
+  }
+};
+
+// Elements as far apart as the line has spans, moved one by one, so that neighbouring spans'
+// accesses coalesce. Those past the end of the line load as zero.
+struct SpreadSpan {
+  static constexpr bool ALIGNED = false, WHOLE = false;
+  size_t column, step;
+  int elements;
+
+  DEVICE SpreadSpan(size_t index, const Cut& cut)
+      : column(index), step(cut.spans), elements(cut.least + (index < cut.longer)) {}
+  DEVICE int count() const { return elements; }
+  DEVICE bool has(int i) const { return i < elements; }
+
+  // Calls `body(i, address)`. Left to itself, the compiler multiplies each address out in 64 bits.
+  template <class T, class Body>
+  DEVICE void for_elements(T* line, size_t stride, Body body) const {
+    T* at = line + column * stride;
+    size_t bytes = step * stride * sizeof(T);
+    asm("" : "+l"(at), "+l"(bytes));
+    for_pack([&](int i) {
+      __builtin_assume(__isGlobal(at));
+      if (has(i)) body(i, at);
+      asm("add.u64 %0, %0, %1;" : "+l"(at) : "l"(bytes));
+    });
+  }
+
+  DEVICE uint4 fetch(const Element* line, size_t stride) const {
+    alignas(PACK_BYTES) Element values[PACK] = {};
+    for_elements(line, stride, [&](int i, const Element* at) { values[i] = *at; });
+    return *reinterpret_cast<const uint4*>(values);
+  }
+
+  DEVICE Pack load_f32(const float* line) const {
+    Pack pack{};
+    for_elements(line, 1, [&](int i, const float* at) { pack[i] = *at; });
+    return pack;
+  }
+
+  template <class T>
+  DEVICE void store(T* line, size_t stride, const Pack& pack) const {
+    T values[PACK];
+    for_pack([&](int i) { values[i] = T(pack[i]); });
+    for_elements(line, stride, [&](int i, T* at) { *at = values[i]; });
+  }
+};

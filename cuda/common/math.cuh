@@ -1,0 +1,54 @@
+// Scalar functions, cheap enough to leave a kernel bound by memory. src/simd/math.rs mirrors them.
+#pragma once
+#include "element.cuh"
+
+constexpr float LOG2_E = 1.44269504f;
+
+// 1 / v to one unit in the last place; division would spend five more instructions on subnormals.
+DEVICE float reciprocal(float v) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(v));
+  return result;
+}
+
+// 1 / sqrt(v). The Newton step removes the hardware's error of two units in the last place, which
+// gradients would cube. It also turns an overflowed sum into NaN, where 0 would hide it.
+DEVICE float inverse_sqrt(float v) {
+  const float rough = rsqrtf(v);
+  return fmaf(0.5f * rough, fmaf(-v * rough, rough, 1.f), rough);
+}
+
+// 2^v to two units in the last place. Subnormal results are 0.
+DEVICE float power_of_two(float v) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(v));
+  return result;
+}
+
+// e^v. Scaling the argument adds as much error as rounding it would.
+DEVICE float exponential(float v) { return power_of_two(v * LOG2_E); }
+
+// A distribution function and its derivative at one point.
+struct Curve {
+  float value, slope;
+};
+
+// 1 / (1 + e^-z). Both tails keep their relative accuracy, and nothing overflows.
+DEVICE Curve logistic(float z) {
+  const float small = exponential(-fabsf(z));
+  const float upper = reciprocal(1.f + small), lower = small * upper;
+  return {z < 0.f ? lower : upper, lower * upper};
+}
+
+// The standard normal distribution. Its tail is e^(-x^2/2) times a polynomial in 1 / (1 + c|x|),
+// a minimax fit whose relative error is below 1.1e-7 (1 + x^2/4).
+DEVICE Curve normal(float x) {
+  const float t = reciprocal(fmaf(fabsf(x), 0.23125f, 1.f));
+  const float coefficients[] = {-0.0716407672f, 0.253853381f, -0.210544348f, 0.231791452f,
+                                0.0109694526f,  0.102956593f, 0.0902519897f, 0.09236224f};
+  float polynomial = coefficients[0];
+#pragma unroll
+  for (int i = 1; i < 8; ++i) polynomial = fmaf(polynomial, t, coefficients[i]);
+  const float bell = power_of_two(x * x * (-0.5f * LOG2_E)), tail = polynomial * t * bell;
+  return {x < 0.f ? tail : 1.f - tail, bell * 0.39894228f};
+}

@@ -1,0 +1,95 @@
+//! Activations as layers: candle-nn's, with fused kernels for the common ones.
+
+mod composed;
+mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
+mod formulas;
+pub(crate) mod operator;
+
+use candle_core::{Module, Result, Tensor};
+#[doc(no_inline)]
+pub use candle_nn::activation::{PReLU, prelu};
+
+use crate::ops;
+
+/// An activation, under the name that model configurations give it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Deserialize, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Activation {
+    /// [`ops::gelu_erf`].
+    #[default]
+    Gelu,
+    /// [`ops::gelu`].
+    #[serde(alias = "gelu_new")]
+    NewGelu,
+    /// [`ops::relu`].
+    Relu,
+    /// The square of [`ops::relu`].
+    Relu2,
+    /// Clamps to `[0, 6]`.
+    Relu6,
+    /// [`ops::silu`].
+    Silu,
+    /// [`ops::sigmoid`].
+    Sigmoid,
+    /// [`ops::hard_sigmoid`].
+    HardSigmoid,
+    /// [`ops::swiglu`].
+    Swiglu,
+    /// Another name for [`ops::silu`].
+    Swish,
+    /// [`ops::mish`].
+    Mish,
+    /// `x * hard_sigmoid(x)`.
+    HardSwish,
+    /// `alpha * (e^x - 1)` below zero.
+    Elu(f64),
+    /// [`ops::leaky_relu`] with this slope.
+    LeakyRelu(f64),
+    /// Another name for [`ops::gelu`].
+    #[serde(alias = "gelu_pytorch_tanh")]
+    GeluPytorchTanh,
+}
+
+impl Module for Activation {
+    fn forward(&self, xs: &Tensor) -> Result<Tensor> {
+        match self {
+            Self::Relu | Self::Relu2 if !xs.dtype().is_float() => self.stock().forward(xs),
+            Self::Gelu => ops::gelu_erf(xs),
+            Self::NewGelu | Self::GeluPytorchTanh => ops::gelu(xs),
+            Self::Relu => ops::relu(xs),
+            Self::Relu2 => ops::relu(xs)?.sqr(),
+            Self::Silu | Self::Swish => ops::silu(xs),
+            Self::Sigmoid => ops::sigmoid(xs),
+            Self::Swiglu => ops::swiglu(xs),
+            _ => self.stock().forward(xs),
+        }
+    }
+}
+
+impl Activation {
+    fn stock(self) -> candle_nn::Activation {
+        self.into()
+    }
+}
+
+/// Crates that stay on candle-nn have its type in their configurations.
+macro_rules! convert {
+    ($from:ty => $to:ty) => {
+        convert!($from => $to: Gelu, NewGelu, Relu, Relu2, Relu6, Silu, Sigmoid, HardSigmoid, Swiglu,
+            Swish, Mish, HardSwish, Elu(alpha), LeakyRelu(slope), GeluPytorchTanh);
+    };
+    ($from:ty => $to:ty: $($variant:ident $(($field:ident))?),+) => {
+        impl From<$from> for $to {
+            fn from(activation: $from) -> Self {
+                type Source = $from;
+                match activation {
+                    $(Source::$variant $(($field))? => Self::$variant $(($field))?,)+
+                }
+            }
+        }
+    };
+}
+convert!(Activation => candle_nn::Activation);
+convert!(candle_nn::Activation => Activation);

@@ -1,0 +1,90 @@
+//! The Embedding layer: candle-nn's, with fused kernels and options for its gradient.
+
+use candle_core::{Module, Result, Tensor};
+use candle_nn::{Init, VarBuilder};
+
+use crate::ops::{self, EmbeddingOptions};
+use crate::plumbing::check::fail;
+
+/// Looks up a row of a table for each index; see [`ops::embedding`].
+#[derive(Clone, Debug)]
+pub struct Embedding {
+    embeddings: Tensor,
+    hidden_size: usize,
+    options: EmbeddingOptions,
+}
+
+impl Embedding {
+    /// A layer from its `[words, hidden_size]` table.
+    pub fn new(embeddings: Tensor, hidden_size: usize) -> Self {
+        Self {
+            embeddings,
+            hidden_size,
+            options: EmbeddingOptions::new(),
+        }
+    }
+
+    /// The same layer with other options.
+    #[must_use]
+    pub fn with_options(self, options: EmbeddingOptions) -> Self {
+        Self { options, ..self }
+    }
+
+    /// The table.
+    pub fn embeddings(&self) -> &Tensor {
+        &self.embeddings
+    }
+
+    /// The length of a row.
+    pub fn hidden_size(&self) -> usize {
+        self.hidden_size
+    }
+}
+
+impl Module for Embedding {
+    fn forward(&self, indexes: &Tensor) -> Result<Tensor> {
+        let (table, width) = (&self.embeddings, self.hidden_size);
+        // candle-nn takes a table of any rank whose rows have that many elements.
+        match *table.dims() {
+            [_, columns] if columns == width => ops::embedding(table, indexes, self.options),
+            [words, ref row @ ..] if row.iter().product::<usize>() == width => {
+                ops::embedding(&table.reshape((words, width))?, indexes, self.options)
+            }
+            _ => fail(
+                "embedding",
+                "weight",
+                format!("have rows of {width} elements"),
+                format!("shape {:?}", table.dims()),
+            ),
+        }
+    }
+}
+
+/// Loads `weight`, `[in_size, out_size]`, initially standard normal.
+pub fn embedding(in_size: usize, out_size: usize, vb: VarBuilder) -> Result<Embedding> {
+    embedding_with(in_size, out_size, EmbeddingOptions::new(), vb)
+}
+
+/// [`embedding`] with options. In a new table the padding row starts as zeros.
+pub fn embedding_with(
+    in_size: usize,
+    out_size: usize,
+    options: EmbeddingOptions,
+    vb: VarBuilder,
+) -> Result<Embedding> {
+    options.check(in_size)?;
+    let is_new = options.padding_idx.is_some() && !vb.contains_tensor("weight");
+    let normal = Init::Randn {
+        mean: 0.0,
+        stdev: 1.0,
+    };
+    let table = vb.get_with_hints((in_size, out_size), "weight", normal)?;
+    if let Some(padding) = options
+        .padding_idx
+        .filter(|_| is_new && table.is_variable())
+    {
+        let zeros = Tensor::zeros((1, out_size), table.dtype(), table.device())?;
+        table.slice_set(&zeros, 0, padding)?;
+    }
+    Ok(Embedding::new(table, out_size).with_options(options))
+}

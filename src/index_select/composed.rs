@@ -1,0 +1,87 @@
+//! The specification, in plain candle ops. They only ever see indices in range.
+
+use candle_core::{DType, Device, Result, Tensor};
+
+use super::cpu;
+#[cfg(feature = "cuda")]
+use super::cuda;
+use super::{EmbeddingOptions, Select};
+use crate::plumbing::graph::attach;
+use crate::plumbing::output::Output;
+use crate::plumbing::route::{compute_dtype, run_kernel};
+
+pub(super) fn forward(select: Select) -> Result<Tensor> {
+    let Select {
+        x, axis, options, ..
+    } = select;
+    let ids = select.ids.detach().flatten_all()?.contiguous()?;
+    let mut along_axis = vec![1; x.rank()];
+    along_axis[axis] = select.count();
+    let found = probe(select, &ids)?;
+    let in_range = found.eq(1f32)?;
+    // What the others give: zero, or NaN for a bad index.
+    let fill = found.reshape(&along_axis[..])?.to_dtype(x.dtype())?;
+    let mut dims = x.dims().to_vec();
+    dims[axis] = select.count();
+    let fill = fill.broadcast_as(&dims[..])?;
+    if select.size() == 0 {
+        return fill.reshape(select.result_dims());
+    }
+
+    let ids = in_range.where_cond(&ids, &ids.zeros_like()?)?;
+    let mut y = x.contiguous()?.index_select(&ids, axis)?;
+    if x.track_op() && options != EmbeddingOptions::new() {
+        y = weigh_gradient(select, &y, &ids, &in_range, &along_axis)?;
+    }
+    let in_range = in_range.reshape(along_axis)?.broadcast_as(dims)?;
+    in_range
+        .where_cond(&y, &fill)?
+        .reshape(select.result_dims())
+}
+
+/// The kernel's result on a table of ones, so that it reports bad indices as it always does.
+fn probe(select: Select, ids: &Tensor) -> Result<Tensor> {
+    let device = if ids.device().is_metal() {
+        &Device::Cpu
+    } else {
+        ids.device()
+    };
+    let ones = &Tensor::ones((), DType::F32, device)?.broadcast_as(select.size())?;
+    let probe = Select {
+        x: ones,
+        ids: &ids.to_device(device)?,
+        axis: 0,
+        ..select
+    };
+    run_kernel!(ones, forward(probe))?
+        .into_tensor()
+        .to_device(ids.device())
+}
+
+/// `y`, with the options applied to the gradient that flows through it.
+fn weigh_gradient(
+    select: Select,
+    y: &Tensor,
+    ids: &Tensor,
+    in_range: &Tensor,
+    along_axis: &[usize],
+) -> Result<Tensor> {
+    let dtype = compute_dtype(y.dtype());
+    let mut weights = Tensor::ones(select.count(), dtype, y.device())?;
+    if select.options.scale_grad_by_freq {
+        let counts = Tensor::zeros(select.size(), dtype, y.device())?;
+        let counts = counts.index_add(ids, &in_range.to_dtype(dtype)?, 0)?;
+        weights = counts.index_select(ids, 0)?.maximum(1.0)?.recip()?;
+    }
+    if let Some(padding) = select.options.padding_idx {
+        weights = (weights
+            * ids
+                .to_dtype(DType::I64)?
+                .ne(padding as i64)?
+                .to_dtype(dtype)?)?;
+    }
+    let weights = weights.reshape(along_axis)?.to_dtype(y.dtype())?;
+    attach(select.name, Output::copy_of(y)?, [Some(y)], move |dy, _| {
+        Ok([Some(dy.broadcast_mul(&weights)?)])
+    })
+}

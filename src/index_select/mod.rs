@@ -1,0 +1,222 @@
+//! index_select, and embedding, which is index_select on a table with options for its gradient.
+
+mod composed;
+mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
+
+use candle_core::shape::Dim;
+use candle_core::{DType, Result, Tensor};
+
+use crate::plumbing::check::{Check, fail};
+use crate::plumbing::graph::attach;
+use crate::plumbing::output::Output;
+use crate::plumbing::route::{composed_gradients, has_kernel, run_kernel, wants_second_order};
+
+/// Options for [`embedding`](crate::ops::embedding). They change only its gradient.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct EmbeddingOptions {
+    /// A row that gets no gradient.
+    pub padding_idx: Option<usize>,
+    /// Whether a row's gradient is divided by the number of times that it was selected.
+    pub scale_grad_by_freq: bool,
+}
+
+impl EmbeddingOptions {
+    /// Every row gets the sum of its gradients.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Gives row `padding_idx` no gradient.
+    #[must_use]
+    pub fn with_padding_idx(mut self, padding_idx: usize) -> Self {
+        self.padding_idx = Some(padding_idx);
+        self
+    }
+
+    /// Averages each row's gradients instead of summing them.
+    #[must_use]
+    pub fn with_scale_grad_by_freq(mut self, scale_grad_by_freq: bool) -> Self {
+        self.scale_grad_by_freq = scale_grad_by_freq;
+        self
+    }
+}
+
+/// The gradient sums the rows of `dy` that share an index. So that no thread has many to add however
+/// the indices are skewed, the rows, sorted by index, are level 0 of a tree: a node of the next level
+/// is the sum of this many neighbours, and is computed if they all share an index.
+const FAN_IN: usize = 32;
+
+/// Checked arguments. `x` is `[outer, size, width]`, and the result `[outer, count, width]`.
+#[derive(Clone, Copy)]
+pub(crate) struct Select<'a> {
+    name: &'static str,
+    x_name: &'static str,
+    x: &'a Tensor,
+    ids: &'a Tensor,
+    axis: usize,
+    options: EmbeddingOptions,
+}
+
+impl<'a> Select<'a> {
+    pub fn along(x: &'a Tensor, ids: &'a Tensor, dim: impl Dim) -> Result<Self> {
+        let (name, x_name, options) = ("index_select", "x", EmbeddingOptions::new());
+        if x.rank() == 0 {
+            return fail(name, x_name, "have rank 1 or more", "shape []");
+        }
+        let axis = dim.to_index(x.shape(), name)?;
+        Self {
+            name,
+            x_name,
+            x,
+            ids,
+            axis,
+            options,
+        }
+        .checked()
+    }
+
+    pub fn embedding(x: &'a Tensor, ids: &'a Tensor, options: EmbeddingOptions) -> Result<Self> {
+        let (name, x_name) = ("embedding", "weight");
+        if x.rank() < 2 {
+            return fail(
+                name,
+                x_name,
+                "have rank 2 or more",
+                format!("shape {:?}", x.dims()),
+            );
+        }
+        options.check(x.dims()[0])?;
+        Self {
+            name,
+            x_name,
+            x,
+            ids,
+            axis: 0,
+            options,
+        }
+        .checked()
+    }
+
+    fn check(self) -> Check<'a> {
+        Check::any(self.name, self.x_name, self.x)
+    }
+
+    fn checked(self) -> Result<Self> {
+        if !matches!(self.ids.dtype(), DType::U8 | DType::U32 | DType::I64) {
+            return self.check().fail(
+                "ids",
+                "have dtype u8, u32 or i64",
+                self.ids.dtype().as_str(),
+            );
+        }
+        self.check().device("ids", self.ids)?;
+        Ok(self)
+    }
+
+    /// The forward pass, in the graph.
+    pub fn apply(self) -> Result<Tensor> {
+        let (x, dims) = (self.x, self.result_dims());
+        let y = if dims.contains(&0) {
+            Output::zeros(&dims, x.dtype(), x.device())?
+        } else if !has_kernel(x) || wants_second_order(&[Some(x)]) {
+            return composed::forward(self);
+        } else {
+            run_kernel!(x, forward(self))?
+        };
+        let Self {
+            name,
+            x_name,
+            axis,
+            options,
+            ..
+        } = self;
+        let saved = [x, self.ids].map(Tensor::detach);
+        attach(name, y, [Some(x)], move |dy, _| {
+            let [x, ids] = &saved;
+            Ok([Some(
+                Select {
+                    name,
+                    x_name,
+                    x,
+                    ids,
+                    axis,
+                    options,
+                }
+                .backward(dy)?,
+            )])
+        })
+    }
+
+    pub fn backward(self, dy: &Tensor) -> Result<Tensor> {
+        let x = self.x;
+        let check = Check::float(self.name, self.x_name, x)?;
+        check.like_x_but_shaped("dy", dy, &self.result_dims())?;
+        if x.elem_count() == 0 || dy.elem_count() == 0 {
+            return x.zeros_like();
+        }
+        if !has_kernel(x) {
+            let [dx] = composed_gradients(dy, [Some(x)], [true], |[leaf]| {
+                composed::forward(Select {
+                    x: leaf.unwrap_or(x),
+                    ..self
+                })
+            })?;
+            return dx.map_or_else(|| x.zeros_like(), Ok);
+        }
+        for (name, len) in [(self.x_name, self.size()), ("ids", self.count())] {
+            if len >= u32::MAX as usize {
+                return check.fail(name, "have fewer than 2^32 - 1 entries for a gradient", len);
+            }
+        }
+        Ok(run_kernel!(x, backward(self, dy))?.into_tensor())
+    }
+
+    fn result_dims(self) -> Vec<usize> {
+        let dims = self.x.dims();
+        [&dims[..self.axis], self.ids.dims(), &dims[self.axis + 1..]].concat()
+    }
+
+    fn outer(self) -> usize {
+        self.x.dims()[..self.axis].iter().product()
+    }
+
+    fn size(self) -> usize {
+        self.x.dims()[self.axis]
+    }
+
+    fn count(self) -> usize {
+        self.ids.elem_count()
+    }
+
+    /// The trailing axes that make a row.
+    fn axes(self) -> usize {
+        self.x.rank() - self.axis - 1
+    }
+
+    fn width(self) -> usize {
+        self.x.dims()[self.axis + 1..].iter().product()
+    }
+
+    /// How many nodes each level of the tree has, from level 1.
+    fn levels(self) -> Vec<usize> {
+        let above = |&terms: &usize| (terms > 2 * FAN_IN).then_some(terms / FAN_IN);
+        std::iter::successors(above(&self.count()), above).collect()
+    }
+}
+
+impl EmbeddingOptions {
+    pub(crate) fn check(self, rows: usize) -> Result<()> {
+        match self.padding_idx {
+            Some(index) if index >= rows => fail(
+                "embedding",
+                "padding_idx",
+                format!("be in 0..{rows}"),
+                index,
+            ),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Index operands, and the record that kernels leave of an index out of range.
+
+use std::collections::HashMap;
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
+use candle_core::cuda::cudarc::driver::{CudaSlice, DevicePtr};
+use candle_core::cuda::{DeviceId, WrapErr};
+use candle_core::{CudaDevice, Result, Tensor};
+
+use super::{Address, Gpu};
+use crate::faults::BadIndex;
+
+/// Mirrors `Ids` in cuda/common/ids.cuh.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(crate) struct Ids {
+    data: Address,
+    fault: Address,
+    pub limit: usize,
+    bytes: i32,
+    caller: i32,
+}
+
+/// The words of `Fault` there.
+const FAULT_WORDS: usize = 4;
+
+#[derive(Default)]
+struct Faults {
+    /// A record, and its address, lasts as long as the process.
+    records: HashMap<DeviceId, (CudaSlice<i64>, Address)>,
+    /// A fault's `caller` counts these from 1.
+    operators: Vec<&'static str>,
+}
+
+fn faults() -> MutexGuard<'static, Faults> {
+    static FAULTS: LazyLock<Mutex<Faults>> = LazyLock::new(Mutex::default);
+    FAULTS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Gpu<'_> {
+    /// Indices that `operator` needs to be below `limit`.
+    pub fn ids(&self, operator: &'static str, ids: &Tensor, limit: usize) -> Result<Ids> {
+        let data = self.contiguous(ids)?;
+        let mut faults = faults();
+        let fault = match faults.records.get(&self.device.id()) {
+            Some(&(_, address)) => address,
+            None => {
+                let record = self.device.alloc_zeros(FAULT_WORDS)?;
+                // Once, because other threads' streams may use it next.
+                self.stream.synchronize().w()?;
+                let address = record.device_ptr(&self.stream).0;
+                faults.records.insert(self.device.id(), (record, address));
+                address
+            }
+        };
+        let known = faults.operators.iter().position(|&name| name == operator);
+        let place = known.unwrap_or_else(|| {
+            faults.operators.push(operator);
+            faults.operators.len() - 1
+        });
+        Ok(Ids {
+            data,
+            fault,
+            limit,
+            bytes: ids.dtype().size_in_bytes() as i32,
+            caller: place as i32 + 1,
+        })
+    }
+}
+
+/// Waits for the GPU, then returns and clears the device's fault.
+pub(crate) fn take_fault(device: &CudaDevice) -> Result<Option<BadIndex>> {
+    let (mut faults, stream) = (faults(), device.cuda_stream());
+    let Some((record, _)) = faults.records.get_mut(&device.id()) else {
+        return Ok(None);
+    };
+    stream.context().synchronize().w()?;
+    let words = device.clone_dtoh(record)?;
+    stream.synchronize().w()?;
+    let [caller @ (1..), index, position, limit] = words[..] else {
+        return Ok(None);
+    };
+    stream.memset_zeros(record).w()?;
+    stream.synchronize().w()?;
+    Ok(Some(BadIndex {
+        operator: faults.operators[caller as usize - 1],
+        index,
+        position: position as usize,
+        limit: limit as usize,
+    }))
+}

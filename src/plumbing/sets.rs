@@ -1,0 +1,60 @@
+//! A tensor seen as sets of elements that are reduced together.
+
+/// Which elements form a set.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Grouping {
+    /// Those that differ only along this axis.
+    Along(usize),
+    /// Those that agree along this axis.
+    Channel(usize),
+    /// Those of one sample, axis 0, in one of this many groups of channels, axis 1.
+    Groups(usize),
+}
+
+/// The tensor as rows of its last `axes` axes, indexed by `[outer, lines, interleaved]`.
+#[derive(Clone, Copy)]
+pub(crate) struct SetShape {
+    pub outer: usize,
+    /// The rows that a set runs through.
+    pub lines: usize,
+    pub interleaved: usize,
+    pub width: usize,
+    pub axes: usize,
+    /// Whether each column belongs to a set of its own. Otherwise sets have whole rows.
+    pub across: bool,
+}
+
+impl SetShape {
+    pub fn of(dims: &[usize], grouping: Grouping) -> Self {
+        let product = |dims: &[usize]| dims.iter().product::<usize>();
+        let (indices, leading, across) = match grouping {
+            Grouping::Along(axis) if product(&dims[axis + 1..]) == 1 => {
+                ([product(&dims[..axis]), 1, 1], axis, false)
+            }
+            Grouping::Along(axis) => ([product(&dims[..axis]), dims[axis], 1], axis + 1, true),
+            Grouping::Channel(axis) if product(&dims[axis + 1..]) == 1 => {
+                ([1, product(&dims[..axis]), 1], axis, true)
+            }
+            Grouping::Channel(axis) => ([1, product(&dims[..axis]), dims[axis]], axis + 1, false),
+            Grouping::Groups(groups) => ([dims[0] * groups, dims[1] / groups, 1], 2, false),
+        };
+        let [outer, lines, interleaved] = indices;
+        Self {
+            outer,
+            lines,
+            interleaved,
+            width: product(&dims[leading..]),
+            axes: dims.len() - leading,
+            across,
+        }
+    }
+
+    pub fn sets(self) -> usize {
+        self.outer * self.interleaved * if self.across { self.width } else { 1 }
+    }
+
+    /// The elements of one set.
+    pub fn set_len(self) -> usize {
+        self.lines * if self.across { 1 } else { self.width }
+    }
+}

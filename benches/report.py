@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,11 @@ def matching(records: list[Record], **labels: object) -> list[Record]:
 
 def distinct(records: list[Record], key: str) -> list[Any]:
     return [value for value in dict.fromkeys(r[key] for r in records) if value != "copy"]
+
+
+def label(name: str) -> str:
+    function, *variant = name.split()
+    return " ".join([f"`{function}`", *variant])
 
 
 def number(value: float) -> str:
@@ -57,6 +63,13 @@ class Results:
         (record,) = matching(self.ours, **labels, **more)
         return record
 
+    def operators(self) -> list[str]:
+        return distinct(matching(self.ours, section="main"), "operator")
+
+    def share(self, record: Record) -> str:
+        """Of a copy's bandwidth."""
+        return f"{speed(record) / speed(self.find('copy', 'forward')):.0%}"
+
     def peer_ms(self, operator: str, pass_name: str) -> dict[str, float]:
         """Each peer's better time of wall and kernels."""
         records = matching(self.peers, **{"operator": operator, "pass": pass_name})
@@ -69,14 +82,14 @@ class Results:
 
             both, graph = self.find(name, "both"), self.find(name, "graph")
             gain = self.find(name, "stock_graph")["ms"] / graph["ms"]
-            ours = [*times("forward", "backward", "both"), number(speed(both)), *times("graph")]
-            return [f"`{name}`", *ours, *times("stock_forward", "stock_graph"), f"{gain:.0f}x"]
+            ours = [*times("forward", "backward", "both"), self.share(both), *times("graph")]
+            return [label(name), *ours, *times("stock_forward", "stock_graph"), f"{gain:.0f}x"]
 
         copy = self.find("copy", "forward")
-        header = ["Operator", "Forward", "`backward::*`", "Both", "GB/s", "In the graph"]
+        header = ["Operator", "Forward", "`backward::*`", "Both", "Of copy", "In the graph"]
         header += ["Stock forward", "Stock in the graph", "Speed-up in the graph"]
-        rows = [row(name) for name in distinct(self.ours, "operator")]
-        rows.append(["copy", number(copy["ms"]), "", "", number(speed(copy)), "", "", "", ""])
+        rows = [row(name) for name in self.operators()]
+        rows.append(["copy", number(copy["ms"]), *[""] * 7])
         return table(header, rows)
 
     def peers_table(self) -> str:
@@ -88,39 +101,54 @@ class Results:
                 f"{number(forward[p])} / {number(both[p])}" if p in both else "" for p in peers
             ]
             gain = min(both.values()) / self.find(name, "both")["ms"]
-            return [f"`{name}`", *cells, f"{gain:.2f}x"]
+            return [label(name), *cells, f"{gain:.2f}x"]
 
         header = ["Operator", *(PEERS[peer] for peer in peers), "Speed-up over the best, both"]
-        return table(header, map(row, distinct(self.ours, "operator")))
+        return table(header, map(row, self.operators()))
+
+    def shares(self, name: str, section: str, shape: str) -> str:
+        passes = (self.find(name, p, section, shape=shape) for p in ("forward", "backward"))
+        return " / ".join(map(self.share, passes))
 
     def widths_table(self) -> str:
         swept = matching(self.ours, section="widths")
         names = distinct(swept, "operator")
-
-        def share(name: str, pass_name: str, width: int) -> str:
-            copy = self.find("copy", "forward", "widths", width=width)
-            return f"{speed(self.find(name, pass_name, 'widths', width=width)) / speed(copy):.0%}"
-
         rows = (
-            [str(w), *(f"{share(n, 'forward', w)} / {share(n, 'backward', w)}" for n in names)]
-            for w in distinct(swept, "width")
+            [shape.split("x")[1], *(self.shares(name, "widths", shape) for name in names)]
+            for shape in distinct(swept, "shape")
         )
-        return table(["Width", *(f"`{name}`" for name in names)], rows)
+        return table(["Width", *map(label, names)], rows)
+
+    def shapes_table(self) -> str:
+        records = matching(self.ours, **{"section": "shapes", "pass": "forward"})
+        pairs = ((record["operator"], record["shape"]) for record in records)
+        rows = ([label(name), shape, self.shares(name, "shapes", shape)] for name, shape in pairs)
+        return table(["Operator", "Shape", "Forward / backward"], rows)
+
+
+def skew_table(machines: dict[str, Results]) -> str:
+    def row(device: str, results: Results) -> list[str]:
+        skewed = matching(results.ours, **{"section": "skew", "pass": "both"})
+        return [device, *(number(r["ms"]) for r in [results.find("embedding", "both"), *skewed])]
+
+    return table(["Device", "Uniform", "Zipf", "All the same"], starmap(row, machines.items()))
 
 
 def one_row_table(machines: dict[str, Results]) -> str:
-    names = [*distinct(next(iter(machines.values())).ours, "operator"), "copy"]
-    rows = (
-        [label, *(f"{results.find(name, 'forward', 'one_row')['ms'] * 1e3:.1f}" for name in names)]
-        for label, results in machines.items()
-    )
-    return table(["Device", *(f"`{name}`" for name in names)], rows)
+    def row(name: str) -> list[str]:
+        records = (results.find(name, "forward", "one_row") for results in machines.values())
+        return [label(name), *(f"{record['ms'] * 1e3:.1f}" for record in records)]
+
+    timed = matching(next(iter(machines.values())).ours, section="one_row")
+    return table(["Operator", *machines], map(row, [*distinct(timed, "operator"), "copy"]))
 
 
 def plot(machines: dict[str, Results], path: Path) -> None:
-    figure, panels = pyplot.subplots(1, len(machines), figsize=(12, 4.2), layout="constrained")
-    for panel, (label, results) in zip(panels, machines.items(), strict=True):
-        names = distinct(results.ours, "operator")
+    figure, panels = pyplot.subplots(
+        1, len(machines), figsize=(13, 12), layout="constrained", sharey=True
+    )
+    for panel, (device, results) in zip(panels, machines.items(), strict=True):
+        names = results.operators()
         for slot, (peer, title) in enumerate({"stock": "stock candle", **PEERS}.items()):
             for index, name in enumerate(names):
                 stock = {"stock": results.find(name, "stock_graph")["ms"]}
@@ -130,17 +158,20 @@ def plot(machines: dict[str, Results], path: Path) -> None:
                     bar = panel.barh(index + 0.21 * slot, gain - 1, 0.2, left=1, **style)
                     panel.bar_label(bar, [f"{gain:.1f}"], fontsize=7, padding=2)
         panel.set_yticks([index + 0.3 for index in range(len(names))], names)
-        panel.set(xscale="log", xlim=(1, 400), title=label, xlabel="speed-up, forward + backward")
-        panel.invert_yaxis()
+        panel.set(
+            xscale="log", xlim=(0.7, 400), title=device, xlabel="speed-up, forward + backward"
+        )
+    panels[0].invert_yaxis()
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
-    figure.savefig(path, dpi=110)
+    figure.savefig(path, dpi=100)
 
 
 def main() -> None:
     h100 = Results.load("h100", "bf16")
     cpu_f32, cpu_bf16 = (Results.load("cpu", dtype) for dtype in ("f32", "bf16"))
     machines = {"H100, bf16": h100, "CPU, f32": cpu_f32, "CPU, bf16": cpu_bf16}
-    tables = {"h100-widths": h100.widths_table(), "one-row": one_row_table(machines)}
+    tables = {"h100-widths": h100.widths_table(), "h100-shapes": h100.shapes_table()}
+    tables |= {"skew": skew_table(machines), "one-row": one_row_table(machines)}
     for key, results in {"h100": h100, "cpu-f32": cpu_f32, "cpu-bf16": cpu_bf16}.items():
         tables |= {key: results.passes_table(), f"{key}-peers": results.peers_table()}
 

@@ -43,15 +43,14 @@ struct Forward : SetOperator {
   template <class Span>
   DEVICE void gather(const State&, const Span& span, const Pack (&in)[INPUTS],
                      Summary& summary) const {
-    summary.merge(Moments::of(span, in[0]));
+    if (formula.centered) return summary.merge(Moments::of(span, in[0]));
+    summary.squares += sum_of([&](int i) { return in[0][i] * in[0][i]; });
   }
 
   DEVICE void close(State& state, const Summary& summary, const Closing& closing) const {
     const size_t set = closing.set;
-    float mean = summary.mean, squares = summary.squares;
-    if (!formula.centered) squares = fmaf(summary.count * mean, mean, squares), mean = 0.f;
-    const float variance = given_variance.get_or(set, squares * formula.per_count);
-    state.mean = given_mean.get_or(set, mean);
+    const float variance = given_variance.get_or(set, summary.squares * formula.per_count);
+    state.mean = given_mean.get_or(set, summary.mean);
     state.inv_std = inverse_sqrt(variance + eps);
     if (!closing.leads()) return;
     if (moments) moments[2 * set] = state.mean, moments[2 * set + 1] = variance;

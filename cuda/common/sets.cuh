@@ -12,10 +12,9 @@
 // and may override what `SetOperator` has. A block holds a chunk of a set in shared memory between
 // the passes. A team of blocks shares a larger set, and only one too large for that is read twice.
 #pragma once
+#include "held.cuh"
 #include "layout.cuh"
-#include "line.cuh"
 #include "reduce.cuh"
-#include "stage.cuh"
 #include "team.cuh"
 
 // These three are mirrored in src/plumbing/cuda/sets.rs.
@@ -39,8 +38,6 @@ struct SetGeometry {
   int gathers;                   // 0 skips the first pass
 };
 
-constexpr int UNALIGNED_BATCH = 2;
-
 struct Chunk {
   size_t first_line, first_span;
   unsigned part, lines, spans;
@@ -63,11 +60,6 @@ struct SetSpan : Span {
   size_t line;
   unsigned place;  // in its chunk
 };
-
-// Each thread reads back only what it put here: [held, INPUTS, threads]. An operator may have more
-// shared memory after it.
-extern __shared__ __align__(STAGE_ALIGNMENT)
-uint4 held_spans[];
 
 struct Closing {
   size_t set;
@@ -116,7 +108,7 @@ DEVICE unsigned reduce_sets_task(const Op& op, const SetGeometry& geometry, unsi
   const bool active = size_t(team) * block_sets + block_set < geometry.sets;
   const size_t set = active ? size_t(team) * block_sets + block_set : 0;
 
-  const unsigned threads = blockDim.x * blockDim.y, thread = threadIdx.y * blockDim.x + threadIdx.x;
+  const Held<Span, Op::INPUTS> held;
   const auto span_at = [&](const Chunk& chunk, unsigned place) {
     const unsigned line = __umulhi(2 * place, geometry.chunk_spans_inverse);
     const unsigned span = place - line * geometry.chunk_spans;
@@ -124,43 +116,24 @@ DEVICE unsigned reduce_sets_task(const Op& op, const SetGeometry& geometry, unsi
                          place};
   };
   const auto fetch = [&](const Chunk& chunk) {
-    // Unaligned loads go through registers, and several spans' must be in flight at once.
-    constexpr int BATCH = Span::ALIGNED ? 1 : UNALIGNED_BATCH / Op::INPUTS;
     const Element* starts[Op::INPUTS];
 #pragma unroll
     for (int i = 0; i < Op::INPUTS; ++i) starts[i] = op.inputs[i].starts[set];
-    uint4* held = held_spans + thread;
-#pragma unroll 1
-    for (unsigned first = lane; first < chunk.places(); first += BATCH * lanes) {
-      uint4 bits[BATCH * Op::INPUTS];
-#pragma unroll
-      for (int k = 0; k < BATCH * Op::INPUTS; ++k) {
-        const unsigned i = k % Op::INPUTS, place = first + k / Op::INPUTS * lanes;
-        SetSpan<Span> span = span_at(chunk, place);
-        const Element* line = starts[i] + span.line * op.inputs[i].line_stride;
-        if constexpr (Span::ALIGNED) {
-          copy_chunk(held + k * threads, line + span.column);
-        } else {
-          if (place >= chunk.places()) span.elements = 0;
-          bits[k] = span.fetch(line, op.inputs[i].element_stride);
-        }
-      }
-#pragma unroll
-      for (int k = 0; k < BATCH * Op::INPUTS && !Span::ALIGNED; ++k) {
-        if (first + k / Op::INPUTS * lanes < chunk.places()) held[k * threads] = bits[k];
-      }
-      held += BATCH * Op::INPUTS * threads;
-    }
+    held.start_fetch(lane, chunk.places(), lanes, [&](unsigned place, int i) {
+      const SetSpan<Span> span = span_at(chunk, place);
+      const Sets& input = op.inputs[i];
+      return Source<Span>{span, starts[i] + span.line * input.line_stride, input.element_stride};
+    });
   };
   const auto for_held = [&](const Chunk& chunk, auto body) {
     await_own_copies();
-    const uint4* held = held_spans + thread;
 #pragma unroll 1
-    for (unsigned place = lane; place < chunk.places(); place += lanes) {
+    for (unsigned place = lane, k = 0; place < chunk.places(); place += lanes, ++k) {
+      const SetSpan<Span> span = span_at(chunk, place);
       Pack packs[Op::INPUTS];
 #pragma unroll
-      for (int i = 0; i < Op::INPUTS; ++i, held += threads) packs[i] = widen(*held);
-      body(span_at(chunk, place), packs);
+      for (int i = 0; i < Op::INPUTS; ++i) packs[i] = held.load(k, i);
+      body(span, packs);
     }
   };
   using Summary = typename Op::Summary;
@@ -193,7 +166,7 @@ DEVICE unsigned reduce_sets_task(const Op& op, const SetGeometry& geometry, unsi
       summary.merge(geometry.board.await<Summary>(first_place + other * block_sets));
     }
     summary = reduce(summary, 1);
-    if (thread == 0) next_task = geometry.board.take_task();
+    if (threadIdx.x + threadIdx.y == 0) next_task = geometry.board.take_task();
   }
   op.close(state, summary, Closing{set, member, active && lane == 0});
   if (!op.output.starts.data) return next_task;
@@ -220,13 +193,13 @@ DEVICE void reduce_sets(const Op& op, const SetGeometry& geometry) {
   }
 }
 
-// Defines the kernels `name_aligned` and `name_unaligned`.
-#define REDUCE_SETS(name, Op)                                                        \
-  extern "C" __global__ void __launch_bounds__(1024) name##_aligned(                 \
-      const __grid_constant__ Op op, const __grid_constant__ SetGeometry geometry) { \
-    reduce_sets<PackedSpan>(op, geometry);                                           \
-  }                                                                                  \
-  extern "C" __global__ void __launch_bounds__(1024) name##_unaligned(               \
-      const __grid_constant__ Op op, const __grid_constant__ SetGeometry geometry) { \
-    reduce_sets<SpreadSpan>(op, geometry);                                           \
+#define SET_KERNEL(name, Op, Span)                                                        \
+  extern "C" __global__ void __launch_bounds__(1024)                                      \
+      name(const __grid_constant__ Op op, const __grid_constant__ SetGeometry geometry) { \
+    reduce_sets<Span>(op, geometry);                                                      \
   }
+
+// Defines the kernels `name_aligned` and `name_unaligned`.
+#define REDUCE_SETS(name, Op)                \
+  SET_KERNEL(name##_aligned, Op, PackedSpan) \
+  SET_KERNEL(name##_unaligned, Op, SpreadSpan)

@@ -118,6 +118,7 @@ impl Norm {
 /// The nonlinearity of the feed-forward network.
 pub enum Gate {
     Silu,
+    StockSilu,
     Poly(PolyNorm),
     StockPoly { weight: Tensor, bias: Tensor },
 }
@@ -137,8 +138,9 @@ impl Gate {
 
     pub fn forward(&self, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
         match self {
+            Self::Silu => candle_fused::ops::silu_mul(gate, up),
             // candle's gradient of silu overflows in f16.
-            Self::Silu => gate.to_dtype(DType::F32)?.silu()?.to_dtype(up.dtype())? * up,
+            Self::StockSilu => gate.to_dtype(DType::F32)?.silu()?.to_dtype(up.dtype())? * up,
             Self::Poly(norm) => norm.forward_mul(gate, up),
             Self::StockPoly { weight, bias } => {
                 let x = gate.to_dtype(DType::F32)?;

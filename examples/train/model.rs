@@ -66,6 +66,8 @@ impl Model {
                 up: Linear::new(WIDTH, HIDDEN, p)?,
                 activation: if kind == NormKind::Poly {
                     Gate::poly(stock, p)?
+                } else if stock {
+                    Gate::StockSilu
                 } else {
                     Gate::Silu
                 },
@@ -97,7 +99,12 @@ impl Model {
 
     /// From `[sequences, len]` bytes to f32 `[sequences * len, 256]` logits.
     pub fn logits(&self, bytes: &Tensor) -> Result<Tensor> {
-        let embedded = self.embedding.index_select(&bytes.flatten_all()?, 0)?;
+        let select = if self.stock {
+            Tensor::index_select
+        } else {
+            candle_fused::ops::index_select
+        };
+        let embedded = select(&self.embedding, &bytes.flatten_all()?, 0)?;
         let mut stream = embedded.to_dtype(self.cos.dtype())?;
         let mut normed = self.first_norm.forward(&stream)?;
         for block in &self.blocks {

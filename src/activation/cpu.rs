@@ -42,7 +42,7 @@ pub(super) fn forward<T: Element>(call: Call) -> Result<Output> {
     let kernel = Forward::<T> {
         x: operands.rows(call.x, axes)?,
         up: operands.optional_rows(call.up, axes)?,
-        y: Buffer::new(call.x.dims())?,
+        y: Buffer::new(call.x.dims())?.written_slowly(call.function.threshold().is_none()),
     };
     map_with_formula!(call.function, &kernel, RowShape::of(call.x, axes))?;
     // SAFETY: every piece has been written.
@@ -64,10 +64,14 @@ impl<T: Element, F: Formula> MapKernel for (&Forward<'_, T>, F) {
         piece.for_each(
             #[inline(always)]
             |span| {
+                span.prefetch_next(x);
                 let value = formula.value(span.load(x));
                 match up {
                     None => span.store(y, value),
-                    Some(up) => span.store(y, value * span.load(up)),
+                    Some(up) => {
+                        span.prefetch_next(up);
+                        span.store(y, value * span.load(up));
+                    }
                 }
             },
         );
@@ -80,11 +84,12 @@ pub(super) fn backward<T: Element>(
     [wants_dx, wants_dup]: [bool; 2],
 ) -> Result<[Option<Output>; 2]> {
     let (axes, operands) = (call.axes(Some(dy)), Operands::default());
+    let has_exponential = call.function.threshold().is_none() && !call.function.saves_output();
     let kernel = Backward::<T> {
         dy: operands.rows(dy, axes)?,
         saved: operands.rows(call.x, axes)?,
         up: operands.optional_rows(call.up, axes)?,
-        dx: Buffer::when(wants_dx, &call.dx_dims())?,
+        dx: Buffer::when(wants_dx, &call.dx_dims())?.map(|dx| dx.written_slowly(has_exponential)),
         dup: Buffer::when(wants_dup && !call.packed, call.x.dims())?,
         packed: call.packed,
     };
@@ -116,10 +121,13 @@ impl<T: Element, F: Formula> MapKernel for (&Backward<'_, T>, F) {
         piece.for_each(
             #[inline(always)]
             |span| {
+                span.prefetch_next(dy);
+                span.prefetch_next(saved);
                 let (dy, saved) = (span.load(dy), span.load(saved));
                 let gradient = match up {
                     None => formula.gradient(dy, saved),
                     Some(up) => {
+                        span.prefetch_next(up);
                         let gradient = formula.gradient(dy * span.load(up), saved);
                         span.keep(scratch, dy * formula.value(saved));
                         gradient

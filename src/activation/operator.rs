@@ -38,7 +38,7 @@ impl Function {
     }
 
     /// Whether the gradient comes from the output instead of the input.
-    fn saves_output(self) -> bool {
+    pub(super) fn saves_output(self) -> bool {
         matches!(self, Self::Sigmoid | Self::Tanh)
     }
 

@@ -130,7 +130,7 @@ struct Forward<'a, T> {
 
 impl<T: Element> SetKernel for Forward<'_, T> {
     #[inline(always)]
-    fn sets<S: Simd, const W: usize>(&self, sets: Sets<S, W>) {
+    fn sets<S: Simd, const W: usize>(&self, sets: Sets<S, W>, _: &mut [f32]) {
         let (call, channels) = (self.call, self.call.channels(&sets));
         let [mean, variance] = if call.norm.given_stats {
             self.given
@@ -246,7 +246,7 @@ struct Backward<'a, T> {
 
 impl<T: Element> SetKernel for Backward<'_, T> {
     #[inline(always)]
-    fn sets<S: Simd, const W: usize>(&self, sets: Sets<S, W>) {
+    fn sets<S: Simd, const W: usize>(&self, sets: Sets<S, W>, _: &mut [f32]) {
         let (call, channels) = (self.call, self.call.channels(&sets));
         let (given, len) = (call.norm.given_stats, call.stats_per_set());
         let stats = &self.stats[sets.indices().start * len..];

@@ -10,7 +10,7 @@ use crate::plumbing::host::{Buffer, Rows};
 use crate::plumbing::operands::Operands;
 use crate::plumbing::output::Output;
 use crate::plumbing::rows::RowShape;
-use crate::simd::{Element, Lanes, MapKernel, Row, Simd, map};
+use crate::simd::{Element, MapKernel, Row, Simd, map};
 
 /// Stands for the index type's maximum, and for an index to skip.
 const NOTHING: usize = usize::MAX;
@@ -73,17 +73,19 @@ impl<T: Element> MapKernel for Forward<'_, T> {
         );
         let source = match self.ids[position] {
             NOTHING => None,
-            index => Some(piece.columns_of(self.x.get(outer * self.size + index))),
+            index => Some(self.x.get(outer * self.size + index)),
         };
-        let y = piece.target(&self.y);
-        piece.for_each(
-            #[inline(always)]
-            |span| match source {
-                Some(source) => span.store(y, span.load(source)),
-                None => span.store(y, Lanes::splat(0.0)),
-            },
-        );
+        copy_or_zero(piece, source, &self.y);
     }
+}
+
+#[inline(always)]
+fn copy_or_zero<S: Simd, T: Element>(piece: Row<S>, row: Option<&[T]>, output: &Buffer<T>) {
+    let (row, target) = (row.map(|row| piece.columns_of(row)), piece.target(output));
+    piece.for_each(
+        #[inline(always)]
+        |span| span.copy_or_zero(row, target),
+    );
 }
 
 /// Positions by index and then position, and where each index's begin: a counting sort.
@@ -251,7 +253,15 @@ impl<T: Element> MapKernel for SumSelected<'_, T> {
         let size = self.starts.len() - 1;
         let (outer, index) = (piece.index() / size, piece.index() % size);
         let mut terms = self.starts[index]..self.starts[index + 1];
-        let divisor = if self.averages { terms.len().max(1) } else { 1 };
+        if terms.len() < 2 {
+            let row = |term| {
+                self.tree
+                    .dy
+                    .get(outer * self.tree.count + self.tree.positions[term])
+            };
+            return copy_or_zero(piece, terms.next().map(row), &self.dx);
+        }
+        let divisor = if self.averages { terms.len() } else { 1 };
         sums.fill(0.0);
         for level in 0.. {
             let above = terms.start.div_ceil(FAN_IN)..terms.end / FAN_IN;

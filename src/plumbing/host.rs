@@ -81,6 +81,7 @@ pub(crate) struct Buffer<T> {
     start: *mut T,
     shape: Shape,
     len: usize,
+    written_slowly: bool,
 }
 
 // SAFETY: a shared `Buffer` gives out nothing but raw pointers.
@@ -101,6 +102,7 @@ impl<T: WithDType> Buffer<T> {
             start,
             shape,
             len,
+            written_slowly: false,
         })
     }
 
@@ -108,8 +110,23 @@ impl<T: WithDType> Buffer<T> {
         wanted.then(|| Self::new(dims)).transpose()
     }
 
-    pub fn bytes(&self) -> usize {
-        self.len * size_of::<T>()
+    /// Says whether the kernel computes much between stores. Those must not bypass the cache, which
+    /// would then send many lines to memory half written.
+    #[must_use]
+    pub fn written_slowly(self, written_slowly: bool) -> Self {
+        Self {
+            written_slowly,
+            ..self
+        }
+    }
+
+    /// Its size, if stores to it may bypass the cache.
+    pub fn bypassable_bytes(&self) -> usize {
+        if self.written_slowly {
+            0
+        } else {
+            self.len * size_of::<T>()
+        }
     }
 
     /// Where to write `len` elements from `offset` on.

@@ -3,7 +3,7 @@
 
 use macerator::Simd;
 
-use super::lanes::{Element, Lanes};
+use super::lanes::{Element, Lanes, MAX_LANES};
 
 /// Outputs of this size or more would evict themselves.
 const MIN_OUTPUT_BYTES: usize = 32 << 20;
@@ -24,21 +24,31 @@ pub(super) fn suits<S: Simd, T>(row: *mut T, output_bytes: usize) -> bool {
 /// The thread must `flush` before anything reads it.
 #[inline(always)]
 pub(super) unsafe fn store<S: Simd, T: Element>(target: *mut T, lanes: Lanes<S>) {
-    #[cfg(target_arch = "x86_64")]
+    let mut rounded = [T::default(); MAX_LANES];
     // SAFETY: `rounded` takes any lanes, and the caller vouches for `target`.
     unsafe {
-        use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_stream_si128};
-        let mut rounded = [T::default(); super::lanes::MAX_LANES];
         T::store(rounded.as_mut_ptr(), lanes);
-        for chunk in 0..Lanes::<S>::count() * size_of::<T>() / CHUNK {
-            let value = _mm_loadu_si128(rounded.as_ptr().cast::<__m128i>().add(chunk));
+        copy(target, &rounded[..Lanes::<S>::count()]);
+    }
+}
+
+/// # Safety
+/// As for [`store`], with one value for each lane.
+#[inline(always)]
+pub(super) unsafe fn copy<T>(target: *mut T, values: &[T]) {
+    #[cfg(target_arch = "x86_64")]
+    for chunk in 0..size_of_val(values) / CHUNK {
+        use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_stream_si128};
+        // SAFETY: the chunk lies inside `values`, and the caller vouches for `target`.
+        unsafe {
+            let value = _mm_loadu_si128(values.as_ptr().cast::<__m128i>().add(chunk));
             _mm_stream_si128(target.cast::<__m128i>().add(chunk), value);
         }
     }
     #[cfg(not(target_arch = "x86_64"))]
     // SAFETY: the caller vouches for `target`.
     unsafe {
-        T::store(target, lanes);
+        target.copy_from_nonoverlapping(values.as_ptr(), values.len());
     }
 }
 

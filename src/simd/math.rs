@@ -1,5 +1,7 @@
 //! Vector functions, each with its method and error. cuda/common/math.cuh mirrors them.
 
+use std::f32::consts::{LN_2, LOG2_E};
+
 use macerator::Simd;
 
 use super::Lanes;
@@ -10,51 +12,53 @@ pub(crate) struct Curve<S: Simd> {
     pub slope: Lanes<S>,
 }
 
+/// `e^x` as `power * (1 + excess)`, where `power` is the nearest power of two.
+struct Reduced<S: Simd> {
+    power: Lanes<S>,
+    excess: Lanes<S>,
+}
+
 /// Below this, `e^x` is not a normal f32.
 const UNDERFLOW: f32 = -87.3;
 
 impl<S: Simd> Lanes<S> {
-    /// Horner's rule, highest power first.
+    /// `self * slope + intercept`. Polynomials are built from these pairs (Estrin's scheme), because
+    /// Horner's long chain would leave the CPU waiting.
     #[inline(always)]
-    fn polynomial<const N: usize>(self, coefficients: [f32; N]) -> Self {
-        let mut sum = Self::splat(coefficients[0]);
-        for &coefficient in &coefficients[1..] {
-            sum = sum.mul_add(self, Self::splat(coefficient));
-        }
-        sum
+    fn linear(self, slope: f32, intercept: f32) -> Self {
+        self.mul_add(Self::splat(slope), Self::splat(intercept))
     }
 
-    /// `(2^n, e^r - 1)` for `self = n ln 2 + r`, between `UNDERFLOW` and 88. The second is a
-    /// minimax polynomial with a relative error of 1.4e-8.
+    /// For `self` between `UNDERFLOW` and 88. The polynomial is a minimax fit with a relative error
+    /// of 1.4e-8.
     #[inline(always)]
-    fn reduced_exp(self) -> (Self, Self) {
+    fn reduced_exp(self) -> Reduced<S> {
         // Adding it rounds to an integer, and leaves that integer's biased exponent in the low bits.
         const ROUNDER: f32 = 12_582_912.0 + 127.0;
-        // The first has so few bits that its product with n is exact.
-        const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
-        let rounded = self.mul_add(Self::splat(std::f32::consts::LOG2_E), Self::splat(ROUNDER));
-        let n = rounded - ROUNDER;
-        let r = n.mul_add(Self::splat(-LN_2[0]), self);
-        let r = n.mul_add(Self::splat(-LN_2[1]), r);
-        let rest = r.polynomial([
-            0.001_388_252_6,
-            0.008_366_541,
-            0.041_667_2,
-            0.166_665_43,
-            0.499_999_97,
-        ]);
-        let [low, high] = rounded.0;
+        let rounded = self.linear(LOG2_E, ROUNDER);
+        let r = (rounded - ROUNDER).mul_add(Self::splat(-LN_2), self);
+        let square = r * r;
+        let high = square.mul_add(
+            Self::splat(0.001_388_252_6),
+            r.linear(0.008_366_541, 0.041_667_2),
+        );
+        let rest = high.mul_add(square, r.linear(0.166_665_43, 0.499_999_97));
+        let [first, second] = rounded.0;
         let power = Self([
-            (low.reinterpret::<u32>() << 23u32).reinterpret(),
-            (high.reinterpret::<u32>() << 23u32).reinterpret(),
+            (first.reinterpret::<u32>() << 23u32).reinterpret(),
+            (second.reinterpret::<u32>() << 23u32).reinterpret(),
         ]);
-        (power, rest.mul_add(r * r, r))
+        Reduced {
+            power,
+            excess: rest.mul_add(square, r),
+        }
     }
 
-    /// `e^self` for `self <= 88`, to two units in the last place. Subnormal results are 0.
+    /// `e^self` for `self <= 88`, to two units in the last place, plus at most what rounding the
+    /// argument would add. Subnormal results are 0.
     #[inline(always)]
     pub fn exp(self) -> Self {
-        let (power, excess) = self.reduced_exp();
+        let Reduced { power, excess } = self.reduced_exp();
         self.if_at_most(UNDERFLOW, Self::splat(0.0), excess.mul_add(power, power))
     }
 
@@ -62,7 +66,7 @@ impl<S: Simd> Lanes<S> {
     #[inline(always)]
     pub fn tanh(self) -> Self {
         let exponent = self.abs() * -2.0;
-        let (power, excess) = exponent.reduced_exp();
+        let Reduced { power, excess } = exponent.reduced_exp();
         let minus_one = excess.mul_add(power, power - 1.0);
         let negative =
             exponent.if_at_most(UNDERFLOW, Self::splat(-1.0), minus_one / (minus_one + 2.0));
@@ -74,10 +78,9 @@ impl<S: Simd> Lanes<S> {
     pub fn logistic(self) -> Curve<S> {
         let small = (-self.abs()).exp();
         let upper = Self::splat(1.0) / (small + 1.0);
-        let lower = small * upper;
         Curve {
-            value: self.if_at_most(0.0, lower, upper),
-            slope: lower * upper,
+            value: self.if_at_most(0.0, small, Self::splat(1.0)) * upper,
+            slope: small * upper * upper,
         }
     }
 
@@ -86,17 +89,15 @@ impl<S: Simd> Lanes<S> {
     #[inline(always)]
     pub fn normal(self) -> Curve<S> {
         let one = Self::splat(1.0);
-        let t = one / self.abs().mul_add(Self::splat(0.23125), one);
-        let polynomial = t.polynomial([
-            -0.071_640_77,
-            0.253_853_38,
-            -0.210_544_35,
-            0.231_791_45,
-            0.010_969_453,
-            0.102_956_59,
-            0.090_251_99,
-            0.092_362_24,
-        ]);
+        let t = one / self.abs().linear(0.23125, 1.0);
+        let square = t * t;
+        let high = t
+            .linear(-0.071_640_77, 0.253_853_38)
+            .mul_add(square, t.linear(-0.210_544_35, 0.231_791_45));
+        let low = t
+            .linear(0.010_969_453, 0.102_956_59)
+            .mul_add(square, t.linear(0.090_251_99, 0.092_362_24));
+        let polynomial = high.mul_add(square * square, low);
         let bell = (self * self * -0.5).exp();
         let tail = polynomial * t * bell;
         Curve {

@@ -94,7 +94,7 @@ impl<S: Simd> Row<S> {
         let start = output.part(offset, self.width);
         Target {
             start,
-            bypasses_cache: bypass::suits::<S, T>(start, output.bytes()),
+            bypasses_cache: bypass::suits::<S, T>(start, output.bypassable_bytes()),
             width: self.width,
             output: PhantomData,
         }
@@ -358,6 +358,23 @@ impl<S: Simd> Span<S> {
                 bypass::store(at, lanes);
             } else {
                 self.write(at, lanes);
+            }
+        }
+    }
+
+    /// Stores these columns of `row` as they are, or zeros.
+    #[inline(always)]
+    pub fn copy_or_zero<T: Element>(self, row: Option<&[T]>, target: Target<T>) {
+        assert!(target.width >= self.row.width);
+        let zeros = [T::default(); MAX_LANES];
+        let values = &row.map_or(&zeros[..], |row| &row[self.column..])[..self.len];
+        // SAFETY: as in `store`.
+        unsafe {
+            let at = target.start.add(self.column);
+            if target.bypasses_cache && self.is_full() {
+                bypass::copy(at, values);
+            } else {
+                at.copy_from_nonoverlapping(values.as_ptr(), self.len);
             }
         }
     }

@@ -2,6 +2,7 @@
 //! a strip of sets that are columns, with the same formulas: what it knows about each set is an
 //! array of `W` values, where `W` is 1 for rows.
 
+use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ops::Range;
 
@@ -17,10 +18,20 @@ use crate::plumbing::sets::SetShape;
 const STRIP: usize = 512;
 /// Column sums restart in f32 after this many lines, and go on in f64.
 const LINES_PER_RUN: usize = 16;
+const MOST_SCRATCH: usize = 1 << 18;
+
+thread_local! {
+    static SCRATCH: Cell<Vec<f32>> = const { Cell::new(Vec::new()) };
+}
 
 pub(crate) trait SetKernel: Sync {
-    /// Writes these sets of every output.
-    fn sets<S: Simd, const W: usize>(&self, sets: Sets<S, W>);
+    /// Writes these sets of every output. `scratch` has a place for each column of a line, or none
+    /// if the kernel does not want it or it would not stay in the cache.
+    fn sets<S: Simd, const W: usize>(&self, sets: Sets<S, W>, scratch: &mut [f32]);
+
+    fn wants_scratch(&self) -> bool {
+        false
+    }
 }
 
 /// Runs `kernel` on every set. The shape must not be empty.
@@ -28,7 +39,18 @@ pub(crate) fn reduce_sets<K: SetKernel>(kernel: &K, shape: SetShape) -> Result<(
     let instructions = InstructionSet::chosen()?;
     if !shape.across {
         for_ranges(shape.sets(), shape.set_len(), &|items| {
-            instructions.run::<K, _>(Task::<_, 1>(kernel, shape, shape.width, items));
+            let mut scratch = SCRATCH.take();
+            let wanted = kernel.wants_scratch() && shape.width <= MOST_SCRATCH;
+            let len = if wanted { shape.width } else { 0 };
+            scratch.resize(scratch.len().max(len), 0.0);
+            instructions.run::<K, _>(Task::<_, 1> {
+                kernel,
+                shape,
+                strip: shape.width,
+                items,
+                scratch: &mut scratch[..len],
+            });
+            SCRATCH.set(scratch);
         });
         return Ok(());
     }
@@ -38,38 +60,59 @@ pub(crate) fn reduce_sets<K: SetKernel>(kernel: &K, shape: SetShape) -> Result<(
     let strip = strip.min(STRIP).min(shape.width);
     let items = shape.outer * shape.width.div_ceil(strip);
     for_ranges(items, shape.lines * strip, &|items| {
-        instructions.run::<K, _>(Task::<_, STRIP>(kernel, shape, strip, items));
+        instructions.run::<K, _>(Task::<_, STRIP> {
+            kernel,
+            shape,
+            strip,
+            items,
+            scratch: &mut [],
+        });
     });
     Ok(())
 }
 
-/// A kernel, its shape, the columns of an item, and the items to run.
-struct Task<'a, K, const W: usize>(&'a K, SetShape, usize, Range<usize>);
+struct Task<'a, K, const W: usize> {
+    kernel: &'a K,
+    shape: SetShape,
+    /// The columns of an item.
+    strip: usize,
+    items: Range<usize>,
+    scratch: &'a mut [f32],
+}
 
 impl<K: SetKernel, const W: usize> WithSimd for Task<'_, K, W> {
     type Output = ();
 
     #[inline(always)]
     fn with_simd<S: Simd>(self) {
-        let Self(kernel, shape, strip, items) = self;
+        let Self {
+            kernel,
+            shape,
+            strip,
+            items,
+            scratch,
+        } = self;
         let strips = shape.width.div_ceil(strip);
         for item in items {
             let (rows, first_column) = (item / strips, item % strips * strip);
             let (outer, inner) = (rows / shape.interleaved, rows % shape.interleaved);
-            kernel.sets(Sets::<S, W> {
-                first_set: if W == 1 {
-                    item
-                } else {
-                    rows * shape.width + first_column
+            kernel.sets(
+                Sets::<S, W> {
+                    first_set: if W == 1 {
+                        item
+                    } else {
+                        rows * shape.width + first_column
+                    },
+                    first_row: outer * shape.lines * shape.interleaved + inner,
+                    row_step: shape.interleaved,
+                    lines: shape.lines,
+                    first_column,
+                    columns: strip.min(shape.width - first_column),
+                    width: shape.width,
+                    owner: PhantomData,
                 },
-                first_row: outer * shape.lines * shape.interleaved + inner,
-                row_step: shape.interleaved,
-                lines: shape.lines,
-                first_column,
-                columns: strip.min(shape.width - first_column),
-                width: shape.width,
-                owner: PhantomData,
-            });
+                scratch,
+            );
         }
         super::bypass::flush();
     }
@@ -171,7 +214,7 @@ impl<S: Simd, const W: usize> Sets<S, W> {
     pub fn sums<T: Element, const I: usize, const N: usize>(
         &self,
         inputs: [&Rows<T>; I],
-        body: impl Fn(Span<S>, [&[T]; I], &mut [Lanes<S>; N]),
+        mut body: impl FnMut(Span<S>, [&[T]; I], &mut [Lanes<S>; N]),
     ) -> [[f64; W]; N] {
         let mut totals = [[0.0; W]; N];
         let mut runs = [[0.0; W]; N];

@@ -25,7 +25,7 @@ fn forward_to<T: Element, Y: Element>(call: Call, x: &Tensor) -> Result<Output> 
     let kernel = Forward::<T, Y> {
         form: call.form,
         x: operands.rows(x, shape.axes)?,
-        y: Buffer::new(x.dims())?,
+        y: Buffer::new(x.dims())?.written_slowly(shape.across && call.form == Form::Plain),
     };
     reduce_sets(&kernel, shape)?;
     // SAFETY: every set has been written.
@@ -39,16 +39,25 @@ struct Forward<'a, T, Y> {
 }
 
 impl<T: Element, Y: Element> SetKernel for Forward<'_, T, Y> {
+    fn wants_scratch(&self) -> bool {
+        self.form == Form::Plain
+    }
+
     #[inline(always)]
-    fn sets<S: Simd, const W: usize>(&self, sets: Sets<S, W>) {
+    fn sets<S: Simd, const W: usize>(&self, sets: Sets<S, W>, powers: &mut [f32]) {
         let (form, largest) = (self.form, sets.largest(&self.x));
+        let keeps_powers = W == 1 && !powers.is_empty();
         let [sums] = sets.sums(
             [&self.x],
             #[inline(always)]
             |span, [x], [sum]| {
                 // This pass computes the most, so it hides the most latency.
                 span.prefetch(sets.ahead(x));
-                *sum = *sum + span.trim((span.load(x) - sets.spread(span, &largest)).exp());
+                let power = (span.load(x) - sets.spread(span, &largest)).exp();
+                *sum = *sum + span.trim(power);
+                if keeps_powers {
+                    span.keep(powers, power);
+                }
             },
         );
         let normalisers = sets.each(|set| match form {
@@ -64,6 +73,9 @@ impl<T: Element, Y: Element> SetKernel for Forward<'_, T, Y> {
                     let shifted = span.load(x) - sets.spread(span, &largest);
                     let normaliser = sets.spread(span, &normalisers);
                     match form {
+                        Form::Plain if keeps_powers => {
+                            span.store(y, span.load(powers) * normaliser)
+                        }
                         Form::Plain => span.store(y, shifted.exp() * normaliser),
                         Form::Log => span.store(y, shifted - normaliser),
                     }
@@ -90,7 +102,7 @@ fn backward_to<Y: Element, T: Element>(call: Call, dy: &Tensor, y: &Tensor) -> R
         form: call.form,
         dy: operands.rows(dy, shape.axes)?,
         y: operands.rows(y, shape.axes)?,
-        dx: Buffer::new(y.dims())?,
+        dx: Buffer::new(y.dims())?.written_slowly(call.form == Form::Log),
     };
     reduce_sets(&kernel, shape)?;
     // SAFETY: every set has been written.
@@ -107,7 +119,7 @@ struct Backward<'a, Y, T> {
 
 impl<Y: Element, T: Element> SetKernel for Backward<'_, Y, T> {
     #[inline(always)]
-    fn sets<S: Simd, const W: usize>(&self, sets: Sets<S, W>) {
+    fn sets<S: Simd, const W: usize>(&self, sets: Sets<S, W>, _: &mut [f32]) {
         let form = self.form;
         let [sums] = sets.sums(
             [&self.dy, &self.y],

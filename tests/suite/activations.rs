@@ -125,7 +125,7 @@ fn every_activation_means_what_it_does_in_candle_nn() -> anyhow::Result<()> {
     Ok(())
 }
 
-/// candle-nn's would give 1 for relu at 0, and NaN for silu here in f16.
+/// candle-nn's would give 1 for relu at 0.
 #[test]
 fn the_layers_use_the_fused_gradients() -> Result<()> {
     for device in devices() {

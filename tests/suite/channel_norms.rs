@@ -101,6 +101,25 @@ fn a_constant_set_normalises_to_exactly_zero() -> Result<()> {
     Ok(())
 }
 
+/// On a GPU these launches have blocks that wait for one another, on several streams at once.
+#[test]
+fn threads_share_a_device() -> Result<()> {
+    for device in devices() {
+        let x = random(0, (100, 8, 4096), DType::BF16, device);
+        let last = || {
+            (0..10).try_for_each(|_| plain_batch_norm(&x).map(drop))?;
+            plain_batch_norm(&x)?.get(99).map(|y| values(&y))
+        };
+        let expected = last()?;
+        std::thread::scope(|scope| {
+            for _ in 0..8 {
+                scope.spawn(|| assert!(last().unwrap() == expected));
+            }
+        });
+    }
+    Ok(())
+}
+
 #[test]
 fn running_statistics_move_in_the_var_map() -> Result<()> {
     for (device, dtype) in devices()

@@ -1,12 +1,17 @@
 //! Inputs that have broken kernels like these, with results worked out from the formulas.
 
 use candle_core::{DType, Result, Tensor};
-use candle_fused::{RmsNormOptions, backward, forward, ops};
+use candle_fused::{
+    BatchNormOptions, GroupNormOptions, RandomKey, RmsNormOptions, backward, forward, ops,
+};
 
 use crate::harness::{Case, for_each};
 use crate::records;
 use crate::records::norms::{KERNELS, POLY_NORM, POLY_NORM_MUL};
-use crate::support::{KERNEL_DTYPES, assert_close, devices, gradient, tensor, values, variable};
+use crate::reference::pointwise::keeps;
+use crate::support::{
+    KERNEL_DTYPES, assert_close, devices, gradient, random, tensor, values, variable,
+};
 
 fn plain_layer_norm(x: &Tensor) -> Result<Tensor> {
     let ones = Tensor::ones(x.dim(candle_core::D::Minus1)?, x.dtype(), x.device())?;
@@ -39,7 +44,47 @@ fn offsets_beyond_32_bits() -> Result<()> {
         let [dx, dweight] = backward::rms_norm(&all_dy, &x, &ones, &stats, options, [true; 2])?;
         assert_close(&last_rows(&dx.unwrap())?.get(1)?, &values(&dy), 0.0);
         assert_close(&dweight.unwrap(), &values(&dy), 0.0);
+
+        x.slice_set(&random(0, (2, 256), DType::BF16, device), 0, ROWS - 2)?;
+        other_skeletons_reach_the_last_rows(&x)?;
     }
+    Ok(())
+}
+
+/// Each pass gives the last two rows of `x` what it gives them alone.
+fn other_skeletons_reach_the_last_rows(x: &Tensor) -> Result<()> {
+    let (rows, device) = (x.dim(0)?, x.device());
+    let last_rows = |t: &Tensor| t.narrow(0, t.dim(0)? - 2, 2)?.force_contiguous();
+    let planes = |x: &Tensor| x.reshape(((), 4, 64));
+    let ones = Tensor::ones(4, DType::F32, device)?;
+    let (groups, evaluation) = (
+        GroupNormOptions::new(2, 1e-5),
+        BatchNormOptions::new(1e-5, false),
+    );
+    let ids_of = |x: &Tensor| Tensor::arange(0, x.dim(0)? as u32, device);
+    type Pass<'a> = &'a dyn Fn(&Tensor) -> Result<Tensor>;
+    let passes: [Pass; 7] = [
+        &ops::relu,
+        &ops::swiglu,
+        &|x| backward::softmax(x, x, 1, DType::BF16),
+        &|x| ops::group_norm(&planes(x)?, None, None, groups),
+        &|x| ops::batch_norm(&planes(x)?, Some((&ones, &ones)), None, None, evaluation),
+        &|x| ops::index_select(x, &ids_of(x)?, 0),
+        &|x| backward::index_select(x, x, &ids_of(x)?, 0),
+    ];
+    for pass in passes {
+        assert_close(&last_rows(&pass(x)?)?, &values(&pass(&last_rows(x)?)?), 0.0);
+    }
+    let dropped = last_rows(&ops::dropout_with_key(x, 0.5, RandomKey::new(1, 2))?)?;
+    let kept = |(i, value): (usize, f64)| {
+        2.0 * value * f64::from(keeps((rows - 2) * 256 + i, 0.5, [1, 2]))
+    };
+    let expected: Vec<f64> = values(&last_rows(x)?)
+        .into_iter()
+        .enumerate()
+        .map(kept)
+        .collect();
+    assert_close(&dropped, &expected, 0.0);
     Ok(())
 }
 
@@ -49,6 +94,16 @@ fn more_rows_than_a_grid_axis_takes() -> Result<()> {
         let x = tensor(&[0.0, 2.0].repeat(65_537), (65_537, 2), DType::F32, device);
         assert_close(&plain_layer_norm(&x)?, &[-1.0, 1.0].repeat(65_537), 1e-5);
     }
+    for_each(
+        records::kernels(),
+        &[DType::F32],
+        |operator, dtype, device| {
+            for dims in [[65_537, 2, 2], [2, 65_538, 2]] {
+                let case = Case::new(operator, &dims, dtype, device);
+                case.check(&case.everything());
+            }
+        },
+    );
     Ok(())
 }
 

@@ -228,7 +228,7 @@ impl Gpu<'_> {
             let per_sm = function
                 .occupancy_max_active_blocks_per_multiprocessor(threads as u32, shared_bytes, None)
                 .w()?;
-            let resident = per_sm as usize * self.sm_count()?;
+            let resident = per_sm.max(1) as usize * self.sm_count()?;
             let team = if chunks <= resident.min(lanes * SUMMARIES_PER_THREAD) {
                 chunks
             } else {

@@ -62,6 +62,7 @@ impl<'a> Saved<'a> {
 }
 
 pub type Forwarded = (Vec<Tensor>, Option<Tensor>);
+type Forward = fn(&[Tensor]) -> Result<Forwarded>;
 type Backward = fn(Saved, &[bool]) -> Result<Vec<Option<Tensor>>>;
 
 pub struct Operator {
@@ -79,7 +80,7 @@ pub struct Operator {
     pub by_rows: bool,
     pub apply: fn(&[Tensor]) -> Result<Vec<Tensor>>,
     /// `None` if it saves no statistics.
-    pub forward: Option<fn(&[Tensor]) -> Result<Forwarded>>,
+    pub forward: Option<Forward>,
     /// The mask and the result have an entry per argument.
     pub backward: Backward,
     pub reference: fn(&Given) -> Expected,

@@ -71,21 +71,12 @@ impl<T: Element> MapKernel for Forward<'_, T> {
             piece.index() / self.ids.len(),
             piece.index() % self.ids.len(),
         );
-        let source = match self.ids[position] {
-            NOTHING => None,
-            index => Some(self.x.get(outer * self.size + index)),
+        let source = |position: usize| {
+            let index = self.ids.get(position).filter(|&&index| index != NOTHING)?;
+            Some(self.x.get(outer * self.size + index))
         };
-        copy_or_zero(piece, source, &self.y);
+        piece.copy_or_zero(source(position), source(position + 1), &self.y);
     }
-}
-
-#[inline(always)]
-fn copy_or_zero<S: Simd, T: Element>(piece: Row<S>, row: Option<&[T]>, output: &Buffer<T>) {
-    let (row, target) = (row.map(|row| piece.columns_of(row)), piece.target(output));
-    piece.for_each(
-        #[inline(always)]
-        |span| span.copy_or_zero(row, target),
-    );
 }
 
 /// Positions by index and then position, and where each index's begin: a counting sort.
@@ -172,6 +163,12 @@ struct Level {
 }
 
 impl<T: Element> Tree<'_, T> {
+    /// The row of `dy` that is `term` of level 0.
+    #[inline(always)]
+    fn leaf(&self, outer: usize, term: usize) -> Option<&[T]> {
+        Some(self.dy.get(outer * self.count + self.positions.get(term)?))
+    }
+
     /// Adds a piece of each of a level's `terms` to `sums`.
     #[inline(always)]
     fn add<S: Simd>(
@@ -183,8 +180,8 @@ impl<T: Element> Tree<'_, T> {
         sums: &mut [f32],
     ) {
         if level == 0 {
-            for position in &self.positions[terms] {
-                add_row(piece, self.dy.get(outer * self.count + position), sums);
+            for row in terms.filter_map(|term| self.leaf(outer, term)) {
+                add_row(piece, row, sums);
             }
             return;
         }
@@ -201,7 +198,10 @@ fn add_row<S: Simd, T: Element>(piece: Row<S>, row: &[T], sums: &mut [f32]) {
     let row = piece.columns_of(row);
     piece.for_each(
         #[inline(always)]
-        |span| span.add_to(sums, span.load(row)),
+        |span| {
+            span.prefetch_next(row);
+            span.add_to(sums, span.load(row));
+        },
     );
 }
 
@@ -254,12 +254,12 @@ impl<T: Element> MapKernel for SumSelected<'_, T> {
         let (outer, index) = (piece.index() / size, piece.index() % size);
         let mut terms = self.starts[index]..self.starts[index + 1];
         if terms.len() < 2 {
-            let row = |term| {
-                self.tree
-                    .dy
-                    .get(outer * self.tree.count + self.tree.positions[term])
-            };
-            return copy_or_zero(piece, terms.next().map(row), &self.dx);
+            let next = self
+                .tree
+                .leaf(outer, terms.end)
+                .filter(|_| !terms.is_empty());
+            let only = terms.next().and_then(|term| self.tree.leaf(outer, term));
+            return piece.copy_or_zero(only, next, &self.dx);
         }
         let divisor = if self.averages { terms.len() } else { 1 };
         sums.fill(0.0);

@@ -128,6 +128,52 @@ impl<S: Simd> Row<S> {
         }
     }
 
+    /// Writes these columns of the whole row `source` as they are, or zeros. `next` is the row that
+    /// will be copied after it.
+    #[inline(always)]
+    pub fn copy_or_zero<T: Element>(
+        self,
+        source: Option<&[T]>,
+        next: Option<&[T]>,
+        output: &Buffer<T>,
+    ) {
+        let (target, values) = (self.target(output), source.map(|row| self.columns_of(row)));
+        if !target.bypasses_cache {
+            // SAFETY: the target has the row's width and is this thread's, and zero bits are zero.
+            return unsafe {
+                match values {
+                    Some(values) => target
+                        .start
+                        .copy_from_nonoverlapping(values.as_ptr(), self.width),
+                    None => target.start.write_bytes(0, self.width),
+                }
+            };
+        }
+        let rest = source
+            .map(|row| &row[self.first + self.width..])
+            .filter(|rest| !rest.is_empty());
+        let (ahead, zeros) = (rest.or(next), [T::default(); MAX_LANES]);
+        self.for_each(
+            #[inline(always)]
+            |span| {
+                if let Some(ahead) = ahead {
+                    span.prefetch(ahead.as_ptr());
+                }
+                let values =
+                    &values.map_or(&zeros[..], |values| &values[span.column..])[..span.len];
+                // SAFETY: as in `Span::store`.
+                unsafe {
+                    let at = target.start.add(span.column);
+                    if span.is_full() {
+                        bypass::copy(at, values);
+                    } else {
+                        at.copy_from_nonoverlapping(values.as_ptr(), span.len);
+                    }
+                }
+            },
+        );
+    }
+
     /// `N` sums over the row. `body` adds a span's terms to the running lanes.
     #[inline(always)]
     pub fn sums<const N: usize>(
@@ -358,23 +404,6 @@ impl<S: Simd> Span<S> {
                 bypass::store(at, lanes);
             } else {
                 self.write(at, lanes);
-            }
-        }
-    }
-
-    /// Stores these columns of `row` as they are, or zeros.
-    #[inline(always)]
-    pub fn copy_or_zero<T: Element>(self, row: Option<&[T]>, target: Target<T>) {
-        assert!(target.width >= self.row.width);
-        let zeros = [T::default(); MAX_LANES];
-        let values = &row.map_or(&zeros[..], |row| &row[self.column..])[..self.len];
-        // SAFETY: as in `store`.
-        unsafe {
-            let at = target.start.add(self.column);
-            if target.bypasses_cache && self.is_full() {
-                bypass::copy(at, values);
-            } else {
-                at.copy_from_nonoverlapping(values.as_ptr(), self.len);
             }
         }
     }

@@ -227,3 +227,15 @@ fn outputs_too_large_for_the_cache() {
         }
     }
 }
+
+/// The same for selected rows, and for the rows of a table that one index or none names.
+#[test]
+fn selections_too_large_for_the_cache() {
+    let case = Case::new(
+        &indexing::EMBEDDING,
+        &[4100, 2054],
+        DType::F32,
+        &Device::Cpu,
+    );
+    case.check(&case.everything());
+}

@@ -1,7 +1,9 @@
 //! The counter-based random numbers behind dropout.
 
 use std::hash::{BuildHasher, RandomState};
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard};
+
+use crate::plumbing::lock;
 
 /// Names one stream of random numbers, which is the same on every device.
 ///
@@ -27,7 +29,7 @@ pub fn set_seed(seed: u64) {
 fn next_key() -> MutexGuard<'static, RandomKey> {
     static NEXT: LazyLock<Mutex<RandomKey>> =
         LazyLock::new(|| Mutex::new(RandomKey::new(RandomState::new().hash_one(0), 0)));
-    NEXT.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&NEXT)
 }
 
 pub(crate) const ROUNDS: usize = 10;

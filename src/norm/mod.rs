@@ -13,8 +13,7 @@ use crate::plumbing::check::Check;
 use crate::plumbing::graph::attach;
 use crate::plumbing::output::Output;
 use crate::plumbing::route::{
-    any_tracked, composed_gradients, compute_dtype, lacks_kernel, run_kernel, wants_second_order,
-    zero_gradients,
+    any_tracked, composed_gradients, lacks_kernel, run_kernel, wants_second_order, zero_gradients,
 };
 use crate::plumbing::rows::stats_dims;
 use options::{LayerNormOptions, RmsNormOptions};
@@ -210,11 +209,11 @@ impl Norm {
         if x.elem_count() > 0 {
             return run_kernel!(x, forward(self, inputs, keep_stats));
         }
-        let stats = || Output::zeros(&self.stats_dims(x), compute_dtype(x.dtype()), x.device());
+        let stats = Output::zero_stats(keep_stats, x, &self.stats_dims(x))?;
         Ok(Outputs {
             y: Output::zeros_like(x)?,
             sum: inputs.residual.map(Output::zeros_like).transpose()?,
-            stats: keep_stats.then(stats).transpose()?,
+            stats,
         })
     }
 

@@ -4,7 +4,7 @@
 //! can depend on any number of tensors of any dtype.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, ThreadId};
 
 use candle_core::{
@@ -12,6 +12,7 @@ use candle_core::{
     MetalStorage, Result, Shape, Storage, Tensor, bail,
 };
 
+use super::lock;
 use super::output::Output;
 
 /// Makes `output` depend on `inputs`.
@@ -108,10 +109,6 @@ fn link(
             link(name, output, &[a, b, &token], Box::new(park))
         }
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A custom op whose forward only hands over the finished output.

@@ -12,6 +12,13 @@ pub(crate) mod route;
 pub(crate) mod rows;
 pub(crate) mod sets;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Locks `mutex`, even if another thread panicked while it held it.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 #[cfg(test)]
 fn test_devices() -> Vec<candle_core::Device> {
     vec![

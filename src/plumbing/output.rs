@@ -5,6 +5,8 @@ use candle_core::cpu_backend::CpuDevice;
 use candle_core::op::BackpropOp;
 use candle_core::{DType, Device, Result, Shape, Storage, Tensor};
 
+use super::route::compute_dtype;
+
 /// Contiguous storage that nothing else refers to.
 pub(crate) struct Output {
     pub(super) storage: Storage,
@@ -24,6 +26,12 @@ impl Output {
 
     pub fn zeros_like(tensor: &Tensor) -> Result<Self> {
         Self::zeros(tensor.dims(), tensor.dtype(), tensor.device())
+    }
+
+    /// The statistics of an empty `x`, if they are `wanted`.
+    pub fn zero_stats(wanted: bool, x: &Tensor, dims: &[usize]) -> Result<Option<Self>> {
+        let zeros = || Self::zeros(dims, compute_dtype(x.dtype()), x.device());
+        wanted.then(zeros).transpose()
     }
 
     pub fn copy_of(tensor: &Tensor) -> Result<Self> {

@@ -19,7 +19,11 @@ pub(crate) fn lacks_kernel(x: &Tensor) -> bool {
 }
 
 pub(crate) fn has_kernel(x: &Tensor) -> bool {
-    matches!(x.dtype(), DType::F32 | DType::F16 | DType::BF16) && !x.device().is_metal()
+    is_kernel_dtype(x.dtype()) && !x.device().is_metal()
+}
+
+pub(crate) fn is_kernel_dtype(dtype: DType) -> bool {
+    matches!(dtype, DType::F32 | DType::F16 | DType::BF16)
 }
 
 pub(crate) fn any_tracked(inputs: &[Option<&Tensor>]) -> bool {

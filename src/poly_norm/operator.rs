@@ -9,8 +9,7 @@ use crate::plumbing::check::Check;
 use crate::plumbing::graph::attach;
 use crate::plumbing::output::Output;
 use crate::plumbing::route::{
-    any_tracked, composed_gradients, compute_dtype, lacks_kernel, run_kernel, wants_second_order,
-    zero_gradients,
+    any_tracked, composed_gradients, lacks_kernel, run_kernel, wants_second_order, zero_gradients,
 };
 use crate::plumbing::rows::stats_dims;
 
@@ -121,7 +120,7 @@ impl<'a> Poly<'a> {
         if x.elem_count() > 0 {
             return run_kernel!(x, forward(self, keep_stats));
         }
-        let stats = || Output::zeros(&self.stats_dims(), compute_dtype(x.dtype()), x.device());
-        Ok((Output::zeros_like(x)?, keep_stats.then(stats).transpose()?))
+        let stats = Output::zero_stats(keep_stats, x, &self.stats_dims())?;
+        Ok((Output::zeros_like(x)?, stats))
     }
 }

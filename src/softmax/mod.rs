@@ -11,7 +11,9 @@ use candle_core::{DType, Result, Tensor};
 use crate::plumbing::check::Check;
 use crate::plumbing::graph::attach_with_output;
 use crate::plumbing::output::Output;
-use crate::plumbing::route::{compute_dtype, lacks_kernel, run_kernel, wants_second_order};
+use crate::plumbing::route::{
+    compute_dtype, is_kernel_dtype, lacks_kernel, run_kernel, wants_second_order,
+};
 
 /// Options for [`softmax_with`](crate::ops::softmax_with) and
 /// [`log_softmax_with`](crate::ops::log_softmax_with).
@@ -106,7 +108,7 @@ impl Form {
         if y.elem_count() == 0 {
             return Tensor::zeros(y.shape(), dtype, y.device());
         }
-        if lacks_kernel(y) || !matches!(dtype, DType::F32 | DType::F16 | DType::BF16) {
+        if lacks_kernel(y) || !is_kernel_dtype(dtype) {
             return composed::backward(call, &dy.detach(), &y.detach());
         }
         Ok(run_kernel!(y, backward(call, dy, y))?.into_tensor())

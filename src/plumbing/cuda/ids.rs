@@ -1,7 +1,7 @@
 //! Index operands, and the record that kernels leave of an index out of range.
 
 use std::collections::HashMap;
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard};
 
 use candle_core::cuda::cudarc::driver::{CudaSlice, DevicePtr};
 use candle_core::cuda::{DeviceId, WrapErr};
@@ -9,6 +9,7 @@ use candle_core::{CudaDevice, Result, Tensor};
 
 use super::{Address, Gpu};
 use crate::faults::BadIndex;
+use crate::plumbing::lock;
 
 /// Mirrors `Ids` in cuda/common/ids.cuh.
 #[repr(C)]
@@ -34,7 +35,7 @@ struct Faults {
 
 fn faults() -> MutexGuard<'static, Faults> {
     static FAULTS: LazyLock<Mutex<Faults>> = LazyLock::new(Mutex::default);
-    FAULTS.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&FAULTS)
 }
 
 impl Gpu<'_> {

@@ -5,7 +5,7 @@ use candle_fused::{BatchNormOptions, GroupNormOptions, backward, forward, ops};
 
 use super::Argument::{self, Activation, Along, PerChannel};
 use super::{
-    Axis, FIRST, LAST, Operator, SECOND, USUAL, parameters, single, with_optional_parameters,
+    Axis, FIRST, LAST, Operator, SECOND, USUAL, dim, parameters, single, with_optional_parameters,
 };
 use crate::reference::EPS;
 use crate::reference::channel_norms::{self as reference, Statistics};
@@ -142,9 +142,6 @@ const fn batch_norm<const AFFINE: bool, const TRAIN: bool, const CENTERED: bool>
 }
 
 const fn weight_norm<const AXIS: u8>(name: &'static str) -> Operator {
-    fn dim(axis: u8, rank: usize) -> usize {
-        Axis::from_code(axis).index(rank.max(1))
-    }
     Operator {
         name,
         arguments: const { &[("v", Activation), ("g", Along(Axis::from_code(AXIS)))] },

@@ -4,12 +4,12 @@ use candle_core::{Device, Result, Tensor};
 use candle_fused::{EmbeddingOptions, backward, ops};
 
 use super::Argument::Activation;
-use super::{Axis, LAST, Operator, SECOND, USUAL, only};
+use super::{LAST, Operator, SECOND, USUAL, dim, only};
 use crate::reference::indexing as reference;
 
 /// Some repeat, some are missing, and every seventh selects nothing.
 fn ids<const AXIS: u8>(dims: &[usize], device: &Device) -> Result<Vec<Tensor>> {
-    let size = dims[Axis::from_code(AXIS).index(dims.len())];
+    let size = dims[dim(AXIS, dims.len())];
     let id = |i: usize| {
         if i % 7 == 3 {
             u32::MAX
@@ -21,9 +21,6 @@ fn ids<const AXIS: u8>(dims: &[usize], device: &Device) -> Result<Vec<Tensor>> {
 }
 
 const fn index_select<const AXIS: u8>(name: &'static str) -> Operator {
-    fn dim(axis: u8, rank: usize) -> usize {
-        Axis::from_code(axis).index(rank.max(1))
-    }
     Operator {
         name,
         constants: ids::<AXIS>,

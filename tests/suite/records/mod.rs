@@ -45,6 +45,11 @@ pub const FIRST: u8 = Axis::First as u8;
 pub const SECOND: u8 = Axis::Second as u8;
 pub const LAST: u8 = Axis::Last as u8;
 
+/// Which axis one of those is. A scalar gets 0, for the operator to refuse.
+fn dim(axis: u8, rank: usize) -> usize {
+    Axis::from_code(axis).index(rank.max(1))
+}
+
 /// Everything that a `backward::*` function may need.
 #[derive(Clone, Copy)]
 pub struct Saved<'a> {

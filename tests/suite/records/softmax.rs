@@ -2,7 +2,7 @@
 
 use candle_fused::{SoftmaxOptions, backward, ops};
 
-use super::{Axis, FIRST, LAST, Operator, SECOND, USUAL, only};
+use super::{FIRST, LAST, Operator, SECOND, USUAL, dim, only};
 use crate::reference::softmax as reference;
 
 const fn softmax<const LOG: bool, const AXIS: u8, const WIDENS: bool>(
@@ -13,7 +13,7 @@ const fn softmax<const LOG: bool, const AXIS: u8, const WIDENS: bool>(
         widens: WIDENS,
         axes: if AXIS == SECOND { 2 } else { 1 },
         apply: |a| {
-            let (x, axis) = (&a[0], Axis::from_code(AXIS).index(a[0].rank().max(1)));
+            let (x, axis) = (&a[0], dim(AXIS, a[0].rank()));
             let options = SoftmaxOptions::new().with_f32_output(true);
             Ok(vec![match (LOG, WIDENS) {
                 (false, false) if AXIS == LAST => ops::softmax_last_dim(x)?,
@@ -32,12 +32,10 @@ const fn softmax<const LOG: bool, const AXIS: u8, const WIDENS: bool>(
                     backward::softmax
                 },
             );
-            let axis = Axis::from_code(AXIS).index(x.rank());
+            let axis = dim(AXIS, x.rank());
             only(w, function(&s.dys[0], &s.outputs[0], axis, x.dtype()))
         },
-        reference: |given| {
-            reference::along(given, Axis::from_code(AXIS).index(given.dims.len()), LOG)
-        },
+        reference: |given| reference::along(given, dim(AXIS, given.dims.len()), LOG),
         ..USUAL
     }
 }

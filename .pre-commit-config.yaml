@@ -13,6 +13,12 @@ repos:
         entry: clang-format --dry-run --Werror
         language: system
         files: \.cuh?$
+      - id: kernel-macro
+        name: kernels are defined by KERNEL
+        entry: __global__
+        language: pygrep
+        files: \.cuh?$
+        exclude: ^cuda/common/kernel\.cuh$
       - id: typos
         name: typos
         entry: typos --force-exclude

@@ -24,7 +24,7 @@ mod cuda {
         ("bf16", "-DDTYPE_BF16"),
     ];
 
-    /// Writes `$OUT_DIR/<dtype>/<kernel file>.ptx`.
+    /// Writes `$OUT_DIR/<dtype>/<kernel file>.ptx`, and `$OUT_DIR/capability`.
     pub fn compile() -> Result<()> {
         println!("cargo::rerun-if-changed=cuda");
         println!("cargo::rerun-if-env-changed=CUDA_COMPUTE_CAP");
@@ -42,8 +42,10 @@ mod cuda {
             }
         }
 
+        let out = PathBuf::from(env::var("OUT_DIR")?);
+        fs::write(out.join("capability"), capability.to_string())?;
         for (dtype, define) in DTYPES {
-            let folder = PathBuf::from(env::var("OUT_DIR")?).join(dtype);
+            let folder = out.join(dtype);
             // bindgen_cuda keeps PTX that is newer than its .cu file, even if a header or the
             // capability has changed.
             if folder.exists() {

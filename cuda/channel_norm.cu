@@ -184,7 +184,7 @@ struct Blend {
   float kept, taken[2];
 };
 
-extern "C" __global__ void update_running_stats(const RunningStats running, const Blend blend) {
+DEVICE void blend_in(const RunningStats& running, const Blend& blend) {
   const size_t channel = size_t(blockIdx.x) * blockDim.x + threadIdx.x;
 #pragma unroll
   for (int k = 0; k < 2; ++k) {
@@ -194,3 +194,5 @@ extern "C" __global__ void update_running_stats(const RunningStats running, cons
     stat.store(channel, fmaf(running.moments[2 * channel + k], blend.taken[k], old * blend.kept));
   }
 }
+
+KERNEL(update_running_stats, 1024, blend_in, RunningStats, Blend)

@@ -1,6 +1,7 @@
 // index_select on [outer, size, width], and its gradient. src/index_select/cuda.rs mirrors the
 // structs.
 #include "common/ids.cuh"
+#include "common/kernel.cuh"
 #include "common/layout.cuh"
 #include "common/line.cuh"
 #include "common/math.cuh"
@@ -145,15 +146,15 @@ struct SumSelected {
   }
 };
 
-#define TILE_KERNEL(name, Op, Span)                                                \
-  extern "C" __global__ void __launch_bounds__(THREADS)                            \
-      name(const __grid_constant__ Op op, const __grid_constant__ Tiling tiling) { \
-    const Tile<Span> tile(tiling);                                                 \
-    if (tile.exists()) op.run(tile);                                               \
-  }
+template <class Span, class Op>
+DEVICE void run_tile(const Op& op, const Tiling& tiling) {
+  const Tile<Span> tile(tiling);
+  if (tile.exists()) op.run(tile);
+}
 
-#define TILED(name, Op) \
-  TILE_KERNEL(name##_aligned, Op, PackedSpan) TILE_KERNEL(name##_unaligned, Op, SpreadSpan)
+#define TILED(name, Op)                                             \
+  KERNEL(name##_aligned, THREADS, run_tile<PackedSpan>, Op, Tiling) \
+  KERNEL(name##_unaligned, THREADS, run_tile<SpreadSpan>, Op, Tiling)
 
 TILED(select_rows, SelectRows)
 TILED(sum_nodes, SumNodes)

@@ -1,6 +1,7 @@
 // Groups positions by their index, with a stable radix sort: one count and one scatter per byte.
 // src/plumbing/cuda/sort.rs mirrors the structs.
 #include "common/ids.cuh"
+#include "common/kernel.cuh"
 
 constexpr int THREADS = 1024, WARPS = THREADS / WARP, DIGITS = 256;
 
@@ -41,8 +42,7 @@ DEVICE void for_entries(const Source& source, const Pass& pass, Body body) {
 
 DEVICE int rank_among(unsigned peers) { return __popc(peers & ((1u << threadIdx.x % WARP) - 1)); }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-    count_digits(const Source source, const Pass pass) {
+DEVICE void count(const Source& source, const Pass& pass) {
   __shared__ unsigned counts[DIGITS + 1];
   if (threadIdx.x <= DIGITS) counts[threadIdx.x] = 0;
   __syncthreads();
@@ -74,8 +74,7 @@ DEVICE unsigned first_place(const Pass& pass) {
   return place;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-    scatter_digits(const Source source, const Pass pass) {
+DEVICE void scatter(const Source& source, const Pass& pass) {
   __shared__ unsigned places[WARPS][DIGITS + 1];
   unsigned place = first_place(pass);
   unsigned* mine = places[threadIdx.x / WARP];
@@ -99,7 +98,7 @@ struct Starts {
   unsigned* data;  // [ids.limit + 1]: where each key's entries begin
 };
 
-extern "C" __global__ void find_starts(const Source sorted, const Starts starts) {
+DEVICE void search(const Source& sorted, const Starts& starts) {
   const size_t key = size_t(blockIdx.x) * blockDim.x + threadIdx.x;
   if (key > sorted.ids.limit) return;
   size_t low = 0, high = sorted.count;
@@ -113,3 +112,7 @@ extern "C" __global__ void find_starts(const Source sorted, const Starts starts)
   }
   starts.data[key] = low;
 }
+
+KERNEL(count_digits, THREADS, count, Source, Pass)
+KERNEL(scatter_digits, THREADS, scatter, Source, Pass)
+KERNEL(find_starts, THREADS, search, Source, Starts)

@@ -1,4 +1,5 @@
 // Adds up f32 partial sums in a fixed order. src/plumbing/cuda/sums.rs mirrors the structs.
+#include "common/kernel.cuh"
 #include "common/layout.cuh"
 
 struct Partials {
@@ -13,7 +14,7 @@ struct Totals {
 };
 
 // threadIdx.x runs over columns; threadIdx.y, a power of two, and blockIdx.y over rows.
-extern "C" __global__ void __launch_bounds__(1024) sum_rows(const Partials in, const Totals out) {
+DEVICE void add_up(const Partials& in, const Totals& out) {
   __shared__ float totals[1024];
   const size_t column = size_t(blockIdx.x) * blockDim.x + threadIdx.x;
   float total = 0.f;
@@ -37,3 +38,5 @@ extern "C" __global__ void __launch_bounds__(1024) sum_rows(const Partials in, c
     out.tail.store(column - out.split, *mine);
   }
 }
+
+KERNEL(sum_rows, 1024, add_up, Partials, Totals)

@@ -12,13 +12,14 @@ struct Source {
   Span span;
   const Element* line;
   size_t stride;
+  const char* allocation_end;
 };
 
 // One thread's share, which no other reads.
 template <class Span, int INPUTS>
 struct Held {
   // Spread spans go through registers, and several must be in flight at once.
-  static constexpr int BATCH = Span::ALIGNED ? INPUTS : 2;
+  static constexpr int BATCH = Span::ALIGNED ? INPUTS : 4;
 
   const unsigned threads = blockDim.x * blockDim.y;
   uint4* const mine = held_spans + threadIdx.y * blockDim.x + threadIdx.x;
@@ -28,27 +29,30 @@ struct Held {
   DEVICE void start_fetch(unsigned first, unsigned end, unsigned step, SourceAt source) const {
 #pragma unroll 1
     for (uint4* to = mine; first < end; first += BATCH / INPUTS * step, to += BATCH * threads) {
-      uint4 bits[BATCH];
+      LooseElements loose[BATCH];
 #pragma unroll
       for (int k = 0; k < BATCH; ++k) {
         const unsigned place = first + k / INPUTS * step;
-        auto [span, line, stride] = source(place, k % INPUTS);
-        if constexpr (Span::ALIGNED) {
+        auto [span, line, stride, allocation_end] = source(place, k % INPUTS);
+        if constexpr (Span::WHOLE) {
           copy_chunk(to + k * threads, line + span.column);
+        } else if constexpr (Span::ALIGNED) {
+          copy_chunk(to + k * threads, line + span.column, allocation_end);
         } else {
           if (place >= end) span.elements = 0;
-          bits[k] = span.fetch(line, stride);
+          loose[k] = span.start_fetch(line, stride);
         }
       }
 #pragma unroll
       for (int k = 0; k < BATCH && !Span::ALIGNED; ++k) {
-        if (first + k / INPUTS * step < end) to[k * threads] = bits[k];
+        if (first + k / INPUTS * step < end) to[k * threads] = loose[k].packed();
       }
     }
   }
 
-  // The `k`-th span of an input, once the copies have arrived.
-  DEVICE Pack load(unsigned k, int input) const {
-    return widen(mine[(k * INPUTS + input) * threads]);
+  // The `k`-th span of an input, once the copies have arrived. What it lacks is zero.
+  DEVICE Pack load(const Span& span, unsigned k, int input) const {
+    const Pack pack = widen(mine[(k * INPUTS + input) * threads]);
+    return pack_of([&](int i) { return !Span::ALIGNED || span.has(i) ? pack[i] : 0.f; });
   }
 };

@@ -7,8 +7,8 @@
 
 // How a line is cut into spans. Mirrored in src/plumbing/cuda/line.rs.
 struct Cut {
-  size_t spans;
-  size_t longer;  // this many unaligned spans have one element more than `least`
+  size_t length, spans;
+  size_t longer;  // this many spread spans have one element more than `least`
   int least;
 };
 
@@ -46,6 +46,44 @@ struct PackedSpan {
   }
 };
 
+// The part of a 16-byte access that lies in the line, which may start anywhere but must have at
+// least a pack's length. The last span of a line may be empty.
+struct ClippedSpan : PackedSpan {
+  static constexpr bool WHOLE = false;
+  unsigned mask;  // a bit for each element that is the line's
+
+  // `skew` is how many elements past a 16-byte boundary the line starts.
+  DEVICE ClippedSpan(size_t index, const Cut& cut, unsigned skew) : PackedSpan(index, cut) {
+    column -= skew;
+    const int end = max(int(min(ptrdiff_t(cut.length - column), ptrdiff_t(PACK))), 0);
+    mask = (1u << end) - (1u << (index == 0 ? skew : 0));
+  }
+  DEVICE int count() const { return __popc(mask); }
+  DEVICE bool has(int i) const { return mask >> i & 1; }
+
+  template <class T>
+  DEVICE void store(T* line, size_t, const Pack& pack) const {
+    if (mask == (1u << PACK) - 1) return PackedSpan::store(line, 1, pack);
+    for_pack([&](int i) {
+      if (has(i)) (line + column)[i] = T(pack[i]);
+    });
+  }
+};
+
+// A pack's elements, each in a register of its own. Packing one waits for its load, so all of a
+// thread's loads should have started by then.
+struct LooseElements {
+  unsigned words[PACK];
+
+  DEVICE uint4 packed() const {
+    const auto word = [&](int i) {
+      return PACK == 4 ? words[i]
+                       : __byte_perm(words[2 * i % PACK], words[(2 * i + 1) % PACK], 0x5410);
+    };
+    return make_uint4(word(0), word(1), word(2), word(3));
+  }
+};
+
 // Elements as far apart as the line has spans, moved one by one, so that neighbouring spans'
 // accesses coalesce. Those past the end of the line load as zero.
 struct SpreadSpan {
@@ -71,10 +109,16 @@ struct SpreadSpan {
     });
   }
 
+  DEVICE LooseElements start_fetch(const Element* line, size_t stride) const {
+    using Bits = std::conditional_t<sizeof(Element) == sizeof(float), uint32_t, uint16_t>;
+    LooseElements loose{};
+    for_elements(reinterpret_cast<const Bits*>(line), stride,
+                 [&](int i, const Bits* at) { loose.words[i] = *at; });
+    return loose;
+  }
+
   DEVICE uint4 fetch(const Element* line, size_t stride) const {
-    alignas(PACK_BYTES) Element values[PACK] = {};
-    for_elements(line, stride, [&](int i, const Element* at) { values[i] = *at; });
-    return *reinterpret_cast<const uint4*>(values);
+    return start_fetch(line, stride).packed();
   }
 
   DEVICE Pack load_f32(const float* line) const {

@@ -5,11 +5,8 @@
 //
 // A span is one pack of elements, counted through the rows as if they were contiguous.
 #pragma once
+#include "kernel.cuh"
 #include "layout.cuh"
-
-// As in src/plumbing/cuda/map.rs.
-constexpr int MAP_THREADS = 256;
-constexpr int MAP_SPANS_PER_THREAD = 2;
 
 struct MapGeometry {
   size_t count, width;  // elements in all, and per row
@@ -72,38 +69,22 @@ struct MapSpan {
   }
 };
 
-// All of a thread's loads are issued before any is used. Unaligned spans are too much code to
-// repeat, so a thread has only one.
+// One span for each thread: with more in flight, memory is slower.
 template <bool ALIGNED, class Op>
 DEVICE void map(const Op& op, const MapGeometry& geometry) {
-  constexpr int SPANS = ALIGNED ? MAP_SPANS_PER_THREAD : 1;
-  const auto for_spans = [&](auto body) {
+  const size_t first = (size_t(blockIdx.x) * blockDim.x + threadIdx.x) * PACK;
+  if (first >= geometry.count) return;
+  const MapSpan<ALIGNED> span(first, geometry);
+  uint4 bits[Op::INPUTS];
 #pragma unroll
-    for (int k = 0; k < SPANS; ++k) {
-      const size_t first = ((size_t(blockIdx.x) * SPANS + k) * MAP_THREADS + threadIdx.x) * PACK;
-      if (first < geometry.count) body(k, MapSpan<ALIGNED>(first, geometry));
-    }
-  };
-  uint4 held[SPANS][Op::INPUTS];
-  for_spans([&](int k, const auto& span) {
+  for (int i = 0; i < Op::INPUTS; ++i) bits[i] = span.fetch(op.inputs[i]);
+  Pack packs[Op::INPUTS];
 #pragma unroll
-    for (int i = 0; i < Op::INPUTS; ++i) held[k][i] = span.fetch(op.inputs[i]);
-  });
-  for_spans([&](int k, const auto& span) {
-    Pack packs[Op::INPUTS];
-#pragma unroll
-    for (int i = 0; i < Op::INPUTS; ++i) packs[i] = widen(held[k][i]);
-    op.write(span, packs);
-  });
+  for (int i = 0; i < Op::INPUTS; ++i) packs[i] = widen(bits[i]);
+  op.write(span, packs);
 }
 
 // Defines the kernels `name_aligned` and `name_unaligned`.
-#define MAP(name, Op)                                                               \
-  extern "C" __global__ void __launch_bounds__(MAP_THREADS)                         \
-      name##_aligned(const __grid_constant__ Op op, const MapGeometry geometry) {   \
-    map<true>(op, geometry);                                                        \
-  }                                                                                 \
-  extern "C" __global__ void __launch_bounds__(MAP_THREADS)                         \
-      name##_unaligned(const __grid_constant__ Op op, const MapGeometry geometry) { \
-    map<false>(op, geometry);                                                       \
-  }
+#define MAP(name, Op)                                      \
+  KERNEL(name##_aligned, 1024, map<true>, Op, MapGeometry) \
+  KERNEL(name##_unaligned, 1024, map<false>, Op, MapGeometry)

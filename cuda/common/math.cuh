@@ -40,15 +40,15 @@ DEVICE Curve logistic(float z) {
   return {z < 0.f ? lower : upper, lower * upper};
 }
 
-// The standard normal distribution. Its tail is e^(-x^2/2) times a polynomial in 1 / (1 + c|x|),
-// a minimax fit whose relative error is below 1.1e-7 (1 + x^2/4).
+// The standard normal distribution. Its tail is e^(-x^2/2) times a rational function of |x|, a
+// minimax fit whose relative error is below 1e-7 (1 + x^2/4).
 DEVICE Curve normal(float x) {
-  const float t = reciprocal(fmaf(fabsf(x), 0.23125f, 1.f));
-  const float coefficients[] = {-0.0716407672f, 0.253853381f, -0.210544348f, 0.231791452f,
-                                0.0109694526f,  0.102956593f, 0.0902519897f, 0.09236224f};
-  float polynomial = coefficients[0];
-#pragma unroll
-  for (int i = 1; i < 8; ++i) polynomial = fmaf(polynomial, t, coefficients[i]);
-  const float bell = power_of_two(x * x * (-0.5f * LOG2_E)), tail = polynomial * t * bell;
+  // The bell is zero by the cap, and carries the NaN that the cap drops.
+  const float a = fminf(fabsf(x), 14.f);
+  const float numerator = ((0.014609406f * a + 0.10914916f) * a + 0.343762f) * a + 0.5f;
+  const float denominator =
+      (((0.036631465f * a + 0.27322385f) * a + 0.90351945f) * a + 1.4854052f) * a + 1.f;
+  const float bell = power_of_two(x * x * (-0.5f * LOG2_E));
+  const float tail = numerator * reciprocal(denominator) * bell;
   return {x < 0.f ? tail : 1.f - tail, bell * 0.39894228f};
 }

@@ -21,18 +21,20 @@ struct Moments {
   // error for a difference between the parts.
   float count, mean, residue, squares;
 
-  // Deviations from the pack's first element are exactly zero on a constant row.
+  // Deviations from one of the span's own elements are exactly zero on a constant row.
   template <class Span>
   static DEVICE Moments of(const Span& span, const Pack& x) {
-    const float count = span.count(), per_count = Span::WHOLE ? 1.f / PACK : reciprocal(count);
-    const Pack offset = pack_of([&](int i) { return i > 0 && span.has(i) ? x[i] - x[0] : 0.f; });
+    const float count = span.count();
+    const float per_count = Span::WHOLE ? 1.f / PACK : reciprocal(fmaxf(count, 1.f));
+    const float pivot = !Span::ALIGNED || span.has(0) ? x[0] : x[PACK - 1];
+    const Pack offset = pack_of([&](int i) { return i > 0 && span.has(i) ? x[i] - pivot : 0.f; });
     const float shift = sum_of([&](int i) { return offset[i]; }) * per_count;
     const float squares = sum_of([&](int i) {
       const float deviation = span.has(i) ? offset[i] - shift : 0.f;
       return deviation * deviation;
     });
-    const float mean = x[0] + shift;
-    return {count, mean, shift - (mean - x[0]), squares};
+    const float mean = pivot + shift;
+    return {count, mean, shift - (mean - pivot), squares};
   }
 
   DEVICE void merge(const Moments& other) {

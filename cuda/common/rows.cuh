@@ -9,6 +9,7 @@
 //
 // threadIdx.x runs along a row, and threadIdx.y over the block's rows.
 #pragma once
+#include "kernel.cuh"
 #include "layout.cuh"
 #include "reduce.cuh"
 #include "span.cuh"
@@ -108,14 +109,8 @@ DEVICE void reduce_rows(const Op& op, const Geometry& geometry) {
 }
 
 // Defines the kernels `name_aligned` and `name_unaligned`, which run `skeleton` on `Op`.
-#define ROW_KERNELS(name, skeleton, max_threads, Op)                             \
-  extern "C" __global__ void __launch_bounds__(max_threads)                      \
-      name##_aligned(const __grid_constant__ Op op, const Geometry geometry) {   \
-    skeleton<AlignedSpan>(op, geometry);                                         \
-  }                                                                              \
-  extern "C" __global__ void __launch_bounds__(max_threads)                      \
-      name##_unaligned(const __grid_constant__ Op op, const Geometry geometry) { \
-    skeleton<UnalignedSpan>(op, geometry);                                       \
-  }
+#define ROW_KERNELS(name, skeleton, max_threads, Op)                       \
+  KERNEL(name##_aligned, max_threads, skeleton<AlignedSpan>, Op, Geometry) \
+  KERNEL(name##_unaligned, max_threads, skeleton<UnalignedSpan>, Op, Geometry)
 
 #define REDUCE_ROWS(name, Op) ROW_KERNELS(name, reduce_rows, 512, Op)

@@ -13,6 +13,7 @@
 // the passes. A team of blocks shares a larger set, and only one too large for that is read twice.
 #pragma once
 #include "held.cuh"
+#include "kernel.cuh"
 #include "layout.cuh"
 #include "reduce.cuh"
 #include "team.cuh"
@@ -28,8 +29,8 @@ enum class Format : int { F32, F16, BF16 };
 struct SetGeometry {
   size_t sets, lines;
   Cut cut;
-  Board board;           // if null, each block closes with the summary of its own chunks
-  unsigned tasks, team;  // a task is one member's share of a block's sets
+  Board board;    // if null, each block closes with the summary of its own chunks
+  unsigned team;  // the blocks that share a set
   // A chunk is several whole lines, or one of a line's `parts`.
   unsigned chunks, parts, chunk_lines, chunk_spans;
   unsigned chunk_spans_inverse;  // 2^31 / chunk_spans, rounded up
@@ -94,26 +95,31 @@ DEVICE void store_result(const Op& op, const SetSpan<Span>& span, size_t start, 
   store_as(Element{});
 }
 
-// One task. Returns, in the block's first thread, the block's next.
 template <class Span, class Op>
-DEVICE unsigned reduce_sets_task(const Op& op, const SetGeometry& geometry, unsigned task) {
+DEVICE void reduce_sets(const Op& op, const SetGeometry& geometry) {
   const bool across = !Span::ALIGNED && geometry.across;
   const unsigned lane = across ? threadIdx.y : threadIdx.x;
   const unsigned lanes = across ? blockDim.y : blockDim.x;
   const unsigned block_set = across ? threadIdx.x : threadIdx.y;
   const unsigned block_sets = across ? blockDim.x : blockDim.y;
-  const unsigned team = geometry.team == 1 ? task : task / geometry.team;
-  const unsigned member = task - team * geometry.team;
+  const unsigned team = geometry.team == 1 ? blockIdx.x : blockIdx.x / geometry.team;
+  const unsigned member = blockIdx.x - team * geometry.team;
   // Threads past the last set stay for the barriers.
   const bool active = size_t(team) * block_sets + block_set < geometry.sets;
   const size_t set = active ? size_t(team) * block_sets + block_set : 0;
 
   const Held<Span, Op::INPUTS> held;
+  const unsigned set_skew = op.inputs[0].starts.start(set);
   const auto span_at = [&](const Chunk& chunk, unsigned place) {
-    const unsigned line = __umulhi(2 * place, geometry.chunk_spans_inverse);
-    const unsigned span = place - line * geometry.chunk_spans;
-    return SetSpan<Span>{Span(chunk.first_span + span, geometry.cut), chunk.first_line + line,
-                         place};
+    const unsigned band_line = __umulhi(2 * place, geometry.chunk_spans_inverse);
+    const size_t line = chunk.first_line + band_line;
+    const size_t span = chunk.first_span + (place - band_line * geometry.chunk_spans);
+    if constexpr (std::is_same_v<Span, ClippedSpan>) {
+      const unsigned skew = (set_skew + unsigned(line) * unsigned(op.inputs[0].line_stride)) % PACK;
+      return SetSpan<Span>{Span(span, geometry.cut, skew), line, place};
+    } else {
+      return SetSpan<Span>{Span(span, geometry.cut), line, place};
+    }
   };
   const auto fetch = [&](const Chunk& chunk) {
     const Element* starts[Op::INPUTS];
@@ -122,7 +128,8 @@ DEVICE unsigned reduce_sets_task(const Op& op, const SetGeometry& geometry, unsi
     held.start_fetch(lane, chunk.places(), lanes, [&](unsigned place, int i) {
       const SetSpan<Span> span = span_at(chunk, place);
       const Sets& input = op.inputs[i];
-      return Source<Span>{span, starts[i] + span.line * input.line_stride, input.element_stride};
+      return Source<Span>{span, starts[i] + span.line * input.line_stride, input.element_stride,
+                          input.starts.allocation_end};
     });
   };
   const auto for_held = [&](const Chunk& chunk, auto body) {
@@ -132,7 +139,7 @@ DEVICE unsigned reduce_sets_task(const Op& op, const SetGeometry& geometry, unsi
       const SetSpan<Span> span = span_at(chunk, place);
       Pack packs[Op::INPUTS];
 #pragma unroll
-      for (int i = 0; i < Op::INPUTS; ++i) packs[i] = held.load(k, i);
+      for (int i = 0; i < Op::INPUTS; ++i) packs[i] = held.load(span, k, i);
       body(span, packs);
     }
   };
@@ -141,35 +148,55 @@ DEVICE unsigned reduce_sets_task(const Op& op, const SetGeometry& geometry, unsi
     return across ? reduce_across(summary) : reduce_row<BlockBarrier>(summary, turn);
   };
 
-  unsigned index = member;
+  const Board& board = geometry.board;
+  const auto place_of = [&](unsigned other) {
+    return (size_t(blockIdx.x - member) + other) * block_sets + block_set;
+  };
+  const auto has_posted = [&](unsigned other) {
+    Summary unused;
+    return __syncthreads_and(other >= geometry.team || board.read(place_of(other), unused));
+  };
+
+  // The block summarises the share of `member ^ distance`. That is its own, unless a member is
+  // overdue: other kernels may have left it no room to start. Then the block does every missing
+  // share, in an order of its own, and last its own again. Who does a share changes no bit.
+  unsigned index = member, distance = 0;
   Chunk chunk(geometry, index, active);
-  fetch(chunk);
-  typename Op::State state = op.open(set, geometry);
+  typename Op::State state;
   Summary summary{};
-  while (geometry.gathers) {
+  for (;; chunk = Chunk(geometry, index, active)) {
+    fetch(chunk);
+    state = op.open(set, geometry);
+    if (!geometry.gathers) break;
     Summary of_chunk{};
     for_held(chunk,
              [&](const auto& span, const auto& in) { op.gather(state, span, in, of_chunk); });
     summary.merge(of_chunk);
     op.end_chunk(state, geometry, chunk);
-    if (index + geometry.team >= geometry.chunks) break;
-    fetch(chunk = Chunk(geometry, index += geometry.team, active));
-  }
-
-  unsigned next_task = 0;
-  if (geometry.gathers) summary = reduce(summary, 0);
-  if (geometry.board.words) {
-    const size_t first_place = size_t(task - member) * block_sets + block_set;
-    if (lane == 0) geometry.board.post(first_place + member * block_sets, summary);
-    summary = {};
-    for (unsigned other = lane; other < geometry.team; other += lanes) {
-      summary.merge(geometry.board.await<Summary>(first_place + other * block_sets));
+    if (index + geometry.team < geometry.chunks) {
+      index += geometry.team;
+      continue;
     }
-    summary = reduce(summary, 1);
-    if (threadIdx.x + threadIdx.y == 0) next_task = geometry.board.take_task();
+    summary = reduce(summary, 0);
+    if (!board.places) break;
+
+    if (lane == 0) board.post(place_of(member ^ distance), summary);
+    if (distance == 0) {
+      // Sets side by side have few threads each, so each thread has many summaries to read.
+      const bool complete = board.collect<Span::ALIGNED ? 1 : 4>(
+          place_of(lane), place_of(geometry.team), lanes * block_sets, summary);
+      if (__syncthreads_and(complete)) {
+        summary = reduce(summary, 1);
+        break;
+      }
+      distance = 1u << (32 - __clz(geometry.team - 1));
+    }
+    do --distance;
+    while (has_posted(member ^ distance) && distance > 0);
+    summary = {}, index = member ^ distance;
   }
   op.close(state, summary, Closing{set, member, active && lane == 0});
-  if (!op.output.starts.data) return next_task;
+  if (!op.output.starts.data) return;
 
   // Backwards, so that the last chunk is still held, and those before it may be in the cache.
   const size_t start = op.output.starts.start(set);
@@ -177,29 +204,13 @@ DEVICE unsigned reduce_sets_task(const Op& op, const SetGeometry& geometry, unsi
     for_held(chunk, [&](const auto& span, const auto& in) {
       store_result(op, span, start, op.result(state, span, in));
     });
-    if (index == member) return next_task;
+    if (index == member) return;
     fetch(chunk = Chunk(geometry, index -= geometry.team, active));
   }
 }
 
-template <class Span, class Op>
-DEVICE void reduce_sets(const Op& op, const SetGeometry& geometry) {
-  __shared__ unsigned shared_task;
-  for (unsigned task = blockIdx.x; task < geometry.tasks; task = shared_task) {
-    const unsigned next_task = reduce_sets_task<Span>(op, geometry, task);
-    if (!geometry.board.words) return;
-    if (threadIdx.x + threadIdx.y == 0) shared_task = next_task;
-    __syncthreads();
-  }
-}
-
-#define SET_KERNEL(name, Op, Span)                                                        \
-  extern "C" __global__ void __launch_bounds__(1024)                                      \
-      name(const __grid_constant__ Op op, const __grid_constant__ SetGeometry geometry) { \
-    reduce_sets<Span>(op, geometry);                                                      \
-  }
-
-// Defines the kernels `name_aligned` and `name_unaligned`.
-#define REDUCE_SETS(name, Op)                \
-  SET_KERNEL(name##_aligned, Op, PackedSpan) \
-  SET_KERNEL(name##_unaligned, Op, SpreadSpan)
+// Defines the kernels `name_aligned`, `name_clipped` and `name_unaligned`.
+#define REDUCE_SETS(name, Op)                                             \
+  KERNEL(name##_aligned, 1024, reduce_sets<PackedSpan>, Op, SetGeometry)  \
+  KERNEL(name##_clipped, 1024, reduce_sets<ClippedSpan>, Op, SetGeometry) \
+  KERNEL(name##_unaligned, 1024, reduce_sets<SpreadSpan>, Op, SetGeometry)

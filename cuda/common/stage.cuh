@@ -17,6 +17,14 @@ DEVICE void copy_chunk(void* shared, const void* global) {
 #endif
 }
 
+// The same for a chunk that may reach past the end of its allocation. That part is left undefined.
+DEVICE void copy_chunk(void* shared, const void* global, const char* allocation_end) {
+  const char* source = static_cast<const char*>(global);
+  if (source + PACK_BYTES <= allocation_end) return copy_chunk(shared, global);
+#pragma unroll 1
+  for (char* to = static_cast<char*>(shared); source < allocation_end;) *to++ = *source++;
+}
+
 // How far into its stage a row starts: rows keep their offset from a 16-byte boundary.
 template <class Span>
 DEVICE int lead_bytes(const Element* row) {

@@ -1,52 +1,70 @@
-// Lets the blocks of a cooperative launch share out tasks and exchange summaries, through a board
-// in global memory that starts as zeros.
+// Lets the blocks of a team exchange summaries, through a board in global memory that starts as
+// zeros. Nothing guarantees that they run at the same time, so no wait here is unbounded.
 #pragma once
 #include "element.cuh"
 
 struct Board {
-  unsigned* words;  // the count of tasks taken, then the summaries
-
-  // Tasks go out in order, and only to running blocks. So a block that waits for its neighbours in
-  // that order cannot wait forever, provided that it takes no task before it has stopped waiting.
-  DEVICE unsigned take_task() const { return gridDim.x + atomicAdd(words, 1u); }
+  uint4* places;  // one for each summary
 
   // Each word is its own flag, which spares a fence: it is stored inverted, and zero is "not yet".
   template <class Summary>
   DEVICE void post(size_t place, const Summary& summary) const {
-    volatile unsigned* at = words_of<Summary>(place);
     const float* fields = reinterpret_cast<const float*>(&summary);
     // The one value that would invert to zero is a NaN, and becomes another.
-#pragma unroll
-    for (int i = 0; i < WORDS<Summary>; ++i) at[i] = max(~__float_as_uint(fields[i]), 1u);
+    const auto word = [&](int i) {
+      return i < WORDS<Summary> ? max(~__float_as_uint(fields[i]), 1u) : 1u;
+    };
+    asm volatile("st.volatile.global.v4.u32 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "l"(places + place), "r"(word(0)), "r"(word(1)), "r"(word(2)), "r"(word(3))
+                 : "memory");
   }
 
+  // False if the summary has not been posted yet.
   template <class Summary>
-  DEVICE Summary await(size_t place) const {
-    volatile unsigned* at = words_of<Summary>(place);
-    Summary summary;
-    float* fields = reinterpret_cast<float*>(&summary);
-    for (;; __nanosleep(64)) {
-      bool complete = true;
+  DEVICE bool read(size_t place, Summary& summary) const {
+    static_assert(sizeof(Summary) <= sizeof(uint4));
+    unsigned words[4];
+    asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(places + place)
+                 : "memory");
+    bool complete = true;
 #pragma unroll
-      for (int i = 0; i < WORDS<Summary>; ++i) {
-        const unsigned word = at[i];
-        complete &= word != 0;
-        fields[i] = __uint_as_float(~word);
-      }
-      if (complete) return summary;
+    for (int i = 0; i < WORDS<Summary>; ++i) {
+      complete &= words[i] != 0;
+      reinterpret_cast<float*>(&summary)[i] = __uint_as_float(~words[i]);
     }
+    return complete;
+  }
+
+  // Merges the summaries at every `step`-th place from `first` to `end`, reading BATCH at a time.
+  // False if one is overdue.
+  template <int BATCH, class Summary>
+  DEVICE bool collect(size_t first, size_t end, unsigned step, Summary& total) const {
+    total = {};
+    for (int polls = 0; first < end; first += BATCH * step) {
+      Summary batch[BATCH];
+      for (;; __nanosleep(64)) {
+        bool complete = true;
+#pragma unroll
+        for (int k = 0; k < BATCH; ++k)
+          complete &= read(first + k * step < end ? first + k * step : first, batch[k]);
+        if (complete) break;
+        if (++polls > PATIENCE) return false;
+      }
+#pragma unroll
+      for (int k = 0; k < BATCH; ++k) {
+        if (first + k * step < end) total.merge(batch[k]);
+      }
+    }
+    return true;
   }
 
  private:
+  // About a millisecond: a hundred times what a running block needs for a chunk.
+  static constexpr int PATIENCE = 2048;
+
   template <class Summary>
   static constexpr int WORDS = sizeof(Summary) / sizeof(float);
-
-  // As in src/plumbing/cuda/sets.rs.
-  static constexpr int WORDS_PER_PLACE = 4;
-
-  template <class Summary>
-  DEVICE unsigned* words_of(size_t place) const {
-    static_assert(WORDS<Summary> <= WORDS_PER_PLACE);
-    return words + (1 + place) * WORDS_PER_PLACE;
-  }
 };

@@ -46,6 +46,11 @@ impl Operands {
         unsafe { &*locked }
     }
 
+    #[cfg(feature = "cuda")]
+    pub(super) fn count(&self) -> usize {
+        self.held.borrow().len()
+    }
+
     #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub(super) fn for_each(&self, visit: impl Fn(&Storage)) {
         self.held

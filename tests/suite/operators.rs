@@ -99,6 +99,10 @@ fn views(t: &Tensor) -> candle_core::Result<Vec<Tensor>> {
     let after_one = Tensor::cat(&[nan(&flat.narrow(0, 0, 1)?)?, flat.clone()], 0)?;
     let packed = Tensor::cat(&[nan(t)?, t.clone()], D::Minus1)?;
     let padded = Tensor::cat(&[t.clone(), nan(&t.narrow(D::Minus1, 0, 1)?)?], D::Minus1)?;
+    // Rows as far from a 16-byte boundary as the contiguous ones, but at other strides.
+    let gap = [&t.dims()[..rank - 1], &[8]].concat();
+    let gap = nan(&Tensor::zeros(gap, t.dtype(), t.device())?)?;
+    let far_apart = Tensor::cat(&[t, &gap], D::Minus1)?.contiguous()?;
     let spaced = Tensor::stack(&[t.clone(), nan(t)?], rank)?;
     let mut views = vec![
         after_one
@@ -106,6 +110,7 @@ fn views(t: &Tensor) -> candle_core::Result<Vec<Tensor>> {
             .reshape(t.shape())?,
         packed.narrow(D::Minus1, width, width)?,
         padded.narrow(D::Minus1, 0, width)?,
+        far_apart.narrow(D::Minus1, 0, width)?,
         spaced.narrow(rank, 0, 1)?.squeeze(rank)?,
         flat.get(0)?.broadcast_as(t.shape())?,
         t.narrow(0, 1.min(t.dim(0)? - 1), 1)?
@@ -122,7 +127,12 @@ fn views(t: &Tensor) -> candle_core::Result<Vec<Tensor>> {
 #[test]
 fn any_layout_of_any_tensor() {
     for_each(records::all(), &KERNEL_DTYPES, |operator, dtype, device| {
-        for dims in [&[2, 3, 4, 16][..], &[3, 2, 2, 2, 5], &[2, 1, 1024]] {
+        for dims in [
+            &[2, 3, 4, 16][..],
+            &[3, 2, 2, 2, 5],
+            &[3, 2, 19],
+            &[2, 1, 1024],
+        ] {
             let mut plain = Case::new(operator, dims, dtype, device);
             for i in 0..plain.tensors().count() {
                 let views = views(plain.tensors().nth(i).unwrap()).unwrap();

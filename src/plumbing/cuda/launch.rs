@@ -1,8 +1,11 @@
 //! Loads kernels and launches them.
 
+use std::ffi::c_void;
+use std::ptr;
+
 use candle_core::cuda::WrapErr;
-use candle_core::cuda::cudarc::driver::sys::{CUdevice_attribute, CUfunction_attribute};
-use candle_core::cuda::cudarc::driver::{CudaFunction, DeviceRepr, LaunchConfig, PushKernelArg};
+use candle_core::cuda::cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute};
+use candle_core::cuda::cudarc::driver::{CudaFunction, LaunchConfig};
 use candle_core::{DType, Result, bail};
 
 use super::{Gpu, Module};
@@ -11,6 +14,11 @@ use super::{Gpu, Module};
 const DEFAULT_SHARED_MEMORY: usize = 48 << 10;
 /// No kernel that has dynamic shared memory has more static than this.
 pub(super) const MOST_STATIC_SHARED_MEMORY: usize = 6 << 10;
+
+/// What the PTX was built for, which may be older than the GPU.
+const CAPABILITY: usize = include!(concat!(env!("OUT_DIR"), "/capability"));
+/// As in cuda/common/kernel.cuh.
+const KERNELS_AWAIT_EARLIER_ONES: bool = CAPABILITY >= 90;
 
 /// A line of `blocks`, each of `threads`.
 pub(crate) fn config(blocks: usize, threads: (usize, usize)) -> Result<LaunchConfig> {
@@ -29,13 +37,6 @@ pub(crate) fn variant(aligned: bool) -> &'static str {
     if aligned { "_aligned" } else { "_unaligned" }
 }
 
-/// Whether all of a launch's blocks are sure to run at the same time.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Blocks {
-    Independent,
-    Cooperative,
-}
-
 impl Gpu<'_> {
     fn attribute(&self, attribute: CUdevice_attribute) -> Result<usize> {
         Ok(self.stream.context().attribute(attribute).w()? as usize)
@@ -45,8 +46,20 @@ impl Gpu<'_> {
         self.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
     }
 
-    pub(super) fn can_cooperate(&self) -> Result<bool> {
-        Ok(self.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH)? != 0)
+    /// How many blocks of `function` run at once on an idle GPU.
+    pub(super) fn resident_blocks(
+        &self,
+        function: &CudaFunction,
+        threads: usize,
+        shared_bytes: usize,
+    ) -> Result<usize> {
+        let per_sm = function
+            .occupancy_max_active_blocks_per_multiprocessor(threads as u32, shared_bytes, None)
+            .w()?;
+        let resident = per_sm.max(1) as usize * self.sm_count()?;
+        #[cfg(test)]
+        let resident = resident * super::tests::OVERBOOKING.get();
+        Ok(resident)
     }
 
     /// The most shared memory that a block can have, static and dynamic together.
@@ -92,7 +105,7 @@ impl Gpu<'_> {
     ) -> Result<()> {
         let function = self.function(module, kernel, config.shared_mem_bytes as usize)?;
         // SAFETY: the caller vouches for the arguments.
-        unsafe { self.launch_function(&function, config, Blocks::Independent, arguments) }
+        unsafe { self.launch_function(&function, config, arguments) }
     }
 
     /// # Safety
@@ -101,37 +114,41 @@ impl Gpu<'_> {
         &self,
         function: &CudaFunction,
         config: LaunchConfig,
-        blocks: Blocks,
         (first, second): (&First, &Second),
     ) -> Result<()> {
-        let mut builder = self.stream.launch_builder(function);
-        builder.arg(ByValue::of(first)).arg(ByValue::of(second));
-        // SAFETY: the caller vouches for the arguments.
-        unsafe {
-            match blocks {
-                Blocks::Independent => builder.launch(config),
-                Blocks::Cooperative => builder.launch_cooperative(config),
-            }
-        }
-        .w()?;
-        if self.stream.context().is_managing_stream_synchronization() {
+        // Lets the launch overlap the end of the kernel before; see cuda/common/kernel.cuh.
+        let mut overlap = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue {
+                programmaticStreamSerializationAllowed: 1,
+            },
+        };
+        let launch = sys::CUlaunchConfig {
+            gridDimX: config.grid_dim.0,
+            gridDimY: config.grid_dim.1,
+            gridDimZ: config.grid_dim.2,
+            blockDimX: config.block_dim.0,
+            blockDimY: config.block_dim.1,
+            blockDimZ: config.block_dim.2,
+            sharedMemBytes: config.shared_mem_bytes,
+            hStream: self.stream.cu_stream(),
+            attrs: &raw mut overlap,
+            numAttrs: KERNELS_AWAIT_EARLIER_ONES.into(),
+        };
+        let mut arguments: [*const c_void; 2] =
+            [ptr::from_ref(first).cast(), ptr::from_ref(second).cast()];
+        let (function, arguments) = (function.cu_function(), arguments.as_mut_ptr().cast());
+        let context = self.stream.context();
+        context.bind_to_thread().w()?;
+        // SAFETY: the caller vouches for the arguments, which the driver only reads.
+        unsafe { sys::cuLaunchKernelEx(&launch, function, arguments, ptr::null_mut()) }
+            .result()
+            .w()?;
+        if context.is_managing_stream_synchronization() {
             self.operands
                 .for_each(|storage| drop(self.mark_read(storage)));
         }
         Ok(())
     }
 }
-
-/// A `#[repr(C)]` struct as a kernel argument.
-#[repr(transparent)]
-struct ByValue<T>(T);
-
-impl<T> ByValue<T> {
-    fn of(value: &T) -> &Self {
-        // SAFETY: the wrapper is transparent.
-        unsafe { &*std::ptr::from_ref(value).cast() }
-    }
-}
-
-// SAFETY: only `Gpu::launch_function` uses it, whose caller vouches for the layout.
-unsafe impl<T> DeviceRepr for ByValue<T> {}

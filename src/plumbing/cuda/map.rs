@@ -5,10 +5,6 @@ use candle_core::Result;
 use super::{Address, Buffer, Gpu, Module, Rows, config, variant};
 use crate::plumbing::rows::RowShape;
 
-/// As in the skeleton.
-const THREADS: usize = 256;
-const SPANS_PER_THREAD: usize = 2;
-
 #[repr(C)]
 struct Geometry {
     count: usize,
@@ -48,8 +44,13 @@ impl Gpu<'_> {
     ) -> Result<()> {
         let (count, width) = (shape.rows * shape.width, shape.width);
         let aligned = self.is_aligned(width);
-        let block_spans = THREADS * if aligned { SPANS_PER_THREAD } else { 1 };
-        let config = config(count.div_ceil(block_spans * self.pack()), (THREADS, 1))?;
+        // Large blocks keep memory accesses in order, but need enough in flight to hide their ends.
+        let threads = match (aligned, self.operands.count()) {
+            (false, _) => 128,
+            (true, 1) => 512,
+            (true, _) => 1024,
+        };
+        let config = config(count.div_ceil(threads * self.pack()), (threads, 1))?;
         let name = [name, variant(aligned)].concat();
         // SAFETY: the caller vouches for `op`, and the blocks cover the shape.
         unsafe { self.launch(module, &name, config, (op, &Geometry { count, width })) }

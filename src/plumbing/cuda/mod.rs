@@ -8,6 +8,8 @@ mod rows;
 mod sets;
 mod sort;
 mod sums;
+#[cfg(test)]
+mod tests;
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -130,6 +132,7 @@ pub(crate) struct Gpu<'a> {
     operands: Operands,
     /// Whether every row and parameter so far starts on a 16-byte boundary.
     aligned: Cell<bool>,
+    skews: Cell<sets::Skews>,
 }
 
 impl<'a> Gpu<'a> {
@@ -142,6 +145,7 @@ impl<'a> Gpu<'a> {
             dtype: x.dtype(),
             operands: Operands::default(),
             aligned: Cell::new(true),
+            skews: Cell::default(),
         })
     }
 

@@ -1,10 +1,9 @@
 //! Operands and launch plans for the skeleton in cuda/common/sets.cuh.
 
-use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::driver::CudaFunction;
 use candle_core::{Context, DType, Layout, Result, Tensor};
 
-use super::launch::{Blocks, MOST_STATIC_SHARED_MEMORY};
+use super::launch::MOST_STATIC_SHARED_MEMORY;
 use super::{Address, Buffer, Cut, Gpu, Module, PACK_BYTES, Rows, WARP, config, variant};
 use crate::plumbing::rows::{RowLayout, merge_axes};
 use crate::plumbing::sets::{Grouping, SetShape};
@@ -13,7 +12,7 @@ use crate::plumbing::sets::{Grouping, SetShape};
 const SHORT_LINE: usize = 16;
 /// Of all inputs together.
 const PACKS_PER_THREAD: usize = 8;
-/// A team's tasks have a fixed cost, so they are larger: unaligned, then aligned.
+/// A team's blocks have a fixed cost, so they take more: unaligned, then aligned.
 const TEAM_PACKS_PER_THREAD: [usize; 2] = [12, 16];
 /// Every member reads every summary. Beyond this, reading the set twice in a smaller team is cheaper.
 const SUMMARIES_PER_THREAD: usize = 16;
@@ -34,6 +33,17 @@ pub(crate) struct Sets {
     starts: Rows,
     line_stride: usize,
     element_stride: usize,
+}
+
+/// How far past a 16-byte boundary the lines of the operands so far start.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Skews {
+    #[default]
+    NoOperand,
+    /// Each line as far in all of them: their strides, modulo a pack, and the sizes of their axes.
+    Shared([usize; 4], [u32; 2]),
+    /// Or the elements of a line are not adjacent.
+    Different,
 }
 
 /// Mirrors `Format` in the skeleton.
@@ -110,7 +120,6 @@ struct Geometry {
     lines: usize,
     cut: Cut,
     board: Address,
-    tasks: u32,
     team: u32,
     chunks: u32,
     parts: u32,
@@ -126,11 +135,12 @@ struct Geometry {
 pub(crate) struct SetPlan {
     function: CudaFunction,
     geometry: Geometry,
+    blocks: usize,
     block: (usize, usize),
     block_sets: usize,
     shared_bytes: usize,
-    /// How many blocks run at once, if they wait for one another.
-    resident: Option<usize>,
+    /// Whether a team's blocks wait for one another's summaries.
+    has_board: bool,
 }
 
 impl SetPlan {
@@ -149,11 +159,14 @@ const TOO_LARGE: &str = "the input has too many sets for one launch";
 
 impl Gpu<'_> {
     pub fn sets(&self, tensor: &Tensor, grouping: Grouping) -> Result<Sets> {
-        let tensor = match set_layout(tensor.layout(), grouping) {
-            Some(_) => tensor.clone(),
-            None => tensor.detach().force_contiguous()?,
+        let (tensor, (starts, inner)) = match set_layout(tensor.layout(), grouping) {
+            Some(layout) => (tensor.clone(), layout),
+            None => {
+                let copy = tensor.detach().force_contiguous()?;
+                let layout = set_layout(copy.layout(), grouping).context(TOO_LARGE)?;
+                (copy, layout)
+            }
         };
-        let (starts, inner) = set_layout(tensor.layout(), grouping).context(TOO_LARGE)?;
         Ok(self.sets_at(self.locate(self.operands.hold(tensor), starts)?, inner))
     }
 
@@ -178,6 +191,14 @@ impl Gpu<'_> {
         self.note_alignment(starts.data, &starts.strides);
         self.note_alignment(starts.data, &[line_stride]);
         self.aligned.set(self.aligned.get() && element_stride == 1);
+        let [outer, middle, inner] = starts.strides;
+        let strides = [outer, middle, inner, line_stride].map(|stride| stride % self.pack());
+        let skews = Skews::Shared(strides, starts.sizes);
+        let is_shared = element_stride == 1
+            && (starts.data as usize).is_multiple_of(PACK_BYTES)
+            && [Skews::NoOperand, skews].contains(&self.skews.get());
+        self.skews
+            .set(if is_shared { skews } else { Skews::Different });
         Sets {
             starts,
             line_stride,
@@ -194,8 +215,13 @@ impl Gpu<'_> {
             false => (shape.lines, shape.width, 1),
         };
         let across = neighbours > 1;
-        let aligned = !across && self.is_aligned(length);
-        let cut = self.cut(length);
+        let (aligned, variant, cut) = if !across && self.is_aligned(length) {
+            (true, variant(true), self.cut(length))
+        } else if !across && length >= SHORT_LINE && self.skews.get() != Skews::Different {
+            (true, "_clipped", self.clipped_cut(length))
+        } else {
+            (false, variant(false), self.cut(length))
+        };
 
         let span_bytes = kernel.inputs * PACK_BYTES + kernel.span_bytes;
         let (lanes, block_sets, held) = if across {
@@ -217,24 +243,19 @@ impl Gpu<'_> {
         let threads = lanes * block_sets;
         let shared_bytes = threads * held * span_bytes;
 
-        let name = [kernel.name, variant(aligned)].concat();
+        let name = [kernel.name, variant].concat();
         let function = self.function(kernel.module, &name, shared_bytes)?;
         let teams = shape.sets().div_ceil(block_sets);
-        let (team, resident) = if kernel.summary != Summary::OfSet {
-            (chunks, None)
-        } else if chunks == 1 || !self.can_cooperate()? {
-            (1, None)
+        let team = if kernel.summary != Summary::OfSet || chunks == 1 {
+            chunks
         } else {
-            let per_sm = function
-                .occupancy_max_active_blocks_per_multiprocessor(threads as u32, shared_bytes, None)
-                .w()?;
-            let resident = per_sm.max(1) as usize * self.sm_count()?;
-            let team = if chunks <= resident.min(lanes * SUMMARIES_PER_THREAD) {
+            // A team that cannot all run at once is right, but slow.
+            let resident = self.resident_blocks(&function, threads, shared_bytes)?;
+            if chunks <= resident.min(lanes * SUMMARIES_PER_THREAD) {
                 chunks
             } else {
-                (resident / teams).clamp(1, chunks.min(resident))
-            };
-            (team, (team > 1).then_some(resident))
+                (resident / teams).clamp(1, chunks)
+            }
         };
 
         let narrow = |count: usize| {
@@ -250,7 +271,6 @@ impl Gpu<'_> {
                 lines,
                 cut,
                 board: 0,
-                tasks: narrow(teams * team)?,
                 team: narrow(team)?,
                 chunks: narrow(chunks)?,
                 parts: narrow(parts)?,
@@ -261,6 +281,7 @@ impl Gpu<'_> {
                 across: across.into(),
                 gathers: (kernel.summary != Summary::None).into(),
             },
+            blocks: teams * team,
             block: if across {
                 (block_sets, lanes)
             } else {
@@ -268,7 +289,7 @@ impl Gpu<'_> {
             },
             block_sets,
             shared_bytes,
-            resident,
+            has_board: kernel.summary == Summary::OfSet && team > 1,
         })
     }
 
@@ -328,18 +349,13 @@ impl Gpu<'_> {
     /// # Safety
     /// `op` must mirror the planned kernel's struct, with operands of its shape from this `Gpu`.
     pub unsafe fn reduce_sets<Op>(&self, mut plan: SetPlan, op: &Op) -> Result<()> {
-        let tasks = plan.geometry.tasks as usize;
-        let words = (1 + tasks * plan.block_sets) * WORDS_PER_PLACE;
-        let board = plan.resident.map(|_| self.zeros(&[words], DType::U32));
+        let words = plan.blocks * plan.block_sets * WORDS_PER_PLACE;
+        let board = plan.has_board.then(|| self.zeros(&[words], DType::U32));
         let board = board.transpose()?;
         plan.geometry.board = Buffer::address_of(&board);
-        let (count, blocks) = match plan.resident {
-            Some(resident) => (tasks.min(resident), Blocks::Cooperative),
-            None => (tasks, Blocks::Independent),
-        };
-        let mut config = config(count, plan.block)?;
+        let mut config = config(plan.blocks, plan.block)?;
         config.shared_mem_bytes = plan.shared_bytes as u32;
-        // SAFETY: the caller vouches for `op`; the plan covers the shape, and its teams fit the grid.
-        unsafe { self.launch_function(&plan.function, config, blocks, (op, &plan.geometry)) }
+        // SAFETY: the caller vouches for `op`, and the plan covers the shape.
+        unsafe { self.launch_function(&plan.function, config, (op, &plan.geometry)) }
     }
 }

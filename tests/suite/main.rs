@@ -20,3 +20,5 @@ mod rope;
 mod sizes;
 mod softmax;
 mod support;
+#[cfg(feature = "cuda")]
+mod thread_exit;

@@ -13,18 +13,32 @@ pub const ALL_DTYPES: [DType; 4] = [DType::F32, DType::F16, DType::BF16, DType::
 /// Set for reruns that only vary the CPU's behaviour.
 pub const CPU_ONLY: &str = "CANDLE_FUSED_TEST_CPU_ONLY";
 
+static DEVICES: LazyLock<Vec<Device>> = LazyLock::new(|| {
+    let mut devices = vec![Device::Cpu];
+    if cfg!(feature = "cuda") && std::env::var_os(CPU_ONLY).is_none() {
+        let gpu = Device::new_cuda(0).expect("the tests of the cuda feature need a GPU");
+        candle_fused::retain_freed_memory(&gpu).unwrap();
+        devices.push(gpu);
+    }
+    devices
+});
+
 pub fn devices() -> &'static [Device] {
-    static DEVICES: LazyLock<Vec<Device>> = LazyLock::new(|| {
-        let mut devices = vec![Device::Cpu];
-        if cfg!(feature = "cuda") && std::env::var_os(CPU_ONLY).is_none() {
-            let gpu = Device::new_cuda(0).expect("the tests of the cuda feature need a GPU");
-            candle_fused::retain_freed_memory(&gpu).unwrap();
-            devices.push(gpu);
-        }
-        devices
-    });
-    &DEVICES
+    let devices = &**DEVICES;
+    FINISHER.with(|_| ());
+    devices
 }
+
+/// For tests that run only candle's ops: see "Faults in candle-core" in docs/drop-in.md.
+struct FinishesBeforeThreadEnds;
+
+impl Drop for FinishesBeforeThreadEnds {
+    fn drop(&mut self) {
+        DEVICES.iter().for_each(|device| drop(device.synchronize()));
+    }
+}
+
+thread_local!(static FINISHER: FinishesBeforeThreadEnds = const { FinishesBeforeThreadEnds });
 
 pub fn random(seed: u64, shape: impl Into<Shape>, dtype: DType, device: &Device) -> Tensor {
     let (shape, mut rng) = (shape.into(), SmallRng::seed_from_u64(seed));

@@ -10,6 +10,7 @@ mod sort;
 mod sums;
 #[cfg(test)]
 mod tests;
+mod thread_exit;
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -139,8 +140,10 @@ impl<'a> Gpu<'a> {
     /// Takes the device and the kernels' dtype from `x`.
     pub fn of(x: &'a Tensor) -> Result<Self> {
         let device = x.device().as_cuda_device()?;
+        let stream = device.cuda_stream();
+        thread_exit::finish_before_thread_ends(&stream);
         Ok(Self {
-            stream: device.cuda_stream(),
+            stream,
             device,
             dtype: x.dtype(),
             operands: Operands::default(),

@@ -25,7 +25,11 @@ pub(super) fn forward(select: Select) -> Result<Tensor> {
     dims[axis] = select.count();
     let fill = fill.broadcast_as(&dims[..])?;
     if select.size() == 0 {
-        return fill.reshape(select.result_dims());
+        // candle cannot select from nothing, but `x` must still get its empty gradient.
+        let (y, zeros) = (fill.reshape(select.result_dims())?, x.zeros_like()?);
+        return attach(select.name, Output::copy_of(&y)?, [Some(x)], move |_, _| {
+            Ok([Some(zeros.clone())])
+        });
     }
 
     let ids = in_range.where_cond(&ids, &ids.zeros_like()?)?;

@@ -308,3 +308,16 @@ fn bad_arguments() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_table_without_rows_still_gets_its_gradient() -> Result<()> {
+    for device in devices() {
+        for dtype in ALL_DTYPES {
+            let table = variable(&Tensor::zeros((0, 3), dtype, device)?);
+            let y = ops::index_select(&table, &Tensor::new(&[u32::MAX; 2], device)?, 0)?;
+            assert_close(&y, &[0.0; 6], 0.0);
+            assert_eq!(gradient(&y, &table).dims(), [0, 3]);
+        }
+    }
+    Ok(())
+}

@@ -5,17 +5,34 @@ use macerator::Simd;
 
 use super::lanes::{Element, Lanes, MAX_LANES};
 
-/// Outputs of this size or more would evict themselves.
-const MIN_OUTPUT_BYTES: usize = 32 << 20;
+pub(super) const CACHE_LINE: usize = 64;
+
+/// What a pass does between its stores.
+#[derive(Clone, Copy)]
+pub(super) enum Pass {
+    Computes,
+    Copies,
+}
+
+/// A cache line that such stores fill only partly, before a tail or a jump, costs more than they
+/// save on a shorter row.
+pub(super) const LONG_ROW_BYTES: usize = 4 << 10;
 
 const CHUNK: usize = 16;
 
 /// Whether a row that starts at `row` should bypass the cache. Each span must be aligned chunks.
 #[inline(always)]
-pub(super) fn suits<S: Simd, T>(row: *mut T, output_bytes: usize) -> bool {
+pub(super) fn suits<S: Simd, T>(row: *mut T, output_bytes: usize, pass: Pass) -> bool {
+    let span_bytes = Lanes::<S>::count() * size_of::<T>();
+    // Smaller outputs may still be in the cache for their reader.
+    let gains = match pass {
+        // With less than a line for each span, lines would go to memory half written.
+        Pass::Computes => output_bytes >= 32 << 20 && span_bytes >= CACHE_LINE,
+        Pass::Copies => output_bytes >= 16 << 20,
+    };
     cfg!(target_arch = "x86_64")
-        && output_bytes >= MIN_OUTPUT_BYTES
-        && (Lanes::<S>::count() * size_of::<T>()).is_multiple_of(CHUNK)
+        && gains
+        && span_bytes.is_multiple_of(CHUNK)
         && row.addr().is_multiple_of(CHUNK)
 }
 

@@ -62,6 +62,12 @@ impl<S: Simd> Lanes<S> {
         Self([self.0[0].max(other.0[0]), self.0[1].max(other.0[1])])
     }
 
+    /// Unspecified where either is NaN.
+    #[inline(always)]
+    pub fn min(self, other: Self) -> Self {
+        Self([self.0[0].min(other.0[0]), self.0[1].min(other.0[1])])
+    }
+
     #[inline(always)]
     pub fn largest(self) -> f32 {
         self.0[0].max(self.0[1]).reduce_max()

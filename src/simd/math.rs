@@ -22,8 +22,8 @@ struct Reduced<S: Simd> {
 const UNDERFLOW: f32 = -87.3;
 
 impl<S: Simd> Lanes<S> {
-    /// `self * slope + intercept`. Polynomials are built from these pairs (Estrin's scheme), because
-    /// Horner's long chain would leave the CPU waiting.
+    /// `self * slope + intercept`. Long polynomials are built from these pairs (Estrin's scheme),
+    /// because Horner's chain would leave the CPU waiting.
     #[inline(always)]
     fn linear(self, slope: f32, intercept: f32) -> Self {
         self.mul_add(Self::splat(slope), Self::splat(intercept))
@@ -84,22 +84,23 @@ impl<S: Simd> Lanes<S> {
         }
     }
 
-    /// The standard normal distribution. Its tail is `e^(-x^2/2)` times a polynomial in
-    /// `1 / (1 + c|x|)`, a minimax fit whose relative error is below `1.1e-7 (1 + x^2/4)`.
+    /// The standard normal distribution. Its tail is `e^(-x^2/2)` times a rational function of `|x|`,
+    /// a minimax fit whose relative error is below `1e-7 (1 + x^2/4)`.
     #[inline(always)]
     pub fn normal(self) -> Curve<S> {
-        let one = Self::splat(1.0);
-        let t = one / self.abs().linear(0.23125, 1.0);
-        let square = t * t;
-        let high = t
-            .linear(-0.071_640_77, 0.253_853_38)
-            .mul_add(square, t.linear(-0.210_544_35, 0.231_791_45));
-        let low = t
-            .linear(0.010_969_453, 0.102_956_59)
-            .mul_add(square, t.linear(0.090_251_99, 0.092_362_24));
-        let polynomial = high.mul_add(square * square, low);
+        // The bell is zero by the cap, and carries a NaN that the cap may drop.
+        let (one, a) = (Self::splat(1.0), self.abs().min(Self::splat(14.0)));
+        let numerator = a
+            .linear(0.014_609_406, 0.109_149_16)
+            .mul_add(a, Self::splat(0.343_762))
+            .mul_add(a, Self::splat(0.5));
+        let denominator = a
+            .linear(0.036_631_465, 0.273_223_85)
+            .mul_add(a, Self::splat(0.903_519_45))
+            .mul_add(a, Self::splat(1.485_405_2))
+            .mul_add(a, one);
         let bell = (self * self * -0.5).exp();
-        let tail = polynomial * t * bell;
+        let tail = numerator / denominator * bell;
         Curve {
             value: self.if_at_most(0.0, tail, one - tail),
             slope: bell * 0.398_942_3,

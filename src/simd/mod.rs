@@ -10,6 +10,8 @@ mod map;
 mod math;
 mod row;
 mod sets;
+mod span;
+mod tail;
 mod threads;
 mod widen;
 
@@ -18,8 +20,9 @@ pub(crate) use lanes::{Element, Lanes};
 pub(crate) use macerator::Simd;
 pub(crate) use map::{MapKernel, map};
 pub(crate) use math::Curve;
-pub(crate) use row::{Row, Span, inverse_sqrt};
+pub(crate) use row::{Row, inverse_sqrt};
 pub(crate) use sets::{SetKernel, Sets, reduce_sets};
+pub(crate) use span::Span;
 pub(crate) use threads::{RowKernel, for_ranges, reduce_rows};
 pub(crate) use widen::widened;
 

@@ -1,13 +1,14 @@
-//! Passes over one row. They own tails and widening, so that an operator only states formulas.
+//! Passes over one row, a span at a time, so that an operator only states formulas.
 
 use std::marker::PhantomData;
-use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use macerator::Simd;
 
+use super::bypass::Pass;
 use super::lanes::{Element, Lanes, MAX_LANES};
-use super::{apart_if_scalar, bypass, is_fallback};
+use super::span::{Span, Target};
+use super::{bypass, is_fallback};
 use crate::plumbing::host::{Buffer, Rows};
 
 /// Sums restart in f32 after this many columns and go on in f64, so that their error does not grow
@@ -23,6 +24,8 @@ pub(crate) struct Row<S: Simd> {
     first: usize,
     width: usize,
     whole_width: usize,
+    /// Whether the thread's next row is elsewhere in memory.
+    scattered: bool,
     /// The raw pointer keeps the row on its thread.
     owner: PhantomData<*const S>,
 }
@@ -45,7 +48,24 @@ impl<S: Simd> Row<S> {
             first: columns.start,
             width: columns.len(),
             whole_width,
+            scattered: false,
             owner: PhantomData,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn scattered(self, scattered: bool) -> Self {
+        Self { scattered, ..self }
+    }
+
+    /// `width` of its columns, from `first` on.
+    #[inline(always)]
+    pub fn narrow(self, first: usize, width: usize) -> Self {
+        assert!(first + width <= self.width);
+        Self {
+            first: self.first + first,
+            width,
+            ..self
         }
     }
 
@@ -91,10 +111,17 @@ impl<S: Simd> Row<S> {
         parts: usize,
     ) -> Target<'_, T> {
         let offset = (self.index * parts + part) * self.whole_width + self.first;
+        self.target_at(output, offset, Pass::Computes)
+    }
+
+    #[inline(always)]
+    fn target_at<T: Element>(self, output: &Buffer<T>, offset: usize, pass: Pass) -> Target<'_, T> {
         let start = output.part(offset, self.width);
+        let is_one_stream = !self.scattered && self.width.is_multiple_of(Lanes::<S>::count());
         Target {
             start,
-            bypasses_cache: bypass::suits::<S, T>(start, output.bypassable_bytes()),
+            bypasses_cache: bypass::suits::<S, T>(start, output.bypassable_bytes(), pass)
+                && (is_one_stream || self.whole_width * size_of::<T>() >= bypass::LONG_ROW_BYTES),
             width: self.width,
             output: PhantomData,
         }
@@ -137,7 +164,8 @@ impl<S: Simd> Row<S> {
         next: Option<&[T]>,
         output: &Buffer<T>,
     ) {
-        let (target, values) = (self.target(output), source.map(|row| self.columns_of(row)));
+        let target = self.target_at(output, self.offset(), Pass::Copies);
+        let values = source.map(|row| self.columns_of(row));
         if !target.bypasses_cache {
             // SAFETY: the target has the row's width and is this thread's, and zero bits are zero.
             return unsafe {
@@ -287,160 +315,4 @@ pub(crate) fn inverse_sqrt(mean_square: f64, eps: f64) -> f32 {
         return f32::NAN;
     }
     (mean_square + eps).sqrt().recip() as f32
-}
-
-#[inline(never)]
-fn pad_with_zeros<T: Element>(values: &[T]) -> [T; MAX_LANES] {
-    let mut padded = [T::default(); MAX_LANES];
-    padded[..values.len()].copy_from_slice(values);
-    padded
-}
-
-/// Where one row of an output goes.
-#[derive(Clone, Copy)]
-pub(crate) struct Target<'a, T> {
-    start: *mut T,
-    width: usize,
-    bypasses_cache: bool,
-    output: PhantomData<&'a Buffer<T>>,
-}
-
-/// Up to `Lanes::count()` adjacent columns of a row. Lanes past its end load as zero.
-pub(crate) struct Span<S: Simd> {
-    row: Row<S>,
-    column: usize,
-    len: usize,
-}
-
-impl<S: Simd> Span<S> {
-    #[inline(always)]
-    fn is_full(self) -> bool {
-        self.len == Lanes::<S>::count()
-    }
-
-    #[inline(always)]
-    pub fn load<T: Element>(self, row: &[T]) -> Lanes<S> {
-        // Unlike a check of the span, this one leaves the loop.
-        assert!(row.len() >= self.row.width);
-        // SAFETY: a span lies inside its row.
-        let values = unsafe { row.get_unchecked(self.column..self.column + self.len) };
-        apart_if_scalar::<S, _>(
-            #[inline(always)]
-            || self.pad_and_widen(values),
-        )
-    }
-
-    /// `values` has the span's length.
-    #[inline(always)]
-    fn pad_and_widen<T: Element>(self, values: &[T]) -> Lanes<S> {
-        let padded;
-        let source = if self.is_full() {
-            values
-        } else {
-            padded = pad_with_zeros(values);
-            &padded
-        };
-        // SAFETY: a full span has an element for each lane, and so has `padded`.
-        unsafe { T::load(source.as_ptr()) }
-    }
-
-    /// Asks for these columns of the row after `row` in memory, so that a second pass, which reads
-    /// from the cache, hides the next row's latency.
-    #[inline(always)]
-    pub fn prefetch_next<T>(self, row: &[T]) {
-        self.prefetch(row.as_ptr().wrapping_add(self.row.width));
-    }
-
-    /// Asks for these columns of the row at `row`, which need not exist.
-    #[inline(always)]
-    pub fn prefetch<T>(self, row: *const T) {
-        const CACHE_LINE: usize = 64;
-        for line in 0..(Lanes::<S>::count() * size_of::<T>()).div_ceil(CACHE_LINE) {
-            let _address = row
-                .wrapping_add(self.column)
-                .wrapping_byte_add(line * CACHE_LINE);
-            #[cfg(target_arch = "x86_64")]
-            // SAFETY: a prefetch cannot fault, and every x86-64 has it.
-            unsafe {
-                use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-                _mm_prefetch::<_MM_HINT_T1>(_address.cast());
-            }
-        }
-    }
-
-    /// Zeroes the lanes past the end.
-    #[inline(always)]
-    pub fn trim(self, lanes: Lanes<S>) -> Lanes<S> {
-        self.pad(lanes, 0.0)
-    }
-
-    /// Puts `padding` in the lanes past the end.
-    #[inline(always)]
-    pub fn pad(self, lanes: Lanes<S>, padding: f32) -> Lanes<S> {
-        const ORDINALS: [f32; MAX_LANES] = {
-            let (mut ordinals, mut i) = ([0.0; MAX_LANES], 0);
-            while i < MAX_LANES {
-                ordinals[i] = i as f32 + 1.0;
-                i += 1;
-            }
-            ordinals
-        };
-        if self.is_full() {
-            return lanes;
-        }
-        // SAFETY: no instruction set has more lanes.
-        let ordinals = unsafe { f32::load::<S>(ORDINALS.as_ptr()) };
-        ordinals.if_at_most(self.len as f32, lanes, Lanes::splat(padding))
-    }
-
-    #[inline(always)]
-    pub fn store<T: Element>(self, target: Target<T>, lanes: Lanes<S>) {
-        assert!(target.width >= self.row.width);
-        // SAFETY: a span lies inside its row, and a target's row is this thread's, which
-        // flushes at the end of its group.
-        unsafe {
-            let at = target.start.add(self.column);
-            if const { !is_fallback::<S>() } && target.bypasses_cache && self.is_full() {
-                bypass::store(at, lanes);
-            } else {
-                self.write(at, lanes);
-            }
-        }
-    }
-
-    /// Adds to one running sum per column.
-    #[inline(always)]
-    pub fn add_to(self, sums: &mut [f32], lanes: Lanes<S>) {
-        self.keep(sums, self.load(sums) + lanes);
-    }
-
-    /// Writes one value per column to scratch memory.
-    #[inline(always)]
-    pub fn keep(self, scratch: &mut [f32], lanes: Lanes<S>) {
-        assert!(scratch.len() >= self.row.width);
-        // SAFETY: a span lies inside its row.
-        unsafe { self.write(scratch.as_mut_ptr().add(self.column), lanes) }
-    }
-
-    /// # Safety
-    /// `target` must be writable for the span's length.
-    #[inline(always)]
-    unsafe fn write<T: Element>(self, target: *mut T, lanes: Lanes<S>) {
-        let mut padded = MaybeUninit::<[T; MAX_LANES]>::uninit();
-        let first = if self.is_full() {
-            target
-        } else {
-            padded.as_mut_ptr().cast()
-        };
-        apart_if_scalar::<S, _>(
-            // SAFETY: `target` takes whole lanes only from a full span, and `padded` takes any.
-            #[inline(always)]
-            || unsafe {
-                T::store(first, lanes);
-                if !self.is_full() {
-                    target.copy_from_nonoverlapping(first, self.len);
-                }
-            },
-        );
-    }
 }

@@ -168,6 +168,7 @@ impl<S: Simd, const W: usize> Sets<S, W> {
         let columns = self.first_column..self.first_column + self.columns;
         // SAFETY: items do not overlap.
         unsafe { Row::part(self.first_row + line * self.row_step, columns, self.width) }
+            .scattered(self.row_step > 1 || self.columns < self.width)
     }
 
     /// What to prefetch while the last pass is at `line` of `x`, if that is contiguous: the same

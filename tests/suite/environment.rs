@@ -40,6 +40,7 @@ fn every_instruction_set_of_this_cpu() {
     ];
     let tests = [
         "sizes::widths_around_each_threshold",
+        "sizes::lines_at_every_offset",
         "sizes::outputs_too_large_for_the_cache",
         "operators::options_and_ranks",
         "operators::f32_parameters_under_half_precision",

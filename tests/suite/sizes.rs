@@ -150,8 +150,10 @@ fn sets_side_by_side() {
 /// Planes that share a chunk, fill one, and are cut in parts; aligned and not.
 #[test]
 fn planes_of_every_size() {
-    let shapes: [&[usize]; 10] = [
+    let shapes: [&[usize]; 12] = [
         &[9, 64, 4, 4],
+        &[9, 64, 17],
+        &[70, 1056, 3],
         &[37, 96, 7, 7],
         &[300, 6, 8, 8],
         &[2, 2100, 3, 8],
@@ -171,7 +173,23 @@ fn planes_of_every_size() {
     );
 }
 
-/// More tasks than a GPU has blocks, and sets too large for its shared memory, which it reads twice.
+/// Lines that start and end at every place in a 16-byte access.
+#[test]
+fn lines_at_every_offset() {
+    for length in 15..=25 {
+        let operators = softmax::KERNELS
+            .iter()
+            .chain(&softmax::VARIANTS[2..3])
+            .chain(channel_norms::KERNELS);
+        check_shapes(
+            operators,
+            &KERNEL_DTYPES,
+            &[&[9, 2, length], &[9, 3, length]],
+        );
+    }
+}
+
+/// More blocks than a GPU runs at once, and sets too large for its shared memory, which it reads twice.
 #[test]
 fn sets_that_outgrow_the_gpu() {
     let operators = [
@@ -191,7 +209,7 @@ fn sets_that_outgrow_the_gpu() {
     );
 }
 
-/// From 32 MB on, the CPU writes aligned rows past its cache. These rows alternate, and have tails.
+/// From 32 MB on, the CPU may write aligned rows past its cache. These rows alternate, and have tails.
 #[test]
 fn outputs_too_large_for_the_cache() {
     let operators = [
@@ -231,11 +249,8 @@ fn outputs_too_large_for_the_cache() {
 /// The same for selected rows, and for the rows of a table that one index or none names.
 #[test]
 fn selections_too_large_for_the_cache() {
-    let case = Case::new(
-        &indexing::EMBEDDING,
-        &[4100, 2054],
-        DType::F32,
-        &Device::Cpu,
-    );
-    case.check(&case.everything());
+    for dtype in [DType::F32, DType::BF16] {
+        let case = Case::new(&indexing::EMBEDDING, &[4100, 2054], dtype, &Device::Cpu);
+        case.check(&case.everything());
+    }
 }

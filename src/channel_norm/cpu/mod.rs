@@ -1,5 +1,7 @@
 //! The CPU kernels. A set is read twice, the second time from the cache if it fits.
 
+mod small_planes;
+
 use std::borrow::Cow;
 use std::ops::Range;
 
@@ -61,6 +63,9 @@ pub(super) fn forward<T: Element>(
     call: Call,
     keep_stats: bool,
 ) -> Result<(Output, Option<Output>)> {
+    if small_planes::suits(call) {
+        return small_planes::forward::<T>(call, keep_stats);
+    }
     let (operands, given, update) = (Operands::default(), call.given_stats(), call.update());
     let per_channel = |tensor| PerChannel::new::<T>(&operands, tensor);
     let kernel = Forward::<T> {
@@ -184,8 +189,11 @@ pub(super) fn backward<T: Element>(
     call: Call,
     dy: &Tensor,
     stats: &Tensor,
-    [wants_dx, wants_dweight, wants_dbias]: [bool; 3],
+    wanted @ [wants_dx, wants_dweight, wants_dbias]: [bool; 3],
 ) -> Result<[Option<Output>; 3]> {
+    if small_planes::suits(call) {
+        return small_planes::backward::<T>(call, dy, stats, wanted);
+    }
     let (operands, shape) = (Operands::default(), call.shape);
     let kernel = Backward::<T> {
         call,

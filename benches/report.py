@@ -119,11 +119,13 @@ class Results:
         )
         return table(["Width", *map(label, names)], rows)
 
-    def shapes_table(self) -> str:
-        records = matching(self.ours, **{"section": "shapes", "pass": "forward"})
-        pairs = ((record["operator"], record["shape"]) for record in records)
-        rows = ([label(name), shape, self.shares(name, "shapes", shape)] for name, shape in pairs)
-        return table(["Operator", "Shape", "Forward / backward"], rows)
+
+def shapes_table(machines: dict[str, Results]) -> str:
+    def row(name: str, shape: str) -> list[str]:
+        return [label(name), shape, *(r.shares(name, "shapes", shape) for r in machines.values())]
+
+    timed = matching(next(iter(machines.values())).ours, **{"section": "shapes", "pass": "forward"})
+    return table(["Operator", "Shape", *machines], (row(r["operator"], r["shape"]) for r in timed))
 
 
 def skew_table(machines: dict[str, Results]) -> str:
@@ -170,7 +172,8 @@ def main() -> None:
     h100 = Results.load("h100", "bf16")
     cpu_f32, cpu_bf16 = (Results.load("cpu", dtype) for dtype in ("f32", "bf16"))
     machines = {"H100, bf16": h100, "CPU, f32": cpu_f32, "CPU, bf16": cpu_bf16}
-    tables = {"h100-widths": h100.widths_table(), "h100-shapes": h100.shapes_table()}
+    tables = {"h100-widths": h100.widths_table(), "h100-shapes": shapes_table({"bf16": h100})}
+    tables |= {"cpu-shapes": shapes_table({"f32": cpu_f32, "bf16": cpu_bf16})}
     tables |= {"skew": skew_table(machines), "one-row": one_row_table(machines)}
     for key, results in {"h100": h100, "cpu-f32": cpu_f32, "cpu-bf16": cpu_bf16}.items():
         tables |= {key: results.passes_table(), f"{key}-peers": results.peers_table()}

@@ -26,7 +26,7 @@ const WIDTH: usize = 4096;
 /// Swept at the size of the main shape.
 const WIDTHS: [usize; 10] = [512, 576, 1024, 2048, 3072, 4097, 5120, 8192, 12288, 16384];
 /// Also at about that size.
-const SHAPES: [(&str, &[usize]); 16] = [
+const GPU_SHAPES: &[(&str, &[usize])] = &[
     ("softmax", &[1 << 20, 128]),
     ("softmax", &[2670, 50_257]),
     ("softmax", &[1046, 128_256]),
@@ -37,6 +37,7 @@ const SHAPES: [(&str, &[usize]); 16] = [
     ("group_norm", &[2, 256, 512, 512]),
     ("group_norm", &[1336, 2048, 7, 7]),
     ("batch_norm", &[167, 64, 112, 112]),
+    ("batch_norm", &[668, 1024, 14, 14]),
     ("batch_norm", &[1336, 2048, 7, 7]),
     ("batch_norm", &[32_768, 4096]),
     ("weight_norm along the last axis", &[32_768, 4096]),
@@ -44,12 +45,29 @@ const SHAPES: [(&str, &[usize]); 16] = [
     ("gelu", &[32_767, 4095]),
     ("swiglu", &[32_768, 4095]),
 ];
+const CPU_SHAPES: &[(&str, &[usize])] = &[
+    ("softmax", &[838_860, 10]),
+    ("softmax", &[65_536, 128]),
+    ("softmax", &[166, 50_257]),
+    ("softmax along axis 1", &[8, 256, 4096]),
+    ("group_norm", &[83, 2048, 7, 7]),
+    ("group_norm", &[2048, 4096]),
+    ("batch_norm", &[41, 1024, 14, 14]),
+    ("batch_norm", &[83, 2048, 7, 7]),
+    ("batch_norm", &[1024, 2048, 2, 2]),
+    ("batch_norm", &[2048, 4096]),
+];
 
 fn main() -> Result<()> {
-    let (device, rows, dtypes) = if cfg!(feature = "cuda") {
-        (Device::new_cuda(0)?, 32768, &[DType::BF16][..])
+    let (device, rows, dtypes, shapes) = if cfg!(feature = "cuda") {
+        (Device::new_cuda(0)?, 32768, &[DType::BF16][..], GPU_SHAPES)
     } else {
-        (Device::Cpu, 2048, &[DType::F32, DType::BF16][..])
+        (
+            Device::Cpu,
+            2048,
+            &[DType::F32, DType::BF16][..],
+            CPU_SHAPES,
+        )
     };
     candle_fused::retain_freed_memory(&device)?;
     let mut timer = Timer::new(&device);
@@ -92,11 +110,11 @@ fn main() -> Result<()> {
         for operator in &workload::SKEWED {
             time_other(setting("skew", &[rows, WIDTH]), operator)?;
         }
+        for &(name, dims) in shapes {
+            let operator = records::all().find(|operator| operator.name == name);
+            time_other(setting("shapes", dims), operator.expect("a record's name"))?;
+        }
         if device.is_cuda() {
-            for (name, dims) in SHAPES {
-                let operator = records::all().find(|operator| operator.name == name);
-                time_other(setting("shapes", dims), operator.expect("a record's name"))?;
-            }
             for width in WIDTHS {
                 for operator in [&norms::RMS_NORM, &norms::LAYER_NORM, &norms::POLY_NORM] {
                     time_other(setting("widths", &[rows * WIDTH / width, width]), operator)?;

@@ -4,12 +4,14 @@ mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 
-use candle_core::{Context, DType, Device, ModuleT, Result, Tensor};
+use candle_core::{Context, DType, ModuleT, Result, Tensor};
 
 use crate::plumbing::check::Check;
 use crate::plumbing::graph::attach;
 use crate::plumbing::output::Output;
-use crate::plumbing::route::{compute_dtype, lacks_kernel, run_kernel, wants_second_order};
+use crate::plumbing::route::{
+    compute_dtype, kernel_device, lacks_kernel, run_kernel, wants_second_order,
+};
 use crate::random::RandomKey;
 
 /// [`ops::dropout`](crate::ops::dropout) as a layer.
@@ -139,12 +141,7 @@ impl Rate {
         let mask = match choice {
             Choice::Mask(mask) => mask.detach().ne(0u8)?,
             Choice::Key(key) | Choice::Recorded(key) => {
-                let device = if x.device().is_metal() {
-                    &Device::Cpu
-                } else {
-                    x.device()
-                };
-                let stand_in = Tensor::zeros(x.shape(), DType::F16, device)?;
+                let stand_in = Tensor::zeros(x.shape(), DType::F16, kernel_device(x))?;
                 let mask = self.launch(&stand_in, Choice::Recorded(key))?.1;
                 mask.context("no mask was recorded")?
                     .to_device(x.device())?

@@ -1,6 +1,6 @@
 //! The specification, in plain candle ops. They only ever see indices in range.
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
 use super::cpu;
 #[cfg(feature = "cuda")]
@@ -8,7 +8,7 @@ use super::cuda;
 use super::{EmbeddingOptions, Select};
 use crate::plumbing::graph::attach;
 use crate::plumbing::output::Output;
-use crate::plumbing::route::{compute_dtype, run_kernel};
+use crate::plumbing::route::{compute_dtype, kernel_device, run_kernel};
 
 pub(super) fn forward(select: Select) -> Result<Tensor> {
     let Select {
@@ -45,11 +45,7 @@ pub(super) fn forward(select: Select) -> Result<Tensor> {
 
 /// The kernel's result on a table of ones, so that it reports bad indices as it always does.
 fn probe(select: Select, ids: &Tensor) -> Result<Tensor> {
-    let device = if ids.device().is_metal() {
-        &Device::Cpu
-    } else {
-        ids.device()
-    };
+    let device = kernel_device(ids);
     let ones = &Tensor::ones((), DType::F32, device)?.broadcast_as(select.size())?;
     let probe = Select {
         x: ones,

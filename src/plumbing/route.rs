@@ -2,7 +2,16 @@
 
 use std::sync::LazyLock;
 
-use candle_core::{DType, Result, Tensor, Var};
+use candle_core::{DType, Device, Result, Tensor, Var};
+
+/// Where a composed version can borrow a kernel for `x`. Metal has none.
+pub(crate) fn kernel_device(x: &Tensor) -> &Device {
+    if x.device().is_metal() {
+        &Device::Cpu
+    } else {
+        x.device()
+    }
+}
 
 /// The dtype of arithmetic and of saved statistics.
 pub(crate) fn compute_dtype(dtype: DType) -> DType {

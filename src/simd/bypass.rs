@@ -14,15 +14,17 @@ pub(super) enum Pass {
     Copies,
 }
 
-/// A cache line that such stores fill only partly, before a tail or a jump, costs more than they
-/// save on a shorter row.
-pub(super) const LONG_ROW_BYTES: usize = 4 << 10;
-
 const CHUNK: usize = 16;
 
 /// Whether a row that starts at `row` should bypass the cache. Each span must be aligned chunks.
+/// `stream` is how many elements are written between one tail or jump and the next.
 #[inline(always)]
-pub(super) fn suits<S: Simd, T>(row: *mut T, output_bytes: usize, pass: Pass) -> bool {
+pub(super) fn suits<S: Simd, T>(
+    row: *mut T,
+    output_bytes: usize,
+    stream: usize,
+    pass: Pass,
+) -> bool {
     let span_bytes = Lanes::<S>::count() * size_of::<T>();
     // Smaller outputs may still be in the cache for their reader.
     let gains = match pass {
@@ -32,6 +34,8 @@ pub(super) fn suits<S: Simd, T>(row: *mut T, output_bytes: usize, pass: Pass) ->
     };
     cfg!(target_arch = "x86_64")
         && gains
+        // The partly filled line at a stream's end costs more than a shorter one saves.
+        && stream >= (4 << 10) / size_of::<T>()
         && span_bytes.is_multiple_of(CHUNK)
         && row.addr().is_multiple_of(CHUNK)
 }

@@ -118,10 +118,14 @@ impl<S: Simd> Row<S> {
     fn target_at<T: Element>(self, output: &Buffer<T>, offset: usize, pass: Pass) -> Target<'_, T> {
         let start = output.part(offset, self.width);
         let is_one_stream = !self.scattered && self.width.is_multiple_of(Lanes::<S>::count());
+        let stream = if is_one_stream {
+            usize::MAX
+        } else {
+            self.whole_width
+        };
         Target {
             start,
-            bypasses_cache: bypass::suits::<S, T>(start, output.bypassable_bytes(), pass)
-                && (is_one_stream || self.whole_width * size_of::<T>() >= bypass::LONG_ROW_BYTES),
+            bypasses_cache: bypass::suits::<S, T>(start, output.bypassable_bytes(), stream, pass),
             width: self.width,
             output: PhantomData,
         }

@@ -2,6 +2,7 @@
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
+    println!("cargo::rustc-check-cfg=cfg(hopper)");
     #[cfg(feature = "cuda")]
     if let Err(message) = cuda::compile() {
         println!("cargo::error={message}");
@@ -44,6 +45,9 @@ mod cuda {
 
         let out = PathBuf::from(env::var("OUT_DIR")?);
         fs::write(out.join("capability"), capability.to_string())?;
+        if capability == 90 {
+            println!("cargo::rustc-cfg=hopper");
+        }
         for (dtype, define) in DTYPES {
             let folder = out.join(dtype);
             // bindgen_cuda keeps PTX that is newer than its .cu file, even if a header or the

@@ -24,11 +24,12 @@ use candle_core::{DType, Result, Tensor};
 use crate::activation::operator::{Function, Gate, swiglu_backward};
 use crate::channel_norm::ChannelNorm;
 use crate::dropout::{Choice, Rate};
+use crate::gemm::linear::GroupedLinear;
 use crate::index_select::Select;
 use crate::norm::{Inputs, Norm};
 use crate::ops::{
-    BatchNormOptions, EmbeddingOptions, GeluOptions, GroupNormOptions, LayerNormOptions,
-    RmsNormOptions,
+    BatchNormOptions, EmbeddingOptions, GeluOptions, GroupNormOptions, GroupedLinearOptions,
+    LayerNormOptions, RmsNormOptions,
 };
 use crate::poly_norm::operator::Poly;
 use crate::random::RandomKey;
@@ -255,4 +256,30 @@ pub fn embedding(
     options: EmbeddingOptions,
 ) -> Result<Tensor> {
     Select::embedding(weight, ids, options)?.backward(dy)
+}
+
+/// `[dx, dweight, dbias]` of [`ops::grouped_linear`](crate::ops::grouped_linear). An absent bias has
+/// no gradient.
+#[expect(
+    clippy::too_many_arguments,
+    reason = "the forward's own, as for every operator"
+)]
+pub fn grouped_linear(
+    dy: &Tensor,
+    x: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    ends: &Tensor,
+    before_gelu: Option<&Tensor>,
+    options: GroupedLinearOptions,
+    wanted: [bool; 3],
+) -> Result<[Option<Tensor>; 3]> {
+    GroupedLinear {
+        x,
+        weight,
+        bias,
+        ends,
+        options,
+    }
+    .backward(dy, before_gelu, wanted)
 }

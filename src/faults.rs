@@ -1,35 +1,41 @@
 //! Indices out of range, which a GPU can only report later.
 
+use std::ops::Range;
+
 use candle_core::{Device, Error, Result};
 
 pub(crate) struct BadIndex {
     pub operator: &'static str,
+    pub argument: &'static str,
     pub index: i64,
     /// Counted through the indices in row-major order.
     pub position: usize,
-    pub limit: usize,
+    pub allowed: Range<usize>,
 }
 
 impl From<BadIndex> for Error {
     fn from(bad: BadIndex) -> Self {
         let BadIndex {
             operator,
+            argument,
             index,
             position,
-            limit,
+            allowed,
         } = bad;
-        let message =
-            format!("{operator}: ids must be in 0..{limit}, got {index} at position {position}");
+        let message = format!(
+            "{operator}: {argument} must be in {allowed:?}, got {index} at position {position}"
+        );
         Self::Msg(message).bt()
     }
 }
 
 /// Returns an error if a kernel on `device` has met an index out of range since the last call.
 ///
-/// On CUDA such an index reads and writes nothing, and selects NaN. This call waits for the GPU and
-/// names one such index with its position; the device stays usable. Make it wherever you wait
-/// anyway, such as after reading the loss. On other devices the operator itself returns the error,
-/// and this does nothing.
+/// On CUDA such an index reads and writes nothing, and selects NaN. Groups' ends that decrease or
+/// pass the rows count too: their products are NaN, and nothing is accumulated. This call waits for
+/// the GPU and names one such index with its position; the device stays usable. Make it wherever
+/// you wait anyway, such as after reading the loss. On other devices the operator itself returns
+/// the error, and this does nothing.
 pub fn check_indices(device: &Device) -> Result<()> {
     match device {
         #[cfg(feature = "cuda")]

@@ -8,8 +8,11 @@ use candle_core::{Result, Tensor};
 
 use crate::channel_norm::ChannelNorm;
 use crate::dropout::Rate;
+use crate::gemm::linear::GroupedLinear;
 use crate::norm::{Inputs, Norm};
-use crate::ops::{BatchNormOptions, GroupNormOptions, LayerNormOptions, RmsNormOptions};
+use crate::ops::{
+    BatchNormOptions, GroupNormOptions, GroupedLinearOptions, LayerNormOptions, RmsNormOptions,
+};
 use crate::poly_norm::operator::Poly;
 use crate::random::RandomKey;
 
@@ -92,4 +95,23 @@ pub fn weight_norm(v: &Tensor, g: &Tensor, dim: impl Dim) -> Result<(Tensor, Ten
 pub fn dropout(x: &Tensor, p: f32) -> Result<(Tensor, RandomKey)> {
     let (rate, key) = (Rate::new("x", x, p)?, RandomKey::draw());
     Ok((rate.apply(&x.detach(), key, false)?.0, key))
+}
+
+/// `(y, before_gelu)` of [`ops::grouped_linear`](crate::ops::grouped_linear). The second is `None`
+/// without GELU.
+pub fn grouped_linear(
+    x: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    ends: &Tensor,
+    options: GroupedLinearOptions,
+) -> Result<(Tensor, Option<Tensor>)> {
+    GroupedLinear {
+        x,
+        weight,
+        bias,
+        ends,
+        options,
+    }
+    .forward()
 }

@@ -33,6 +33,7 @@ mod dropout;
 pub mod embedding;
 mod faults;
 pub mod forward;
+pub mod gemm;
 pub mod group_norm;
 mod index_select;
 pub mod kv_cache;
@@ -66,9 +67,10 @@ pub use layer_norm::{
     rms_norm, rms_norm_with,
 };
 pub use memory::retain_freed_memory;
+pub use moe::{Moe, MoeConfig, moe};
 pub use ops::{
-    BatchNormOptions, Dropout, EmbeddingOptions, GeluOptions, GroupNormOptions, LayerNormOptions,
-    RmsNormOptions, SoftmaxOptions,
+    BatchNormOptions, Dropout, EmbeddingOptions, GeluOptions, GroupNormOptions,
+    GroupedLinearOptions, LayerNormOptions, RmsNormOptions, SoftmaxOptions,
 };
 pub use poly_norm::{PolyNorm, poly_norm};
 pub use random::{RandomKey, set_seed};

@@ -14,6 +14,8 @@ use crate::channel_norm::ChannelNorm;
 pub use crate::channel_norm::options::{BatchNormOptions, GroupNormOptions};
 pub use crate::dropout::Dropout;
 use crate::dropout::Rate;
+use crate::gemm::linear::GroupedLinear;
+pub use crate::gemm::linear::GroupedLinearOptions;
 pub use crate::index_select::EmbeddingOptions;
 use crate::index_select::Select;
 pub use crate::norm::options::{LayerNormOptions, RmsNormOptions};
@@ -262,6 +264,51 @@ pub fn index_select(x: &Tensor, ids: &Tensor, dim: impl Dim) -> Result<Tensor> {
 /// [`index_select`] of the rows of a `[words, width]` table, with options for its gradient.
 pub fn embedding(weight: &Tensor, ids: &Tensor, options: EmbeddingOptions) -> Result<Tensor> {
     Select::embedding(weight, ids, options)?.apply()
+}
+
+/// `x weight[g]^T + bias[g]` for the rows of each group `g`, from `ends[g - 1]` up to `ends[g]`.
+///
+/// `x` is `[rows, K]`, `weight` `[groups, N, K]`, `bias` `[groups, N]`, and `ends` u32 on their
+/// device. There are at most 1024 groups, and any may be empty. Rows past the last end give zeros.
+/// Ends that decrease or pass the rows are an error, which on CUDA comes from
+/// [`check_indices`](crate::check_indices).
+///
+/// ```
+/// use candle_core::{DType, Device, Tensor, Var};
+///
+/// let x = Tensor::ones((3, 8), DType::F32, &Device::Cpu)?;
+/// let weight = Var::ones((2, 4, 8), DType::F32, &Device::Cpu)?;
+/// let ends = Tensor::new(&[2u32, 3], &Device::Cpu)?;
+/// let y = candle_fused::ops::grouped_linear(&x, &weight, None, &ends)?;
+/// let gradients = y.backward()?;
+/// assert_eq!(gradients.get(&weight).unwrap().mean((1, 2))?.to_vec1::<f32>()?, [2., 1.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn grouped_linear(
+    x: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    ends: &Tensor,
+) -> Result<Tensor> {
+    grouped_linear_with(x, weight, bias, ends, GroupedLinearOptions::new())
+}
+
+/// [`grouped_linear`] with options.
+pub fn grouped_linear_with(
+    x: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    ends: &Tensor,
+    options: GroupedLinearOptions,
+) -> Result<Tensor> {
+    GroupedLinear {
+        x,
+        weight,
+        bias,
+        ends,
+        options,
+    }
+    .apply()
 }
 
 /// [`candle_nn::ops::sdpa`]. It has no gradient, so `backward()` through it is an error.

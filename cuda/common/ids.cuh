@@ -7,7 +7,7 @@
 struct Fault {
   unsigned long long caller;  // 0 while there is no fault
   long long index;
-  unsigned long long position, limit;
+  unsigned long long position, lowest, limit;
 };
 
 struct Ids {
@@ -26,10 +26,13 @@ struct Ids {
                                          : static_cast<const unsigned char*>(data)[position];
     if (index == (bytes == 8 ? LLONG_MAX : bytes == 4 ? UINT_MAX : UCHAR_MAX)) return NOTHING;
     if (size_t(index) < limit) return index;
-    if (fault->caller == 0 && atomicCAS(&fault->caller, 0, caller) == 0) {
-      fault->index = index, fault->position = position, fault->limit = limit;
-    }
+    report(index, position, 0);
     return BAD;
+  }
+
+  DEVICE void report(long long index, size_t position, size_t lowest) const {
+    if (fault->caller != 0 || atomicCAS(&fault->caller, 0, caller) != 0) return;
+    fault->index = index, fault->position = position, fault->lowest = lowest, fault->limit = limit;
   }
 };
 

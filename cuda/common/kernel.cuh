@@ -1,4 +1,4 @@
-// The one way to define a kernel.
+// The only ways to define a kernel.
 #pragma once
 #include "element.cuh"
 
@@ -10,10 +10,31 @@ DEVICE void await_earlier_kernels() {
 #endif
 }
 
-// Defines the kernel `name`, which calls `body` on its two arguments.
-#define KERNEL(name, max_threads, body, First, Second)                                   \
-  extern "C" __global__ void __launch_bounds__(max_threads)                              \
-      name(const __grid_constant__ First first, const __grid_constant__ Second second) { \
-    await_earlier_kernels();                                                             \
-    body(first, second);                                                                 \
+// Lets the next kernel take its place on the SMs now. It still waits for the end of this one.
+DEVICE void start_later_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+#define KERNEL_WITH(name, attributes, prologue, body, First, Second)                  \
+  extern "C" __global__ void attributes name(First const __grid_constant__ first,     \
+                                             Second const __grid_constant__ second) { \
+    prologue;                                                                         \
+    await_earlier_kernels();                                                          \
+    body(first, second);                                                              \
   }
+
+// Defines the kernel `name`, which calls `body` on its two arguments.
+#define KERNEL(name, max_threads, body, First, Second) \
+  KERNEL_WITH(name, __launch_bounds__(max_threads), , body, First, Second)
+
+// The same, with few enough registers for `blocks` on an SM.
+#define CROWDED_KERNEL(name, threads, blocks, body, First, Second) \
+  KERNEL_WITH(name, __launch_bounds__(threads, blocks), , body, First, Second)
+
+// The same, for clusters of `blocks` that have an SM each. `prepare` gets the second argument
+// ahead of the wait, and must leave global memory alone.
+#define CLUSTER_KERNEL(name, threads, blocks, prepare, body, First, Second)                        \
+  KERNEL_WITH(name, __launch_bounds__(threads, 1) __cluster_dims__(blocks), prepare(second), body, \
+              First, Second)

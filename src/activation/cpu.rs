@@ -1,6 +1,6 @@
 //! The CPU kernels, for any formula.
 
-use candle_core::{Result, Tensor};
+use candle_core::{Result, Tensor, bail};
 
 use super::formulas::{Formula, GeluErf, GeluTanh, Sigmoid, Silu, Tanh, Threshold};
 use super::operator::{Call, Function};
@@ -8,7 +8,7 @@ use crate::plumbing::host::{Buffer, Rows};
 use crate::plumbing::operands::Operands;
 use crate::plumbing::output::Output;
 use crate::plumbing::rows::RowShape;
-use crate::simd::{Element, MapKernel, Row, Simd, map};
+use crate::simd::{Element, LineKernel, MapKernel, Row, Simd, map, on_line};
 
 /// Maps `kernel`, paired with the function's formula.
 macro_rules! map_with_formula {
@@ -150,5 +150,37 @@ impl<T: Element, F: Formula> MapKernel for (&Backward<'_, T>, F) {
                 |span| span.store(dup, span.load(scratch)),
             );
         }
+    }
+}
+
+pub(super) fn in_slice(
+    function: Function,
+    values: &mut [f32],
+    saved: Option<&[f32]>,
+) -> Result<()> {
+    let len = values.len();
+    match function {
+        Function::Gelu => on_line(InSlice(GeluTanh, values, saved), len),
+        Function::GeluErf => on_line(InSlice(GeluErf, values, saved), len),
+        _ => bail!("{} is not an epilogue", function.name()),
+    }
+}
+
+struct InSlice<'a, F>(F, &'a mut [f32], Option<&'a [f32]>);
+
+impl<F: Formula> LineKernel for InSlice<'_, F> {
+    #[inline(always)]
+    fn line<S: Simd>(self, line: Row<S>) {
+        let Self(formula, values, saved) = self;
+        line.for_each(
+            #[inline(always)]
+            |span| {
+                let result = match saved {
+                    None => formula.value(span.load(values)),
+                    Some(saved) => formula.gradient(span.load(values), span.load(saved)),
+                };
+                span.keep(values, result);
+            },
+        );
     }
 }

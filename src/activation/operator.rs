@@ -25,6 +25,14 @@ pub(crate) enum Function {
 }
 
 impl Function {
+    pub fn gelu(options: GeluOptions) -> Self {
+        if options.erf {
+            Self::GeluErf
+        } else {
+            Self::Gelu
+        }
+    }
+
     pub(super) fn name(self) -> &'static str {
         match self {
             Self::Gelu => "gelu",
@@ -77,6 +85,11 @@ impl Function {
         })
     }
 
+    /// On this thread: replaces `values` by the function's, or, with `saved`, by their gradients.
+    pub fn apply_to_slice(self, values: &mut [f32], saved: Option<&[f32]>) -> Result<()> {
+        cpu::in_slice(self, values, saved)
+    }
+
     pub fn backward(self, dy: &Tensor, saved: &Tensor) -> Result<Tensor> {
         let name = if self.saves_output() { "y" } else { "x" };
         self.check(name, saved)?.like_x("dy", Some(dy))?;
@@ -96,14 +109,7 @@ impl Gate {
     pub const SILU: Self = Self("silu_mul", Function::Silu);
 
     pub fn gelu(options: GeluOptions) -> Self {
-        Self(
-            "gelu_mul",
-            if options.erf {
-                Function::GeluErf
-            } else {
-                Function::Gelu
-            },
-        )
+        Self("gelu_mul", Function::gelu(options))
     }
 
     fn check<'a>(self, gate: &'a Tensor, up: &Tensor) -> Result<Check<'a>> {

@@ -23,9 +23,10 @@ fn checked_ids(select: Select) -> Result<Vec<usize>> {
             Ok(index) if index < limit => Ok(index),
             _ => Err(BadIndex {
                 operator: select.name,
+                argument: "ids",
                 index: id.into(),
                 position,
-                limit,
+                allowed: 0..limit,
             }
             .into()),
         };

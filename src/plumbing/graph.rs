@@ -40,13 +40,35 @@ pub(crate) fn attach_with_output<const N: usize>(
     + Sync
     + 'static,
 ) -> Result<Tensor> {
-    let edges = inputs.map(|input| input.filter(|input| carries_gradient(input)));
-    let wanted = edges.map(|edge| edge.is_some());
-    let edges: Vec<&Tensor> = edges.into_iter().flatten().collect();
+    let present = inputs.map(|input| input.is_some());
+    let given: Vec<&Tensor> = inputs.into_iter().flatten().collect();
+    attach_many(name, output, &given, move |dy, y, wanted| {
+        let mut wanted = wanted.iter();
+        let wanted = present.map(|present| present && wanted.next() == Some(&true));
+        let gradients = backward(dy, y, wanted)?.into_iter().zip(present);
+        Ok(gradients
+            .filter_map(|(gradient, present)| present.then_some(gradient))
+            .collect())
+    })
+}
+
+/// [`attach_with_output`], for a number of inputs that is not fixed.
+pub(crate) fn attach_many(
+    name: &'static str,
+    output: Output,
+    inputs: &[&Tensor],
+    backward: impl Fn(&Tensor, &Tensor, &[bool]) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
+) -> Result<Tensor> {
+    let edges: Vec<&Tensor> = inputs
+        .iter()
+        .copied()
+        .filter(|input| carries_gradient(input))
+        .collect();
+    let wanted: Vec<bool> = inputs.iter().map(|input| carries_gradient(input)).collect();
     let per_edge = move |dy: &Tensor, y: &Tensor| {
-        let gradients = backward(dy, y, wanted)?.into_iter().zip(wanted);
+        let gradients = backward(dy, y, &wanted)?.into_iter().zip(&wanted);
         gradients
-            .filter(|(_, wanted)| *wanted)
+            .filter(|(_, wanted)| **wanted)
             .map(|(gradient, _)| gradient.with_context(|| format!("{name}: a gradient is missing")))
             .collect()
     };
@@ -88,26 +110,78 @@ fn link(
         [a] => a.apply_op1(Node::new(name, output, backward)),
         [a, b] => a.apply_op2(b, Node::new(name, output, backward)),
         [a, b, c] => a.apply_op3(b, c, Node::new(name, output, backward)),
-        // candle's nodes have three edges at most, so an empty token stands in for the rest. The
-        // engine visits it after this node, on the same thread, and it hands their gradients on.
-        [a, b, ref rest @ ..] => {
-            let parked = Arc::new(Mutex::new(HashMap::<ThreadId, Vec<Tensor>>::new()));
-            let pickup = Arc::clone(&parked);
-            let hand_on = move |_: &Tensor, _: &Tensor| {
-                let gradients = lock(&pickup).remove(&thread::current().id());
-                gradients.with_context(|| format!("{name}: gradients were not parked"))
-            };
-            let empty = Output::zeros(&[0], DType::F32, a.device())?;
-            let token = link(name, empty, rest, Box::new(hand_on))?;
-            let token_gradient = token.detach();
+        // candle's nodes have three edges at most, so an empty token stands in for each third. They
+        // form a tree, because the engine walks the graph recursively.
+        _ => {
+            let thirds = edges.chunks(edges.len().div_ceil(3));
+            let branches = thirds.map(|third| Branch::new(name, third));
+            let (ends, branches): (Vec<_>, Vec<_>) = branches.collect::<Result<_>>()?;
             let park = move |dy: &Tensor, y: &Tensor| {
-                let mut gradients = backward(dy, y)?;
-                lock(&parked).insert(thread::current().id(), gradients.split_off(2));
-                gradients.push(token_gradient.clone());
-                Ok(gradients)
+                let mut gradients = backward(dy, y)?.into_iter();
+                Ok(branches
+                    .iter()
+                    .flat_map(|branch: &Branch| branch.park(&mut gradients))
+                    .collect())
             };
-            link(name, output, &[a, b, &token], Box::new(park))
+            link(
+                name,
+                output,
+                &ends.iter().collect::<Vec<_>>(),
+                Box::new(park),
+            )
         }
+    }
+}
+
+/// One edge that stands for several.
+enum Branch {
+    Direct,
+    /// The engine visits the token after its node, on the same thread, and it hands on the
+    /// gradients that the node has parked.
+    Token {
+        edges: usize,
+        parked: Arc<Mutex<HashMap<ThreadId, Vec<Tensor>>>>,
+        gradient: Tensor,
+    },
+}
+
+impl Branch {
+    /// With the tensor that it ends in.
+    fn new(name: &'static str, edges: &[&Tensor]) -> Result<(Tensor, Self)> {
+        if let [only] = *edges {
+            return Ok((only.clone(), Self::Direct));
+        }
+        let parked = Arc::new(Mutex::new(HashMap::new()));
+        let pickup = Arc::clone(&parked);
+        let hand_on = move |_: &Tensor, _: &Tensor| {
+            let gradients = lock(&pickup).remove(&thread::current().id());
+            gradients.with_context(|| format!("{name}: gradients were not parked"))
+        };
+        let empty = Output::zeros(&[0], DType::F32, edges[0].device())?;
+        let token = link(name, empty, edges, Box::new(hand_on))?;
+        let (edges, gradient) = (edges.len(), token.detach());
+        Ok((
+            token,
+            Self::Token {
+                edges,
+                parked,
+                gradient,
+            },
+        ))
+    }
+
+    /// Takes its edges' gradients, and returns its own.
+    fn park(&self, gradients: &mut impl Iterator<Item = Tensor>) -> Option<Tensor> {
+        let Self::Token {
+            edges,
+            parked,
+            gradient,
+        } = self
+        else {
+            return gradients.next();
+        };
+        lock(parked).insert(thread::current().id(), gradients.take(*edges).collect());
+        Some(gradient.clone())
     }
 }
 

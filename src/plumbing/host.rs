@@ -21,6 +21,11 @@ impl<'a, T> Rows<'a, T> {
     pub fn get(&self, row: usize) -> &'a [T] {
         &self.data[self.layout.start(row)..][..self.width]
     }
+
+    /// For a matrix: its memory from `row` on, and the distance between rows.
+    pub fn strided_from(&self, row: usize) -> (&'a [T], usize) {
+        (&self.data[self.layout.start(row)..], self.layout.strides[0])
+    }
 }
 
 impl Operands {

@@ -22,14 +22,53 @@ pub(crate) fn update_in_place(
 }
 
 pub(crate) fn check_apart(operator: &'static str, tensors: &[&Tensor]) -> Result<()> {
-    let address = |tensor: &Tensor| std::ptr::from_ref::<Storage>(&tensor.storage_and_layout().0);
-    let mut addresses: Vec<_> = tensors.iter().map(|tensor| address(tensor)).collect();
+    let mut addresses: Vec<_> = tensors
+        .iter()
+        .map(|tensor| storage_address(tensor))
+        .collect();
     addresses.sort_unstable();
     // Locking one storage twice would never return.
     if addresses.windows(2).any(|pair| pair[0] == pair[1]) {
         bail!("{operator}: tensors that are updated in place must not share storage");
     }
     Ok(())
+}
+
+/// For contiguous `outputs` that are locked one at a time, while `inputs` are read.
+pub(crate) fn check_outputs<'a>(
+    operator: &'static str,
+    outputs: impl Iterator<Item = &'a Tensor>,
+    mut inputs: impl Iterator<Item = &'a Tensor>,
+) -> Result<()> {
+    let span = |t: &Tensor| {
+        (
+            storage_address(t),
+            t.layout().start_offset(),
+            t.elem_count(),
+        )
+    };
+    let mut spans: Vec<_> = outputs.map(span).collect();
+    spans.sort_unstable();
+    let is_written = |input| {
+        spans
+            .binary_search_by_key(&storage_address(input), |span| span.0)
+            .is_ok()
+    };
+    if !spans.is_empty() && inputs.any(is_written) {
+        bail!("{operator}: an output must not share storage with an input");
+    }
+    spans.retain(|span| span.2 > 0);
+    if spans
+        .windows(2)
+        .any(|pair| pair[0].0 == pair[1].0 && pair[0].1 + pair[0].2 > pair[1].1)
+    {
+        bail!("{operator}: outputs must not overlap");
+    }
+    Ok(())
+}
+
+fn storage_address(tensor: &Tensor) -> *const Storage {
+    std::ptr::from_ref::<Storage>(&tensor.storage_and_layout().0)
 }
 
 type Update<'u> = Box<dyn for<'a> FnOnce(Vec<Writable<'a>>) -> Result<()> + 'u>;

@@ -3,6 +3,7 @@
 pub(crate) mod check;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
+pub(crate) mod floats;
 pub(crate) mod graph;
 pub(crate) mod host;
 pub(crate) mod in_place;

@@ -3,7 +3,7 @@
 use candle_core::backend::BackendDevice;
 use candle_core::cpu_backend::CpuDevice;
 use candle_core::op::BackpropOp;
-use candle_core::{DType, Device, Result, Shape, Storage, Tensor};
+use candle_core::{DType, Device, Result, Shape, Storage, Tensor, WithDType};
 
 use super::route::compute_dtype;
 
@@ -22,6 +22,15 @@ impl Output {
             Device::Metal(device) => Storage::Metal(device.zeros_impl(&shape, dtype)?),
         };
         Ok(Self { storage, shape })
+    }
+
+    pub fn from_vec<T: WithDType>(values: Vec<T>, dims: &[usize]) -> Self {
+        let shape = Shape::from(dims);
+        assert_eq!(values.len(), shape.elem_count());
+        Self {
+            storage: Storage::Cpu(T::to_cpu_storage_owned(values)),
+            shape,
+        }
     }
 
     pub fn zeros_like(tensor: &Tensor) -> Result<Self> {

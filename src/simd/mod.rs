@@ -6,6 +6,7 @@
 mod bypass;
 mod dispatch;
 mod lanes;
+mod line;
 mod map;
 mod math;
 mod row;
@@ -17,6 +18,7 @@ mod widen;
 
 use dispatch::{InstructionSet, apart_if_scalar, is_fallback};
 pub(crate) use lanes::{Element, Lanes};
+pub(crate) use line::{LineKernel, convert, on_line};
 pub(crate) use macerator::Simd;
 pub(crate) use map::{MapKernel, map};
 pub(crate) use math::Curve;

@@ -139,7 +139,7 @@ impl<S: Simd> Span<S> {
     /// # Safety
     /// `target` must be writable for the span's length.
     #[inline(always)]
-    unsafe fn write<T: Element>(self, target: *mut T, lanes: Lanes<S>) {
+    pub(super) unsafe fn write<T: Element>(self, target: *mut T, lanes: Lanes<S>) {
         let mut padded = MaybeUninit::<[T; MAX_LANES]>::uninit();
         let first = if self.is_full() {
             target

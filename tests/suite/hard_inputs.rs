@@ -1,6 +1,7 @@
 //! Inputs that have broken kernels like these, with results worked out from the formulas.
 
 use candle_core::{DType, Result, Tensor};
+use candle_fused::gemm::{GemmLayout, GroupedGemmOptions, grouped_gemm};
 use candle_fused::{
     BatchNormOptions, GroupNormOptions, RandomKey, RmsNormOptions, backward, forward, ops,
 };
@@ -47,7 +48,47 @@ fn offsets_beyond_32_bits() -> Result<()> {
 
         x.slice_set(&random(0, (2, 256), DType::BF16, device), 0, ROWS - 2)?;
         other_skeletons_reach_the_last_rows(&x)?;
+        products_reach_the_last_rows(&x)?;
     }
+    Ok(())
+}
+
+/// The last two rows are a group of their own. The others are zero.
+fn products_reach_the_last_rows(x: &Tensor) -> Result<()> {
+    let (rows, device) = (x.dim(0)?, x.device());
+    let last_rows = |t: &Tensor| t.narrow(0, rows - 2, 2)?.force_contiguous();
+    let product = |layout, a: &Tensor, b: &Tensor, sizes: &[usize]| {
+        Ok::<_, candle_core::Error>(
+            grouped_gemm(layout, a, b, GroupedGemmOptions::new().with_sizes(sizes))?
+                .product
+                .remove(0),
+        )
+    };
+    let (alone, narrow) = (last_rows(x)?, x.narrow(1, 0, 8)?);
+    for (layout, a, alone, dims) in [
+        (GemmLayout::Forward, x, alone.clone(), (2, 8, 256)),
+        (
+            GemmLayout::InputGradient,
+            &narrow,
+            alone.narrow(1, 0, 8)?,
+            (2, 8, 256),
+        ),
+    ] {
+        let weight = random(1, dims, DType::BF16, device);
+        let (got, expected) = (
+            product(layout, a, &weight, &[rows - 2, 2])?,
+            product(layout, &alone, &weight, &[0, 2])?,
+        );
+        assert_close(&last_rows(&got)?, &values(&expected), 0.0);
+    }
+    let got = product(GemmLayout::WeightGradient, &narrow, x, &[rows - 2, 2])?;
+    let expected = product(
+        GemmLayout::WeightGradient,
+        &alone.narrow(1, 0, 8)?,
+        &alone,
+        &[0, 2],
+    )?;
+    assert_close(&got, &values(&expected), 0.0);
     Ok(())
 }
 

@@ -13,7 +13,7 @@ use crate::reference::{Expected, Given, Row};
 use crate::support::{devices, random, values, variable};
 
 /// How many roundings of the arithmetic's precision a result may be off, beyond its own one.
-const ROUNDINGS: f64 = 8.0;
+pub const ROUNDINGS: f64 = 8.0;
 
 /// Runs `test` for each operator, device and dtype.
 pub fn for_each(
@@ -201,18 +201,12 @@ impl Case {
     fn compare(&self, what: &str, got: &Tensor, expected: &[Bounded]) {
         let (x, dtype) = (&self.arguments[0], got.dtype());
         let on_the_way = ROUNDINGS * unit_roundoff(arithmetic(x.dtype()));
-        let subnormal_step = match dtype {
-            DType::F16 => 2f64.powi(-24),
-            DType::BF16 => 2f64.powi(-133),
-            DType::F32 => 2f64.powi(-149),
-            _ => 0.0,
-        };
         let has_nan = LazyCell::new(|| values(x).iter().any(|v| v.is_nan()));
         let got = values(got);
         assert_eq!(got.len(), expected.len());
         for (i, (got, Bounded { value, scale })) in got.iter().zip(expected).enumerate() {
             let tolerance =
-                unit_roundoff(dtype) * value.abs() + on_the_way * scale + subnormal_step;
+                unit_roundoff(dtype) * value.abs() + on_the_way * scale + subnormal_step(dtype);
             let overflows = got.is_infinite() && *got == rounding_to(dtype)(*value);
             assert!(
                 (got - value).abs() <= tolerance
@@ -304,7 +298,7 @@ pub fn exact(tensor: &Tensor) -> Row {
     values(tensor).into_iter().map(Bounded::from).collect()
 }
 
-fn arithmetic(dtype: DType) -> DType {
+pub fn arithmetic(dtype: DType) -> DType {
     if dtype == DType::F64 {
         dtype
     } else {
@@ -312,7 +306,7 @@ fn arithmetic(dtype: DType) -> DType {
     }
 }
 
-fn unit_roundoff(dtype: DType) -> f64 {
+pub fn unit_roundoff(dtype: DType) -> f64 {
     2f64.powi(match dtype {
         DType::BF16 => -8,
         DType::F16 => -11,
@@ -320,6 +314,15 @@ fn unit_roundoff(dtype: DType) -> f64 {
         // The reference is f64 too, and adds in sequence.
         _ => -48,
     })
+}
+
+pub fn subnormal_step(dtype: DType) -> f64 {
+    match dtype {
+        DType::F16 => 2f64.powi(-24),
+        DType::BF16 => 2f64.powi(-133),
+        DType::F32 => 2f64.powi(-149),
+        _ => 0.0,
+    }
 }
 
 fn rounding_to(dtype: DType) -> fn(f64) -> f64 {

@@ -7,18 +7,22 @@ mod channel_norms;
 mod dropout;
 mod environment;
 mod errors;
+mod gemm;
 mod hard_inputs;
 mod harness;
 mod indexing;
 mod kv_cache;
 mod layers;
 mod memory;
+mod moe;
 mod operators;
 mod records;
 mod reference;
 mod rope;
 mod sizes;
 mod softmax;
+#[cfg(feature = "cuda")]
+mod streams;
 mod support;
 #[cfg(feature = "cuda")]
 mod thread_exit;

@@ -29,6 +29,18 @@ pub fn devices() -> &'static [Device] {
     devices
 }
 
+/// The same, but no other test shares their record of bad indices, or their cuBLAS handle.
+pub fn own_devices() -> Vec<Device> {
+    let own = |shared: &Device| {
+        if shared.is_cuda() {
+            Device::new_cuda(0).unwrap()
+        } else {
+            Device::Cpu
+        }
+    };
+    devices().iter().map(own).collect()
+}
+
 /// For tests that run only candle's ops: see "Faults in candle-core" in docs/drop-in.md.
 struct FinishesBeforeThreadEnds;
 

@@ -23,14 +23,14 @@ pub(crate) struct Ids {
 }
 
 /// The words of `Fault` there.
-const FAULT_WORDS: usize = 4;
+const FAULT_WORDS: usize = 5;
 
 #[derive(Default)]
 struct Faults {
     /// A record, and its address, lasts as long as the process.
     records: HashMap<DeviceId, (CudaSlice<i64>, Address)>,
-    /// A fault's `caller` counts these from 1.
-    operators: Vec<&'static str>,
+    /// Operators and their arguments. A fault's `caller` counts these from 1.
+    callers: Vec<[&'static str; 2]>,
 }
 
 fn faults() -> MutexGuard<'static, Faults> {
@@ -41,7 +41,23 @@ fn faults() -> MutexGuard<'static, Faults> {
 impl Gpu<'_> {
     /// Indices that `operator` needs to be below `limit`.
     pub fn ids(&self, operator: &'static str, ids: &Tensor, limit: usize) -> Result<Ids> {
-        let data = self.contiguous(ids)?;
+        let (data, bytes) = (self.contiguous(ids)?, ids.dtype().size_in_bytes());
+        self.indices([operator, "ids"], data, bytes, limit)
+    }
+
+    /// The u32 ends of groups, which `operator` needs to be at most `rows`.
+    pub fn ends(&self, operator: &'static str, data: Address, rows: usize) -> Result<Ids> {
+        self.indices([operator, "ends"], data, size_of::<u32>(), rows + 1)
+    }
+
+    /// Contiguous indices of `bytes` each. `caller` is their operator, and their name there.
+    pub fn indices(
+        &self,
+        caller: [&'static str; 2],
+        data: Address,
+        bytes: usize,
+        limit: usize,
+    ) -> Result<Ids> {
         let mut faults = faults();
         let fault = match faults.records.get(&self.device.id()) {
             Some(&(_, address)) => address,
@@ -54,16 +70,16 @@ impl Gpu<'_> {
                 address
             }
         };
-        let known = faults.operators.iter().position(|&name| name == operator);
+        let known = faults.callers.iter().position(|&known| known == caller);
         let place = known.unwrap_or_else(|| {
-            faults.operators.push(operator);
-            faults.operators.len() - 1
+            faults.callers.push(caller);
+            faults.callers.len() - 1
         });
         Ok(Ids {
             data,
             fault,
             limit,
-            bytes: ids.dtype().size_in_bytes() as i32,
+            bytes: bytes as i32,
             caller: place as i32 + 1,
         })
     }
@@ -78,15 +94,17 @@ pub(crate) fn take_fault(device: &CudaDevice) -> Result<Option<BadIndex>> {
     stream.context().synchronize().w()?;
     let words = device.clone_dtoh(record)?;
     stream.synchronize().w()?;
-    let [caller @ (1..), index, position, limit] = words[..] else {
+    let [caller @ (1..), index, position, lowest, limit] = words[..] else {
         return Ok(None);
     };
     stream.memset_zeros(record).w()?;
     stream.synchronize().w()?;
+    let [operator, argument] = faults.callers[caller as usize - 1];
     Ok(Some(BadIndex {
-        operator: faults.operators[caller as usize - 1],
+        operator,
+        argument,
         index,
         position: position as usize,
-        limit: limit as usize,
+        allowed: lowest as usize..limit as usize,
     }))
 }

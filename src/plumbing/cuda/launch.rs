@@ -8,6 +8,7 @@ use candle_core::cuda::cudarc::driver::sys::{self, CUdevice_attribute, CUfunctio
 use candle_core::cuda::cudarc::driver::{CudaFunction, LaunchConfig};
 use candle_core::{DType, Result, bail};
 
+use super::matrices::mark_updated;
 use super::{Gpu, Module};
 
 /// What every GPU gives a block without being asked.
@@ -16,7 +17,7 @@ const DEFAULT_SHARED_MEMORY: usize = 48 << 10;
 pub(super) const MOST_STATIC_SHARED_MEMORY: usize = 6 << 10;
 
 /// What the PTX was built for, which may be older than the GPU.
-const CAPABILITY: usize = include!(concat!(env!("OUT_DIR"), "/capability"));
+pub(crate) const CAPABILITY: usize = include!(concat!(env!("OUT_DIR"), "/capability"));
 /// As in cuda/common/kernel.cuh.
 const KERNELS_AWAIT_EARLIER_ONES: bool = CAPABILITY >= 90;
 
@@ -42,7 +43,7 @@ impl Gpu<'_> {
         Ok(self.stream.context().attribute(attribute).w()? as usize)
     }
 
-    pub(super) fn sm_count(&self) -> Result<usize> {
+    pub fn sm_count(&self) -> Result<usize> {
         self.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
     }
 
@@ -148,6 +149,9 @@ impl Gpu<'_> {
         if context.is_managing_stream_synchronization() {
             self.operands
                 .for_each(|storage| drop(self.mark_read(storage)));
+            for tensor in self.updates.borrow().iter() {
+                mark_updated(tensor)?;
+            }
         }
         Ok(())
     }

@@ -1,9 +1,12 @@
 //! Inputs, outputs and launches of CUDA kernels. All work goes on candle's stream.
 
+#[cfg(hopper)]
+mod boxes;
 mod ids;
 mod launch;
 mod line;
 mod map;
+mod matrices;
 mod rows;
 mod sets;
 mod sort;
@@ -12,7 +15,7 @@ mod sums;
 mod tests;
 mod thread_exit;
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use candle_core::backend::{BackendDevice, BackendStorage};
@@ -25,8 +28,9 @@ use super::operands::Operands;
 use super::output::Output;
 use super::rows::RowLayout;
 pub(crate) use ids::{Ids, take_fault};
-pub(crate) use launch::{config, variant};
+pub(crate) use launch::{CAPABILITY, config, variant};
 pub(crate) use line::Cut;
+pub(crate) use matrices::Matrices;
 pub(crate) use rows::RowKernel;
 pub(crate) use sets::{Format, SetKernel, Sets, Summary};
 
@@ -98,16 +102,20 @@ impl Parameter {
     /// Where a kernel updates a contiguous tensor. With several streams, call it after the launch
     /// again, so that later readers wait.
     pub fn to_update(tensor: &mut Writable) -> Result<Self> {
-        let Writable::Cuda(storage, layout) = tensor else {
-            bail!("a CUDA kernel got a tensor from another device")
-        };
-        let dtype = storage.dtype();
-        let offset = layout.start_offset() * dtype.size_in_bytes();
         Ok(Self {
-            data: mark_written(storage)? + offset as Address,
-            is_f32: (dtype == DType::F32).into(),
+            data: address_to_update(tensor)?,
+            is_f32: matches!(tensor, Writable::Cuda(storage, _) if storage.dtype() == DType::F32)
+                .into(),
         })
     }
+}
+
+fn address_to_update(tensor: &mut Writable) -> Result<Address> {
+    let Writable::Cuda(storage, layout) = tensor else {
+        bail!("a CUDA kernel got a tensor from another device")
+    };
+    let offset = layout.start_offset() * storage.dtype().size_in_bytes();
+    Ok(mark_written(storage)? + offset as Address)
 }
 
 /// Evaluates `$body` with `$slice` bound to the typed slice.
@@ -131,6 +139,9 @@ pub(crate) struct Gpu<'a> {
     stream: Arc<CudaStream>,
     dtype: DType,
     operands: Operands,
+    /// Tensors that launches write in place.
+    updates: RefCell<Vec<Tensor>>,
+    uploads: RefCell<Vec<Buffer>>,
     /// Whether every row and parameter so far starts on a 16-byte boundary.
     aligned: Cell<bool>,
     skews: Cell<sets::Skews>,
@@ -147,6 +158,8 @@ impl<'a> Gpu<'a> {
             device,
             dtype: x.dtype(),
             operands: Operands::default(),
+            updates: RefCell::default(),
+            uploads: RefCell::default(),
             aligned: Cell::new(true),
             skews: Cell::default(),
         })
@@ -169,7 +182,7 @@ impl<'a> Gpu<'a> {
     }
 
     /// The elements in one access.
-    fn pack(&self) -> usize {
+    pub fn pack(&self) -> usize {
         PACK_BYTES / self.dtype.size_in_bytes()
     }
 
@@ -237,7 +250,7 @@ impl<'a> Gpu<'a> {
         Buffer::new(unsafe { self.device.alloc_uninit(&shape, dtype)? }, shape)
     }
 
-    fn zeros(&self, dims: &[usize], dtype: DType) -> Result<Buffer> {
+    pub fn zeros(&self, dims: &[usize], dtype: DType) -> Result<Buffer> {
         let shape = Shape::from(dims);
         Buffer::new(self.device.zeros_impl(&shape, dtype)?, shape)
     }

@@ -2,6 +2,7 @@
 
 pub mod channel_norms;
 pub mod indexing;
+pub mod moe;
 pub mod norms;
 pub mod pointwise;
 pub mod softmax;

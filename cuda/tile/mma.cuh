@@ -1,0 +1,25 @@
+// A warp's matrix product, and the copies that feed it, from capability 8.0 on.
+#pragma once
+#include "box.cuh"
+
+// Adds `a b^T` to eight `products`, which are in a fragment's order.
+DEVICE void multiply_fragments(float* products, const Fragment& a, const Fragment& b) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    float* d = products + 4 * half;
+    asm("mma.sync.aligned.m16n8k16.row.col.f32" TENSOR_TYPES
+        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "r"(b.words[half]),
+          "r"(b.words[half + 2]));
+  }
+}
+
+// Makes one batch of the copies that this thread has started since the last.
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's batches but the latest few.
+template <int UNFINISHED>
+DEVICE void await_copy_batches() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(UNFINISHED) : "memory");
+}

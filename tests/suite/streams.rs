@@ -1,0 +1,111 @@
+//! What a call puts on the GPU's stream. While a stream is captured, waiting for it is an error.
+
+use candle_core::cuda::cudarc::driver::sys;
+use candle_core::{DType, Device, Result};
+use candle_fused::{
+    GeluOptions, GroupedLinearOptions, MoeConfig, VarBuilder, backward, forward, moe,
+};
+
+use crate::environment::rerun;
+use crate::gemm::case::ends_of;
+use crate::support::{random, variable};
+
+/// The kernels that `work` launches, without waiting for any.
+fn launches<T>(device: &Device, work: impl Fn() -> Result<T>) -> usize {
+    // The first call loads modules.
+    drop(work().unwrap());
+    let stream = device.as_cuda_device().unwrap().cuda_stream().cu_stream();
+    let (mut graph, mut count) = (std::ptr::null_mut(), 0);
+    // SAFETY: the graph is only inspected, so the memory that it names is never used.
+    unsafe {
+        sys::cuStreamBeginCapture_v2(
+            stream,
+            sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
+        )
+        .result()
+        .unwrap();
+        let outcome = work().map(drop);
+        let ended = sys::cuStreamEndCapture(stream, &mut graph).result();
+        outcome.unwrap();
+        ended.unwrap();
+        sys::cuGraphGetNodes(graph, std::ptr::null_mut(), &mut count)
+            .result()
+            .unwrap();
+        let mut nodes = vec![std::ptr::null_mut(); count];
+        sys::cuGraphGetNodes(graph, nodes.as_mut_ptr(), &mut count)
+            .result()
+            .unwrap();
+        let mut kernels = 0;
+        for node in nodes {
+            let mut kind = sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_EMPTY;
+            sys::cuGraphNodeGetType(node, &mut kind).result().unwrap();
+            kernels += usize::from(kind == sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_KERNEL);
+            if kind == sys::CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEMCPY {
+                let mut copy = std::mem::MaybeUninit::zeroed();
+                sys::cuGraphMemcpyNodeGetParams(node, copy.as_mut_ptr())
+                    .result()
+                    .unwrap();
+                assert_ne!(
+                    copy.assume_init().dstMemoryType,
+                    sys::CUmemorytype::CU_MEMORYTYPE_HOST
+                );
+            }
+        }
+        sys::cuGraphDestroy(graph).result().unwrap();
+        kernels
+    }
+}
+
+/// Alone, because another test's wait for the whole device would break a capture.
+#[test]
+fn grouped_work_never_waits_for_the_host() {
+    rerun(&["streams::launches_do_not_grow_with_the_groups"], &[]);
+}
+
+#[test]
+#[ignore = "run by grouped_work_never_waits_for_the_host"]
+fn launches_do_not_grow_with_the_groups() -> Result<()> {
+    let device = &Device::new_cuda(0)?;
+    let random = |dims: &[usize]| random(0, dims, DType::BF16, device);
+    let (x, options) = (
+        random(&[2048, 16]),
+        GroupedLinearOptions::new().with_gelu(GeluOptions::new()),
+    );
+    for groups in [2, 1024] {
+        let (weight, bias, ends) = (
+            random(&[groups, 16, 16]),
+            random(&[groups, 16]),
+            ends_of(&vec![2; groups], device),
+        );
+        let both = || {
+            let (y, saved) = forward::grouped_linear(&x, &weight, Some(&bias), &ends, options)?;
+            backward::grouped_linear(
+                &y,
+                &x,
+                &weight,
+                Some(&bias),
+                &ends,
+                saved.as_ref(),
+                options,
+                [true; 3],
+            )
+        };
+        // Three plans, three products, and GELU's derivative.
+        assert_eq!(launches(device, both), 7);
+    }
+    let x = variable(&x);
+    let [few, many] = [8, 128].map(|experts| {
+        let layer = moe(
+            MoeConfig::mixtral(16, 16, experts, 2),
+            VarBuilder::zeros(DType::BF16, device),
+        )
+        .unwrap();
+        launches(device, || {
+            let output = layer.forward_with_loss(&x)?;
+            (output.y.to_dtype(DType::F32)?.sum_all()? + output.balance_loss)?.backward()
+        })
+    });
+    // cuBLAS may split the router's two gradients and its product.
+    assert!(few.abs_diff(many) <= 3, "{few} and {many}");
+    Ok(())
+}

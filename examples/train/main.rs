@@ -1,5 +1,6 @@
 //! Trains a small byte-level transformer: `cargo run --release --example train -- --help`.
 
+mod experts;
 mod layers;
 mod model;
 #[cfg(test)]
@@ -26,9 +27,10 @@ use text::{Batch, Text};
 const LEARNING_RATE: f64 = 6e-3;
 /// Keeps f16 gradients from underflowing. AdamW's steps do not depend on it.
 const LOSS_SCALE: f64 = 1024.0;
+const BALANCE_WEIGHT: f64 = 0.01;
 const SAMPLE_BYTES: usize = 240;
 
-/// Trains a small byte-level transformer on candle-fused's norms.
+/// Trains a small byte-level transformer on candle-fused's operators.
 #[derive(Parser)]
 struct Options {
     /// A file to train on, in any encoding [default: this crate's own manual and source]
@@ -49,6 +51,9 @@ struct Options {
     /// The normalisation
     #[arg(long, default_value = "rms")]
     norm: NormKind,
+    /// Make each feed-forward network a mixture of this many experts, two for each byte
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    experts: Option<u16>,
     /// Train the same model, from the same weights, on stock candle's ops
     #[arg(long)]
     stock: bool,
@@ -92,6 +97,10 @@ fn main() -> ExitCode {
 }
 
 fn run(options: &Options) -> Result<Outcome> {
+    ensure!(
+        options.experts.is_none() || options.norm != NormKind::Poly,
+        "--experts have SiLU gates, so they do not go with --norm poly"
+    );
     let text = Text::load(options.text.as_deref())?;
     let device = match options.device {
         DeviceKind::Cpu => Device::Cpu,
@@ -110,7 +119,14 @@ fn run(options: &Options) -> Result<Outcome> {
         Precision::Bf16 => DType::BF16,
     };
     let mut parameters = Parameters::new(options.seed, &device);
-    let model = Model::new(options.norm, options.stock, dtype, &device, &mut parameters)?;
+    let model = Model::new(
+        options.norm,
+        options.experts.map(usize::from),
+        options.stock,
+        dtype,
+        &device,
+        &mut parameters,
+    )?;
     let mut optimizer = AdamW::new(
         parameters.variables,
         ParamsAdamW {
@@ -124,12 +140,15 @@ fn run(options: &Options) -> Result<Outcome> {
     let progress = ProgressBar::new(options.steps.into()).with_style(style);
     let (mut start, mut tokens, mut tokens_per_second) = (Instant::now(), 0, 0.0);
     for step in 1..=options.steps {
-        let loss = loss(
+        let (loss, balance_losses) = losses(
             &model,
             &text.training_batch(options.batch.into(), &mut rng, &device)?,
         )?;
         optimizer.set_learning_rate(learning_rate(step, options.steps));
-        optimizer.backward_step(&(&loss * LOSS_SCALE)?)?;
+        let total = balance_losses
+            .iter()
+            .try_fold(loss.clone(), |total, term| total + (term * BALANCE_WEIGHT)?)?;
+        optimizer.backward_step(&(total * LOSS_SCALE)?)?;
         let loss = loss.to_scalar::<f32>()?;
         ensure!(loss.is_finite(), "the loss became {loss} at step {step}");
 
@@ -151,12 +170,19 @@ fn run(options: &Options) -> Result<Outcome> {
     Ok(Outcome {
         sample: sample(&model, text.prompt(), &mut rng, &device)?,
         tokens_per_second,
-        validation_loss: loss(&model, &text.validation_batch(&device)?)?.to_scalar()?,
+        validation_loss: losses(&model, &text.validation_batch(&device)?)?
+            .0
+            .to_scalar()?,
     })
 }
 
-fn loss(model: &Model, batch: &Batch) -> candle_core::Result<Tensor> {
-    candle_fused::loss::cross_entropy(&model.logits(&batch.inputs)?, &batch.targets)
+/// The cross entropy, and each mixture's load-balancing loss.
+fn losses(model: &Model, batch: &Batch) -> candle_core::Result<(Tensor, Vec<Tensor>)> {
+    let (logits, balance_losses) = model.forward(&batch.inputs)?;
+    Ok((
+        candle_fused::loss::cross_entropy(&logits, &batch.targets)?,
+        balance_losses,
+    ))
 }
 
 /// Rises over the first twentieth of the steps, then falls to nearly zero.
@@ -172,7 +198,8 @@ fn sample(model: &Model, prompt: &[u8], rng: &mut StdRng, device: &Device) -> Re
         let recent = &bytes[bytes.len().saturating_sub(CONTEXT)..];
         let inputs = Tensor::from_iter(recent.iter().map(|&byte| u32::from(byte)), device)?;
         let logits = model
-            .logits(&inputs.unsqueeze(0)?)?
+            .forward(&inputs.unsqueeze(0)?)?
+            .0
             .detach()
             .get(recent.len() - 1)?;
         let odds = candle_fused::ops::softmax_last_dim(&(logits / TEMPERATURE)?)?;

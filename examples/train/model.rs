@@ -2,6 +2,7 @@
 
 use candle_core::{D, DType, Device, Result, Tensor};
 
+use crate::experts::Experts;
 use crate::layers::{Gate, Linear, Norm, Parameters, matmul};
 
 pub const CONTEXT: usize = 32;
@@ -22,16 +23,63 @@ pub enum NormKind {
     Poly,
 }
 
+enum FeedForward {
+    Dense {
+        gate: Linear,
+        up: Linear,
+        activation: Gate,
+        down: Linear,
+    },
+    Mixture(Experts),
+}
+
+impl FeedForward {
+    fn new(
+        kind: NormKind,
+        experts: Option<usize>,
+        stock: bool,
+        p: &mut Parameters,
+    ) -> Result<Self> {
+        if let Some(experts) = experts {
+            // Two experts of half the width do a dense network's arithmetic.
+            return Experts::new(WIDTH, HIDDEN / 2, experts, stock, p).map(Self::Mixture);
+        }
+        Ok(Self::Dense {
+            gate: Linear::new(WIDTH, HIDDEN, p)?,
+            up: Linear::new(WIDTH, HIDDEN, p)?,
+            activation: match kind {
+                NormKind::Poly => Gate::poly(stock, p)?,
+                _ if stock => Gate::StockSilu,
+                _ => Gate::Silu,
+            },
+            down: Linear::new(HIDDEN, WIDTH, p)?,
+        })
+    }
+
+    /// With a mixture's load-balancing loss.
+    fn forward(&self, x: &Tensor) -> Result<(Tensor, Option<Tensor>)> {
+        match self {
+            Self::Dense {
+                gate,
+                up,
+                activation,
+                down,
+            } => {
+                let inner = activation.forward(&gate.forward(x)?, &up.forward(x)?)?;
+                Ok((down.forward(&inner)?, None))
+            }
+            Self::Mixture(experts) => experts.forward(x).map(|(y, loss)| (y, Some(loss))),
+        }
+    }
+}
+
 struct Block {
     query: Linear,
     key: Linear,
     value: Linear,
     attention_out: Linear,
     after_attention: Norm,
-    gate: Linear,
-    up: Linear,
-    activation: Gate,
-    down: Linear,
+    feed_forward: FeedForward,
     after_feed_forward: Norm,
 }
 
@@ -49,6 +97,7 @@ pub struct Model {
 impl Model {
     pub fn new(
         kind: NormKind,
+        experts: Option<usize>,
         stock: bool,
         dtype: DType,
         device: &Device,
@@ -62,16 +111,7 @@ impl Model {
                 value: Linear::new(WIDTH, WIDTH, p)?,
                 attention_out: Linear::new(WIDTH, WIDTH, p)?,
                 after_attention: norm(p)?,
-                gate: Linear::new(WIDTH, HIDDEN, p)?,
-                up: Linear::new(WIDTH, HIDDEN, p)?,
-                activation: if kind == NormKind::Poly {
-                    Gate::poly(stock, p)?
-                } else if stock {
-                    Gate::StockSilu
-                } else {
-                    Gate::Silu
-                },
-                down: Linear::new(HIDDEN, WIDTH, p)?,
+                feed_forward: FeedForward::new(kind, experts, stock, p)?,
                 after_feed_forward: norm(p)?,
             })
         };
@@ -97,8 +137,9 @@ impl Model {
         })
     }
 
-    /// From `[sequences, len]` bytes to f32 `[sequences * len, 256]` logits.
-    pub fn logits(&self, bytes: &Tensor) -> Result<Tensor> {
+    /// From `[sequences, len]` bytes to f32 `[sequences * len, 256]` logits, and the mixtures'
+    /// load-balancing losses.
+    pub fn forward(&self, bytes: &Tensor) -> Result<(Tensor, Vec<Tensor>)> {
         let select = if self.stock {
             Tensor::index_select
         } else {
@@ -107,14 +148,18 @@ impl Model {
         let embedded = select(&self.embedding, &bytes.flatten_all()?, 0)?;
         let mut stream = embedded.to_dtype(self.cos.dtype())?;
         let mut normed = self.first_norm.forward(&stream)?;
+        let mut balance_losses = Vec::new();
         for block in &self.blocks {
             let attended = self.attend(block, &normed, bytes.dim(1)?)?;
             (normed, stream) = block.after_attention.forward_add(&attended, &stream)?;
-            let (gate, up) = (block.gate.forward(&normed)?, block.up.forward(&normed)?);
-            let fed = block.down.forward(&block.activation.forward(&gate, &up)?)?;
+            let (fed, balance_loss) = block.feed_forward.forward(&normed)?;
+            balance_losses.extend(balance_loss);
             (normed, stream) = block.after_feed_forward.forward_add(&fed, &stream)?;
         }
-        self.head.forward(&normed)?.to_dtype(DType::F32)
+        Ok((
+            self.head.forward(&normed)?.to_dtype(DType::F32)?,
+            balance_losses,
+        ))
     }
 
     fn attend(&self, block: &Block, x: &Tensor, len: usize) -> Result<Tensor> {

@@ -31,6 +31,22 @@ fn every_norm_and_dtype_learns_as_stock_candle_does() -> Result<()> {
 }
 
 #[test]
+fn experts_learn_as_stock_candle_does() -> Result<()> {
+    let loss = |flags: &str| train(&format!("--steps=12 {flags}"), None).map(|o| o.validation_loss);
+    let stock = loss("--experts=4 --stock")?;
+    assert!(stock < 4.0 && loss("--experts=1")? < 4.0, "{stock}");
+    for (dtype, tolerance) in [("f32", 1e-3), ("f16", 1e-2), ("bf16", 5e-2)] {
+        let fused = loss(&format!("--experts=4 --dtype={dtype}"))?;
+        assert!(
+            (fused - stock).abs() < tolerance,
+            "{dtype}: {fused} against {stock}"
+        );
+    }
+    assert!(loss("--experts=4 --norm=poly").is_err() && loss("--experts=0").is_err());
+    Ok(())
+}
+
+#[test]
 fn bytes_that_are_not_utf8_are_learnt() -> Result<()> {
     let pattern = b"\xff\xfeh\0\xe9\0\r\0\n\0";
     let outcome = train("--steps=40", Some(&pattern.repeat(33)))?;

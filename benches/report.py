@@ -1,6 +1,7 @@
 """Merges docs/measurements/*.json into the tables of docs/benchmarks.md, and draws its plot.
 
-Each machine has MACHINE.json from `cargo bench` and MACHINE-peers.json from peers.py.
+Each machine has MACHINE.json from `cargo bench` and MACHINE-peers.json from peers.py, and the
+same for MACHINE-grouped.
 """
 
 import json
@@ -145,6 +146,56 @@ def one_row_table(machines: dict[str, Results]) -> str:
     return table(["Operator", *machines], map(row, [*distinct(timed, "operator"), "copy"]))
 
 
+class Grouped:
+    """Every figure for the grouped product on one machine."""
+
+    def __init__(self, *names: str) -> None:
+        files = (DOCS / "measurements" / f"{name}.json" for name in names)
+        records = [record for file in files for record in json.loads(file.read_text())]
+        self.workloads = [record for record in records if "sizes" in record]
+        self.times = {(r["workload"], r["by"], r["pass"]): r["ms"] for r in records if "ms" in r}
+
+    def table(self, columns: dict[str, str], passes: list[str]) -> str:
+        def row(workload: Record) -> list[str]:
+            name, sizes = workload["workload"], workload["sizes"]
+            shape = f"{len(sizes)}, {sum(sizes)}, {workload['k']}, {workload['n']}"
+            times = ([self.times.get((name, by, p)) for p in passes] for by in columns)
+            return [name, shape, *(" / ".join(map(number, filter(None, ms))) for ms in times)]
+
+        return table(["Groups", "Count, rows, K, N", *columns.values()], map(row, self.workloads))
+
+    def gelu_table(self) -> str:
+        def row(name: str) -> list[str]:
+            passes = [f"bias and {form}{kept}" for form in forms for kept in ("", ", not saved")]
+            plain = self.times[name, "bf16", "forward"]
+            return [name, *(f"{self.times[name, 'bf16', p] / plain - 1:.1%}" for p in passes)]
+
+        forms = ("gelu", "gelu_erf")
+        header = ["Groups", "tanh", "tanh, not saved", "erf", "erf, not saved"]
+        return table(header, (row(workload["workload"]) for workload in self.workloads))
+
+    def passes_table(self, workload: str, passes: list[str]) -> str:
+        return table(["Pass", "ms"], ([p, number(self.times[workload, "bf16", p])] for p in passes))
+
+
+def grouped_tables() -> dict[str, str]:
+    h100, cpu = Grouped("h100-grouped", "h100-grouped-peers"), Grouped("cpu-grouped")
+    ours, dense = {"bf16": "This crate"}, {"dense": "One dense matmul"}
+    peers = {"grouped_mm": "`torch._grouped_mm`", "replayed loop": "cuBLAS, replayed"}
+    peers |= {"loop": "Loop in candle"}
+    gradients = ["input gradient", "gelu' and bias gradient", "weight gradient"]
+    gradients += ["weight and bias gradient", "accumulated in f32"]
+    layer = ["inference", "forward", "frozen weights", "every gradient"]
+    on_cpu = {"f32": "f32", "bf16": "bf16", "loop": "Loop in candle, f32"}
+    return {
+        "h100-grouped": h100.table(ours | peers | dense, ["forward", "both", "sustained"]),
+        "h100-gelu": h100.gelu_table(),
+        "h100-gradients": h100.passes_table("256 or 768 rows", gradients),
+        "h100-layer": h100.passes_table("layer", layer),
+        "cpu-grouped": cpu.table(on_cpu | {"dense": "One dense matmul, f32"}, ["forward", "both"]),
+    }
+
+
 def plot(machines: dict[str, Results], path: Path) -> None:
     figure, panels = pyplot.subplots(
         1, len(machines), figsize=(13, 12), layout="constrained", sharey=True
@@ -177,6 +228,7 @@ def main() -> None:
     tables |= {"skew": skew_table(machines), "one-row": one_row_table(machines)}
     for key, results in {"h100": h100, "cpu-f32": cpu_f32, "cpu-bf16": cpu_bf16}.items():
         tables |= {key: results.passes_table(), f"{key}-peers": results.peers_table()}
+    tables |= grouped_tables()
 
     page = DOCS / "benchmarks.md"
     region = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)

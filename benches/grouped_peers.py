@@ -1,0 +1,107 @@
+"""Times torch._grouped_mm and a loop of cuBLAS calls, on the groups that `cargo bench` timed."""
+
+import argparse
+import json
+import math
+import statistics
+import time
+from collections.abc import Callable
+from itertools import accumulate
+from pathlib import Path
+
+import torch
+
+Run = Callable[[], object]
+
+# As in grouped/timer.rs.
+BURST_MS, REST_MS, ROUNDS, SUSTAINED_MS = 5, 20, 15, 1000
+
+
+def repeat(run: Run, times: int) -> float:
+    """In ms for each."""
+    start = time.perf_counter()
+    for _ in range(times):
+        run()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1e3 / times
+
+
+def in_bursts(run: Run) -> float:
+    repeat(run, 1)
+    times, samples = math.ceil(BURST_MS / repeat(run, 1)), []
+    for _ in range(ROUNDS):
+        time.sleep(REST_MS / 1e3)
+        samples.append(repeat(run, times))
+    return statistics.median(samples)
+
+
+def sustained(run: Run) -> float:
+    times = math.ceil(SUSTAINED_MS / repeat(run, 2))
+    repeat(run, times)
+    return repeat(run, times)
+
+
+def replayed(run: Run) -> Run:
+    """As a CUDA graph, which leaves Python and the gaps between launches out."""
+    run()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        run()
+    replay: Run = graph.replay
+    return replay
+
+
+def contenders(sizes: list[int], k: int, n: int) -> dict[str, tuple[Run, Run]]:
+    """Each one's forward, and its two gradients. Neither goes through autograd."""
+    kind = {"dtype": torch.bfloat16, "device": "cuda"}
+    x, dy = torch.randn(sum(sizes), k, **kind), torch.randn(sum(sizes), n, **kind)
+    weight = torch.randn(len(sizes), n, k, **kind) * 0.02
+    ends = torch.tensor(list(accumulate(sizes)), dtype=torch.int32, device="cuda")
+    y, dx, dweight = torch.empty_like(dy), torch.empty_like(x), torch.empty_like(weight)
+    by_rows = (rows.split(sizes) for rows in (x, y, dx, dy))
+    groups = list(zip(*by_rows, weight, dweight, strict=True))
+
+    def loop_forward() -> None:
+        for x, y, _, _, weight, _ in groups:
+            torch.mm(x, weight.T, out=y)
+
+    def loop_backward() -> None:
+        for x, _, dx, dy, weight, dweight in groups:
+            torch.mm(dy, weight, out=dx)
+            torch.mm(dy.T, x, out=dweight)
+
+    return {
+        "grouped_mm": (
+            lambda: torch._grouped_mm(x, weight.mT, ends),
+            lambda: (torch._grouped_mm(dy, weight, ends), torch._grouped_mm(dy.T, x, ends)),
+        ),
+        "replayed loop": (replayed(loop_forward), replayed(loop_backward)),
+    }
+
+
+def in_turn(first: Run, second: Run) -> Run:
+    return lambda: (first(), second())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ours", type=Path, help="the JSON file that cargo bench wrote")
+    parser.add_argument("output", type=Path, help="the JSON file to write")
+    arguments = parser.parse_args()
+    print(f"PyTorch {torch.__version__}, {torch.cuda.get_device_name()}; ms")
+    lines = []
+    for ours in (r for r in json.loads(arguments.ours.read_text()) if "sizes" in r):
+        for by, (forward, backward) in contenders(ours["sizes"], ours["k"], ours["n"]).items():
+            both = in_turn(forward, backward)
+            # The rest lets the clock recover from the last sustained run.
+            time.sleep(0.3)
+            times = {"forward": in_bursts(forward), "both": in_bursts(both)}
+            for pass_name, ms in (times | {"sustained": sustained(both)}).items():
+                labels = {"workload": ours["workload"], "by": by, "pass": pass_name}
+                print(*(f"{label:16}" for label in labels.values()), f"{ms:9.4f}")
+                lines.append(json.dumps({**labels, "ms": round(ms, 4)}))
+    arguments.output.write_text("[\n" + ",\n".join(lines) + "\n]\n")
+
+
+if __name__ == "__main__":
+    main()

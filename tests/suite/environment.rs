@@ -48,6 +48,8 @@ fn every_instruction_set_of_this_cpu() {
         "hard_inputs::a_nan_reaches_only_what_depends_on_it",
         "activations::every_bf16_value",
         "softmax::hard_rows",
+        "gemm::every_layout_epilogue_and_destination",
+        "moe::gradients_match_finite_differences",
     ];
     for (name, _) in sets.into_iter().filter(|(_, present)| *present) {
         rerun(&tests, &[("CANDLE_FUSED_SIMD", name), (CPU_ONLY, "1")]);

@@ -3,6 +3,7 @@
 #include "common/ids.cuh"
 #include "common/kernel.cuh"
 #include "common/layout.cuh"
+#include "common/reduce.cuh"
 
 constexpr int THREADS = 256;
 
@@ -13,17 +14,7 @@ struct Sizes {
 
 DEVICE size_t item_of_warp() { return size_t(blockIdx.x) * blockDim.y + threadIdx.y; }
 
-// Every lane gets the result.
-template <class T, class Merge>
-DEVICE T across_warp(T value, Merge merge) {
-  for (int other = WARP / 2; other > 0; other /= 2)
-    value = merge(value, __shfl_xor_sync(~0u, value, other));
-  return value;
-}
-
-DEVICE float sum_across_warp(float value) {
-  return across_warp(value, [](float a, float b) { return a + b; });
-}
+DEVICE float sum_across_warp(float value) { return reduce_lanes(Sums<1>{value}, WARP, WARP)[0]; }
 
 struct Choose {
   const float* probabilities;  // [tokens, experts]
@@ -48,7 +39,10 @@ DEVICE void choose(const Choose& op, const Sizes& sizes) {
       const Key key = Key(__float_as_uint(row[expert])) << 32 | unsigned(sizes.width - expert);
       if (key < last) best = max(best, key);
     }
-    last = across_warp(best, [](Key a, Key b) { return max(a, b); });
+    for (int other = WARP / 2; other > 0; other /= 2) {
+      best = max(best, __shfl_xor_sync(~0u, best, other));
+    }
+    last = best;
     total += __uint_as_float(last >> 32);
     if (choice % WARP == threadIdx.x) op.experts[first + choice] = sizes.width - unsigned(last);
   }

@@ -11,7 +11,7 @@ struct alignas(16) Slot {
   unsigned group, start, rows, first_item;
 };
 
-// What gemm_plan.cu makes of the groups' ends.
+// What gemm_groups.cu makes of the groups' ends.
 struct alignas(16) Plan {
   unsigned items;
   unsigned claimed;  // counts the items that blocks have asked for

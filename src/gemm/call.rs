@@ -71,7 +71,7 @@ impl GemmLayout {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Call<'a> {
+pub(super) struct Call<'a> {
     pub(super) name: &'static str,
     pub(super) layout: GemmLayout,
     pub(super) a: Groups<'a>,
@@ -105,11 +105,9 @@ impl Call<'_> {
         let is_transposed = |t: &Tensor| matches!(t.stride(), [.., 1, across] if *across != 1);
         let flips =
             self.layout != GemmLayout::WeightGradient && self.b.tensors().iter().all(is_transposed);
-        let b = self.b.views(|b| if flips { b.t() } else { Ok(b) })?;
-        let call = Call {
-            b: self.b.with(&b),
-            ..self
-        };
+        let flipped = flips.then(|| self.b.views(|b| b.t())).transpose()?;
+        let b = flipped.as_ref().map_or(self.b, |b| self.b.with(b));
+        let call = Call { b, ..self };
         let b_transposed = (self.layout != GemmLayout::Forward) != flips;
         #[cfg(feature = "cuda")]
         if self.first().device().is_cuda() {

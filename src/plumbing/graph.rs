@@ -113,8 +113,8 @@ fn link(
         // candle's nodes have three edges at most, so an empty token stands in for each third. They
         // form a tree, because the engine walks the graph recursively.
         _ => {
-            let thirds = edges.chunks(edges.len().div_ceil(3));
-            let branches = thirds.map(|third| Branch::new(name, third));
+            let third = |i: usize| &edges[i * edges.len() / 3..(i + 1) * edges.len() / 3];
+            let branches = (0..3).map(|i| Branch::new(name, third(i)));
             let (ends, branches): (Vec<_>, Vec<_>) = branches.collect::<Result<_>>()?;
             let park = move |dy: &Tensor, y: &Tensor| {
                 let mut gradients = backward(dy, y)?.into_iter();

@@ -3,9 +3,8 @@
 use std::borrow::Cow;
 
 use candle_core::{DType, Result, Tensor};
-use macerator::{Simd, WithSimd};
 
-use super::{Element, InstructionSet, Row};
+use super::{Element, LineKernel, Row, Simd, on_line};
 use crate::plumbing::operands::Operands;
 
 /// `parameter + offset` in f32. The parameter's dtype is `T` or f32.
@@ -14,32 +13,28 @@ pub(crate) fn widened<'a, T: Element>(
     parameter: &Tensor,
     offset: f32,
 ) -> Result<Cow<'a, [f32]>> {
-    let instructions = InstructionSet::chosen()?;
     Ok(match parameter.dtype() {
         DType::F32 if offset == 0.0 => operands.flat(parameter)?.into(),
-        DType::F32 => instructions
-            .run::<Widen<f32>, _>(Widen::<f32>(operands.flat(parameter)?, offset))
-            .into(),
-        _ => instructions
-            .run::<Widen<T>, _>(Widen::<T>(operands.flat(parameter)?, offset))
-            .into(),
+        DType::F32 => widen::<f32>(operands.flat(parameter)?, offset)?.into(),
+        _ => widen::<T>(operands.flat(parameter)?, offset)?.into(),
     })
 }
 
-struct Widen<'a, T>(&'a [T], f32);
+fn widen<T: Element>(values: &[T], offset: f32) -> Result<Vec<f32>> {
+    let mut wide = vec![offset; values.len()];
+    on_line(AddTo(values, &mut wide), values.len())?;
+    Ok(wide)
+}
 
-impl<T: Element> WithSimd for Widen<'_, T> {
-    type Output = Vec<f32>;
+struct AddTo<'a, T>(&'a [T], &'a mut [f32]);
 
+impl<T: Element> LineKernel for AddTo<'_, T> {
     #[inline(always)]
-    fn with_simd<S: Simd>(self) -> Vec<f32> {
-        let Self(values, offset) = self;
-        let mut wide = vec![offset; values.len()];
-        // SAFETY: this row writes to no buffer.
-        unsafe { Row::<S>::new(0, values.len()) }.for_each(
+    fn line<S: Simd>(self, line: Row<S>) {
+        let Self(values, sums) = self;
+        line.for_each(
             #[inline(always)]
-            |span| span.add_to(&mut wide, span.load(values)),
+            |span| span.add_to(sums, span.load(values)),
         );
-        wide
     }
 }

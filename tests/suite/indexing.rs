@@ -10,8 +10,8 @@ use rand::{Rng, SeedableRng};
 use rand_distr::Zipf;
 
 use crate::support::{
-    ALL_DTYPES, KERNEL_DTYPES, assert_close, assert_error, devices, gradient, random, tensor,
-    values, variable,
+    ALL_DTYPES, KERNEL_DTYPES, assert_close, assert_error, devices, gradient, own_devices, random,
+    tensor, values, variable,
 };
 
 /// Small whole numbers, whose sums are exact in any order. `dims` is `[outer, size, width]`.
@@ -228,13 +228,8 @@ fn the_layer_loads_as_candle_nns_does() -> Result<()> {
 
 #[test]
 fn an_index_out_of_range() -> Result<()> {
-    for shared in devices() {
-        // A fault belongs to its device, and other tests must not see this one.
-        let device = &if shared.is_cuda() {
-            Device::new_cuda(0)?
-        } else {
-            Device::Cpu
-        };
+    // A fault belongs to its device, and other tests must not see this one.
+    for (shared, device) in devices().iter().zip(&own_devices()) {
         for (dtype, width) in ALL_DTYPES
             .into_iter()
             .flat_map(|dtype| [(dtype, 1), (dtype, 8)])

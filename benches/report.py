@@ -1,7 +1,7 @@
 """Merges docs/measurements/*.json into the tables of docs/benchmarks.md, and draws its plot.
 
 Each machine has MACHINE.json from `cargo bench` and MACHINE-peers.json from peers.py, and the
-same for MACHINE-grouped.
+same for MACHINE-grouped and MACHINE-training.
 """
 
 import json
@@ -196,6 +196,62 @@ def grouped_tables() -> dict[str, str]:
     }
 
 
+class Training:
+    """Every figure for the parts of a training step on one machine."""
+
+    def __init__(self, machine: str) -> None:
+        files = (DOCS / "measurements" / f"{machine}-training{end}.json" for end in ("", "-peers"))
+        records = [record for file in files for record in json.loads(file.read_text())]
+        self.facts = {r["workload"]: r for r in records if "ms" not in r}
+        self.times = {(r["workload"], r["by"], r["pass"]): r["ms"] for r in records if "ms" in r}
+
+    def cell(self, name: str, column: str) -> str:
+        """`column` is `by: pass / pass`, `share: pass`, or one of the workload's facts."""
+        if column in self.facts[name]:
+            return f"{self.facts[name][column] / 1e9:.2f}"
+        by, passes = column.split(": ")
+        if by == "share":
+            ours = self.facts[name]["bytes"] / self.times[name, "fused", passes]
+            copy = self.facts["copy"]["bytes"] / self.times["copy", "stock", "forward"]
+            return f"{ours / copy:.0%}"
+        times = (self.times.get((name, by, pass_name)) for pass_name in passes.split(" / "))
+        return " / ".join(map(number, filter(None, times)))
+
+    def table(self, kinds: str, columns: dict[str, str]) -> str:
+        """For the workloads whose names begin with a match of `kinds`."""
+        names = (name for name in self.facts if re.match(kinds, name))
+        rows = ([name, *(self.cell(name, column) for column in columns.values())] for name in names)
+        return table(["Workload", *columns], rows)
+
+
+def training_tables() -> dict[str, str]:
+    h100, cpu = Training("h100"), Training("cpu")
+    both, steps = "forward / with backward", "sustained step / sustained clipped step"
+    ours = {"This crate": f"fused: {both}"}
+    graphs = {"In the graph": "fused: graph", "Stock in the graph": "stock: graph"}
+    eager, compiled = {PEERS["eager"]: f"eager: {both}"}, {PEERS["compile"]: f"compile: {both}"}
+    replayed = {"Replayed": f"replayed: {both}"}
+    streams = ours | {"Of copy": "share: with backward"} | graphs | eager | compiled
+    head = {"This crate": "fused: both / sustained", "Three products": "bare: both / sustained"}
+    head |= {"GB beyond": "graph_extra_bytes", **{PEERS[by]: f"{by}: both" for by in PEERS}}
+    adamw = {"This crate": f"fused: {steps}", "Of copy": "share: sustained step"}
+    adamw |= {"PyTorch fused": f"eager: {steps}", "Replayed": f"replayed: {steps}"}
+    stock_step = {"Stock candle": "stock: step"}
+    on_cpu = f"{both} / both / step / clipped step"
+    return {
+        "h100-streams": h100.table("rope|cross", streams | {PEERS["liger"]: f"liger: {both}"}),
+        "h100-linear": h100.table("linear ", ours | replayed | eager | graphs),
+        "h100-lora": h100.table("lora", ours | {"No adapter": f"bare: {both}"} | eager | compiled),
+        "h100-head": h100.table("linear_cross", head),
+        "h100-adamw": h100.table("adamw", adamw | stock_step),
+        "cpu-training": cpu.table(
+            "(?!copy|rope,)",
+            {"This crate": f"fused: {on_cpu}", PEERS["eager"]: f"eager: {on_cpu}"}
+            | {"In the graph": "fused: graph", "Stock candle": "stock: graph / step"},
+        ),
+    }
+
+
 def plot(machines: dict[str, Results], path: Path) -> None:
     figure, panels = pyplot.subplots(
         1, len(machines), figsize=(13, 12), layout="constrained", sharey=True
@@ -228,7 +284,7 @@ def main() -> None:
     tables |= {"skew": skew_table(machines), "one-row": one_row_table(machines)}
     for key, results in {"h100": h100, "cpu-f32": cpu_f32, "cpu-bf16": cpu_bf16}.items():
         tables |= {key: results.passes_table(), f"{key}-peers": results.peers_table()}
-    tables |= grouped_tables()
+    tables |= grouped_tables() | training_tables()
 
     page = DOCS / "benchmarks.md"
     region = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)

@@ -98,12 +98,16 @@ DEVICE void copy(const BoxMap<BOX>& map, size_t stride, Shared& shared) {
   }
 }
 
-template <bool A_TRANSPOSED, bool B_TRANSPOSED, bool DEFERS>
+enum Epilogue { AT_ONCE, DEFERRED, POWERS };
+
+template <bool A_TRANSPOSED, bool B_TRANSPOSED, Epilogue EPILOGUE>
 DEVICE void multiply(const Job& job, const Maps& maps, Shared& shared, int warp) {
+  constexpr bool DEFERS = EPILOGUE != AT_ONCE;
+  using Later = Deferred<EPILOGUE == POWERS>;
   const int lane = threadIdx.x % WARP;
   const int row = warp * STRIP_ROWS, half = warp / 4;
   SharedBias& bias = shared.biases[half];
-  Deferred deferred(job, maps.result, shared.scratch[warp]);
+  Later deferred(job, maps.result, shared.scratch[warp]);
   const auto release = [&](Stages::Turn stage) {
     if (lane < BLOCKS) shared.stages.free[stage.slot()].arrive_in(lane);
   };
@@ -115,12 +119,12 @@ DEVICE void multiply(const Job& job, const Maps& maps, Shared& shared, int warp)
     // Votes and shuffles tell the compiler that all lanes agree.
     const int steps = __shfl_sync(~0u, tiles_over(tile.depth, BOX), 0);
     const bool idle = __any_sync(~0u, tile.rows <= half * BOX || tile.columns <= 0);
-    const bool has_bias =
-        DEFERS && !A_TRANSPOSED && job.bias.exists() && __any_sync(~0u, tile.bias != nullptr);
+    const bool has_bias = EPILOGUE == DEFERRED && !A_TRANSPOSED && job.bias.exists() &&
+                          __any_sync(~0u, tile.bias != nullptr);
     const bool takes_sums = A_TRANSPOSED && __any_sync(~0u, tile.sums != nullptr);
     LineSums sums;
     if (idle || steps <= 0) {
-      if (DEFERS) deferred.work_up_to(Deferred::CHORES);
+      if (DEFERS) deferred.work_up_to(Later::CHORES);
       if (__any_sync(~0u, tile.rows == 0)) return deferred.finish();
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, ++stage) {
@@ -135,7 +139,7 @@ DEVICE void multiply(const Job& job, const Maps& maps, Shared& shared, int warp)
     } else {
       if (has_bias) prefetch(tile.bias + min(8 * lane, tile.columns - 1) * bytes_of(job.bias.kind));
       // The last tile's chores are spread over this one's steps.
-      const unsigned pace = tiles_over(Deferred::CHORES << 16, steps);
+      const unsigned pace = tiles_over(Later::CHORES << 16, steps);
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, ++stage) {
         shared.stages.await_full(stage);
@@ -177,8 +181,9 @@ DEVICE void prepare(const Maps& maps) {
   sync_cluster();
 }
 
-template <bool A_TRANSPOSED, bool B_TRANSPOSED, bool DEFERS>
+template <bool A_TRANSPOSED, bool B_TRANSPOSED, Epilogue EPILOGUE>
 DEVICE void run(const Job& job, const Maps& maps) {
+  if (job.powers.gate && *job.powers.gate == 0) return;
   Shared& shared = shared_memory();
   const int warp = __shfl_sync(~0u, threadIdx.x / WARP, 0);
   if (warp < 4) {
@@ -189,7 +194,7 @@ DEVICE void run(const Job& job, const Maps& maps) {
     if (warp < 2) return;
   } else {
     grow_registers<232>();
-    multiply<A_TRANSPOSED, B_TRANSPOSED, DEFERS>(job, maps, shared, warp - 4);
+    multiply<A_TRANSPOSED, B_TRANSPOSED, EPILOGUE>(job, maps, shared, warp - 4);
   }
   // The other block may still signal to this one.
   sync_cluster();
@@ -197,13 +202,16 @@ DEVICE void run(const Job& job, const Maps& maps) {
 
 static_assert(sizeof(Shared) <= 227 << 10, "what src/gemm/cuda.rs asks for");
 
-#define PRODUCT(name, A_TRANSPOSED, B_TRANSPOSED)                                               \
-  CLUSTER_KERNEL(name, THREADS, BLOCKS, prepare, (run<A_TRANSPOSED, B_TRANSPOSED, false>), Job, \
-                 Maps)                                                                          \
-  CLUSTER_KERNEL(name##_deferred, THREADS, BLOCKS, prepare,                                     \
-                 (run<A_TRANSPOSED, B_TRANSPOSED, true>), Job, Maps)
+#define PRODUCT(name, A_TRANSPOSED, B_TRANSPOSED)                                                 \
+  CLUSTER_KERNEL(name, THREADS, BLOCKS, prepare, (run<A_TRANSPOSED, B_TRANSPOSED, AT_ONCE>), Job, \
+                 Maps)                                                                            \
+  CLUSTER_KERNEL(name##_deferred, THREADS, BLOCKS, prepare,                                       \
+                 (run<A_TRANSPOSED, B_TRANSPOSED, DEFERRED>), Job, Maps)
 
 PRODUCT(neither_transposed, false, false)
 PRODUCT(b_transposed, false, true)
 PRODUCT(both_transposed, true, true)
+#ifdef DTYPE_BF16
+CLUSTER_KERNEL(powers, THREADS, BLOCKS, prepare, (run<false, false, POWERS>), Job, Maps)
+#endif
 #endif

@@ -26,6 +26,11 @@ use crate::channel_norm::ChannelNorm;
 use crate::dropout::{Choice, Rate};
 use crate::gemm::linear::GroupedLinear;
 use crate::index_select::Select;
+use crate::linear::operator::Affine;
+use crate::lora::Lora;
+use crate::loss::classes::Classes;
+use crate::loss::head::Head;
+use crate::loss::{CrossEntropyOptions, LinearCrossEntropySaved};
 use crate::norm::{Inputs, Norm};
 use crate::ops::{
     BatchNormOptions, EmbeddingOptions, GeluOptions, GroupNormOptions, GroupedLinearOptions,
@@ -33,6 +38,7 @@ use crate::ops::{
 };
 use crate::poly_norm::operator::Poly;
 use crate::random::RandomKey;
+use crate::rotary_emb::operator::Rotation;
 use crate::softmax::Form;
 
 /// `[dx, dweight]` of [`ops::rms_norm`](crate::ops::rms_norm).
@@ -282,4 +288,71 @@ pub fn grouped_linear(
         options,
     }
     .backward(dy, before_gelu, wanted)
+}
+
+/// `[dx, dweight, dbias]` of [`ops::linear`](crate::ops::linear). An absent bias has no gradient.
+pub fn linear(
+    dy: &Tensor,
+    x: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    wanted: [bool; 3],
+) -> Result<[Option<Tensor>; 3]> {
+    let wanted = [wanted[0], wanted[1], wanted[2], false, false];
+    let [dx, dweight, dbias, ..] = Affine::new(x, weight, bias, None).backward(dy, None, wanted)?;
+    Ok([dx, dweight, dbias])
+}
+
+/// `[dx, dweight, dbias, da, db]` of [`ops::lora_linear`](crate::ops::lora_linear).
+pub fn lora_linear(
+    dy: &Tensor,
+    x: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    lora: &Lora,
+    reduced: &Tensor,
+    wanted: [bool; 5],
+) -> Result<[Option<Tensor>; 5]> {
+    Affine::new(x, weight, bias, Some(lora)).backward(dy, Some(reduced), wanted)
+}
+
+/// `dx` of [`rotary_emb::rope`](crate::rotary_emb::rope).
+pub fn rope(dy: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
+    Rotation::HALVES.backward(dy, cos, sin)
+}
+
+/// `dx` of [`rotary_emb::rope_i`](crate::rotary_emb::rope_i).
+pub fn rope_i(dy: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
+    Rotation::INTERLEAVED.backward(dy, cos, sin)
+}
+
+/// `dx` of [`rotary_emb::rope_thd`](crate::rotary_emb::rope_thd).
+pub fn rope_thd(dy: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
+    Rotation::HEADS_LAST.backward(dy, cos, sin)
+}
+
+/// `dlogits` of [`loss::cross_entropy_with`](crate::loss::cross_entropy_with).
+pub fn cross_entropy(
+    dy: &Tensor,
+    logits: &Tensor,
+    targets: &Tensor,
+    stats: &Tensor,
+    options: &CrossEntropyOptions,
+) -> Result<Tensor> {
+    Classes::new(logits, targets, options)?.backward(dy, stats)
+}
+
+/// `[dhidden, dweight]` of
+/// [`loss::linear_cross_entropy_with`](crate::loss::linear_cross_entropy_with). If the forward did
+/// not save a wanted gradient, the logits are computed again.
+pub fn linear_cross_entropy(
+    dy: &Tensor,
+    hidden: &Tensor,
+    weight: &Tensor,
+    targets: &Tensor,
+    saved: &LinearCrossEntropySaved,
+    options: &CrossEntropyOptions,
+    wanted: [bool; 2],
+) -> Result<[Option<Tensor>; 2]> {
+    Head::new(hidden, weight, targets, options)?.backward(dy, saved, wanted)
 }

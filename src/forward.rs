@@ -9,6 +9,11 @@ use candle_core::{Result, Tensor};
 use crate::channel_norm::ChannelNorm;
 use crate::dropout::Rate;
 use crate::gemm::linear::GroupedLinear;
+use crate::linear::operator::Affine;
+use crate::lora::Lora;
+use crate::loss::classes::Classes;
+use crate::loss::head::Head;
+use crate::loss::{CrossEntropyOptions, LinearCrossEntropySaved};
 use crate::norm::{Inputs, Norm};
 use crate::ops::{
     BatchNormOptions, GroupNormOptions, GroupedLinearOptions, LayerNormOptions, RmsNormOptions,
@@ -114,4 +119,39 @@ pub fn grouped_linear(
         options,
     }
     .forward()
+}
+
+/// `(y, reduced)` of [`ops::lora_linear`](crate::ops::lora_linear). The second is `x a^T`.
+pub fn lora_linear(
+    x: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    lora: &Lora,
+) -> Result<(Tensor, Tensor)> {
+    Affine::new(x, weight, bias, Some(lora)).forward()
+}
+
+/// `(loss, stats)` of [`loss::cross_entropy_with`](crate::loss::cross_entropy_with). Per row: its
+/// loss, its weight, its largest logit, the logarithm of `sum(e^(logit - largest))`, and the factor
+/// of its probabilities in the gradient. A row without a target has zeros in the last three.
+pub fn cross_entropy(
+    logits: &Tensor,
+    targets: &Tensor,
+    options: &CrossEntropyOptions,
+) -> Result<(Tensor, Tensor)> {
+    Classes::new(logits, targets, options)?.forward()
+}
+
+/// `(loss, saved)` of [`loss::linear_cross_entropy_with`](crate::loss::linear_cross_entropy_with).
+/// The gradients of `[hidden, weight]` that will be `wanted` are computed now, while their logits
+/// are at hand, unless the loss is unreduced.
+pub fn linear_cross_entropy(
+    hidden: &Tensor,
+    weight: &Tensor,
+    targets: &Tensor,
+    options: &CrossEntropyOptions,
+    wanted: [bool; 2],
+) -> Result<(Tensor, LinearCrossEntropySaved)> {
+    let (loss, saved) = Head::new(hidden, weight, targets, options)?.forward(wanted)?;
+    Ok((loss.into_tensor(), saved))
 }

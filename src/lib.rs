@@ -27,24 +27,33 @@ pub mod attention;
 pub mod backward;
 pub mod batch_norm;
 mod channel_norm;
+mod checkpoint;
 pub mod conv;
 pub mod cpu_flash_attention;
+mod dense;
 mod dropout;
 pub mod embedding;
 mod faults;
+mod files;
 pub mod forward;
 pub mod gemm;
 pub mod group_norm;
 mod index_select;
 pub mod kv_cache;
 pub mod layer_norm;
+pub mod linear;
+mod lora;
+pub mod loss;
 mod memory;
 pub mod moe;
 mod norm;
 pub mod ops;
+pub mod optim;
 mod plumbing;
 pub mod poly_norm;
+mod pretrained;
 mod random;
+mod replay;
 pub mod rotary_emb;
 mod simd;
 mod softmax;
@@ -58,6 +67,7 @@ pub use activation::Activation;
 pub use batch_norm::{BatchNorm, batch_norm, batch_norm_no_running_stats};
 #[doc(no_inline)]
 pub use candle_nn::*;
+pub use checkpoint::{Checkpointed, CheckpointedT, checkpoint, checkpoint_many};
 pub use conv::{Conv2d, conv2d, conv2d_no_bias};
 pub use embedding::{Embedding, embedding, embedding_with};
 pub use faults::check_indices;
@@ -66,11 +76,15 @@ pub use layer_norm::{
     LayerNorm, RmsNorm, layer_norm, layer_norm_no_affine, layer_norm_no_bias, layer_norm_over,
     rms_norm, rms_norm_with,
 };
+pub use linear::{Linear, linear, linear_b, linear_no_bias};
+pub use lora::Lora;
 pub use memory::retain_freed_memory;
 pub use moe::{Moe, MoeConfig, moe};
 pub use ops::{
     BatchNormOptions, Dropout, EmbeddingOptions, GeluOptions, GroupNormOptions,
     GroupedLinearOptions, LayerNormOptions, RmsNormOptions, SoftmaxOptions,
 };
+pub use optim::{AdamW, without_gradient};
 pub use poly_norm::{PolyNorm, poly_norm};
+pub use pretrained::{LoraConfig, Pretrained};
 pub use random::{RandomKey, set_seed};

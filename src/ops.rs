@@ -18,6 +18,8 @@ use crate::gemm::linear::GroupedLinear;
 pub use crate::gemm::linear::GroupedLinearOptions;
 pub use crate::index_select::EmbeddingOptions;
 use crate::index_select::Select;
+use crate::linear::operator::Affine;
+use crate::lora::Lora;
 pub use crate::norm::options::{LayerNormOptions, RmsNormOptions};
 use crate::norm::{Inputs, Norm};
 use crate::plumbing::graph::refuse_backward;
@@ -264,6 +266,25 @@ pub fn index_select(x: &Tensor, ids: &Tensor, dim: impl Dim) -> Result<Tensor> {
 /// [`index_select`] of the rows of a `[words, width]` table, with options for its gradient.
 pub fn embedding(weight: &Tensor, ids: &Tensor, options: EmbeddingOptions) -> Result<Tensor> {
     Select::embedding(weight, ids, options)?.apply()
+}
+
+/// `x weight^T + bias` over the last axis, as one node of the graph. `weight` is
+/// `[outputs, inputs]`.
+///
+/// Under half-precision input the parameters may be f32. They are rounded to the input's dtype on
+/// each call, and their gradients are f32.
+pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+    Affine::new(x, weight, bias, None).apply()
+}
+
+/// [`linear`] plus `scale * x a^T b^T`, as one node of the graph.
+pub fn lora_linear(
+    x: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    lora: &Lora,
+) -> Result<Tensor> {
+    Affine::new(x, weight, bias, Some(lora)).apply()
 }
 
 /// `x weight[g]^T + bias[g]` for the rows of each group `g`, from `ends[g - 1]` up to `ends[g]`.

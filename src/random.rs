@@ -4,6 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::{LazyLock, Mutex, MutexGuard};
 
 use crate::plumbing::lock;
+use crate::replay;
 
 /// Names one stream of random numbers, which is the same on every device.
 ///
@@ -18,12 +19,12 @@ pub struct RandomKey {
     pub stream: u64,
 }
 
-/// Seeds dropout, for every device and thread. The calls after it take the seed's streams in turn,
-/// from 0. Without it, each process has a seed of its own.
+/// Seeds dropout and new LoRA adapters, for every device and thread. The calls after it take the
+/// seed's streams in turn, from 0. Without it, each process has a seed of its own.
 ///
-/// It does not reach `Tensor::rand` or the initial values of variables, which are candle's.
+/// It does not reach `Tensor::rand` or the initial values of other variables, which are candle's.
 pub fn set_seed(seed: u64) {
-    *next_key() = RandomKey::new(seed, 0);
+    RandomKey::new(seed, 0).make_next();
 }
 
 fn next_key() -> MutexGuard<'static, RandomKey> {
@@ -43,12 +44,23 @@ impl RandomKey {
         Self { seed, stream }
     }
 
-    /// Takes the next stream of the process's seed.
+    /// Takes the next stream of the process's seed, or under a checkpoint the one that it took before.
     pub(crate) fn draw() -> Self {
-        let mut next = next_key();
-        let key = *next;
-        next.stream = key.stream.wrapping_add(1);
-        key
+        replay::next_key(|| {
+            let mut next = next_key();
+            let key = *next;
+            next.stream = key.stream.wrapping_add(1);
+            key
+        })
+    }
+
+    /// The process's whole random state.
+    pub(crate) fn next() -> Self {
+        *next_key()
+    }
+
+    pub(crate) fn make_next(self) {
+        *next_key() = self;
     }
 
     #[inline(always)]

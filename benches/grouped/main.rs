@@ -1,7 +1,8 @@
 //! Times the grouped product beside a loop of candle's matmuls, which on the GPU is cuBLAS, and one
 //! dense matmul of the same work. An argument picks the workloads whose names have it.
 
-mod timer;
+#[path = "../common/bursts.rs"]
+mod bursts;
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor, Var};
@@ -12,7 +13,7 @@ use candle_fused::{
 };
 use serde_json::{Value, json};
 
-use timer::Contender;
+use bursts::{Contender, measure};
 
 struct Workload {
     name: &'static str,
@@ -63,10 +64,7 @@ fn main() -> Result<()> {
         (Device::Cpu, &[DType::F32, DType::BF16][..])
     };
     candle_fused::retain_freed_memory(&device)?;
-    let filter = std::env::args()
-        .skip(1)
-        .find(|argument| !argument.starts_with('-'))
-        .unwrap_or_default();
+    let filter = bursts::filter();
     let mut records = Vec::new();
     for workload in workloads(device.is_cuda())
         .iter()
@@ -89,28 +87,7 @@ fn main() -> Result<()> {
     if device.is_cuda() && "layer".contains(&filter) {
         records.extend(measure_layer(&device)?);
     }
-    if let Some(path) = std::env::var_os("BENCH_JSON") {
-        let lines: Vec<String> = records.iter().map(Value::to_string).collect();
-        std::fs::write(path, format!("[\n{}\n]\n", lines.join(",\n")))?;
-    }
-    Ok(())
-}
-
-fn measure(workload: &str, contenders: &[Contender], device: &Device) -> Result<Vec<Value>> {
-    let mut records = Vec::new();
-    let mut record = |by: &str, pass: &str, ms: f64| {
-        println!("{workload:<16} {by:<6} {pass:<28} {ms:>9.4} ms");
-        records.push(
-            json!({"workload": workload, "by": by, "pass": pass, "ms": (ms * 1e4).round() / 1e4}),
-        );
-    };
-    for (contender, ms) in contenders.iter().zip(timer::in_bursts(contenders, device)?) {
-        record(contender.by, contender.pass, ms);
-        if device.is_cuda() && contender.pass == "both" {
-            record(contender.by, "sustained", contender.sustained(ms, device)?);
-        }
-    }
-    Ok(records)
+    Ok(bursts::save(&records)?)
 }
 
 /// One of Qwen3-30B-A3B's layers, on 4096 tokens.
@@ -154,7 +131,7 @@ fn measure_layer(device: &Device) -> Result<Vec<Value>> {
         Contender::new("bf16", "frozen weights", || frozen.forward(&x)?.backward()),
         Contender::new("bf16", "every gradient", || trained.forward(&x)?.backward()),
     ];
-    measure("layer", &contenders, device)
+    Ok(measure("layer", &contenders, device)?)
 }
 
 struct Operands {

@@ -20,10 +20,14 @@ struct Ids {
   // What `operator[]` gives for the type's maximum, which selects nothing, and for a bad index.
   static constexpr long long NOTHING = -1, BAD = -2;
 
+  DEVICE long long raw(size_t position) const {
+    return bytes == 8   ? static_cast<const long long*>(data)[position]
+           : bytes == 4 ? static_cast<const unsigned*>(data)[position]
+                        : static_cast<const unsigned char*>(data)[position];
+  }
+
   DEVICE long long operator[](size_t position) const {
-    const long long index = bytes == 8   ? static_cast<const long long*>(data)[position]
-                            : bytes == 4 ? static_cast<const unsigned*>(data)[position]
-                                         : static_cast<const unsigned char*>(data)[position];
+    const long long index = raw(position);
     if (index == (bytes == 8 ? LLONG_MAX : bytes == 4 ? UINT_MAX : UCHAR_MAX)) return NOTHING;
     if (size_t(index) < limit) return index;
     report(index, position, 0);

@@ -29,6 +29,42 @@ struct SharedBias {
   }
 };
 
+// Turns a warp's rounded products into powers, and sums them. A lane has two rows, eight apart.
+struct RowPowers {
+  float shifts[2], sums[2];
+  float* to;  // at the lane's first row
+
+  DEVICE void start(const Tile& tile, int row) {
+    row += threadIdx.x % WARP / 4;
+    to = reinterpret_cast<float*>(tile.sums) + row;
+    repeat<2>([&](int i) {
+      shifts[i] = reinterpret_cast<const float*>(tile.bias)[min(row + 8 * i, tile.rows - 1)];
+      sums[i] = 0.f;
+    });
+  }
+
+  // `columns` of the fragment exist, in a multiple of eight.
+  DEVICE Fragment of(Fragment products, int columns) {
+    const Pack x = widen(products);
+    const Pack powers = pack_of([&](int i) { return exponential(x[i] - shifts[i / 2 % 2]); });
+    repeat<4>([&](int pair) {
+      if (8 * (pair / 2) < columns) sums[pair % 2] += powers[2 * pair] + powers[2 * pair + 1];
+    });
+    return round_fragment(powers.values);
+  }
+
+  // `rows` of the warp's exist.
+  DEVICE void finish(int rows) const {
+    const int lane = threadIdx.x % WARP;
+    repeat<2>([&](int i) {
+      float sum = sums[i] + __shfl_xor_sync(~0u, sums[i], 1);
+      sum += __shfl_xor_sync(~0u, sum, 2);
+      if (lane % 4 == 0 && lane / 4 + 8 * i < rows) to[8 * i] = sum;
+    });
+  }
+};
+
+template <bool TAKES_POWERS>
 class Deferred {
  public:
   static constexpr int STRIPS = 4, STRIP_FRAGMENTS = 4, FRAGMENTS = STRIPS * STRIP_FRAGMENTS;
@@ -57,21 +93,25 @@ class Deferred {
     result = reinterpret_cast<Element*>(tile.result) + row * job.result.stride;
     before_gelu = reinterpret_cast<Element*>(tile.before_gelu) + row * job.result.stride;
     rows = tile.rows - row, columns = tile.columns, current = fragments[0], done = 0;
+    if (TAKES_POWERS) powers.start(tile, row);
   }
 
   // Works until at least `count` of the tile's chores are done.
   DEVICE void work_up_to(unsigned count) {
     const unsigned end = min(count, CHORES);
-    if (job.gelu == Gelu::NONE) {
+    if (!TAKES_POWERS && job.gelu == Gelu::NONE) {
 #pragma unroll 1
       for (; done < end; done += STRIP_CHORES) write_strip(done / STRIP_CHORES);
     } else {
 #pragma unroll 1
       for (; done < end; ++done) {
-        if (done % 2 == 0) {
-          apply_gelu();
-        } else {
+        if (done % 2 == 1) {
           exchange(done / STRIP_CHORES, done % STRIP_CHORES / 2);
+          if (TAKES_POWERS && done == CHORES - 1) powers.finish(rows);
+        } else if (TAKES_POWERS) {
+          current = powers.of(current, columns - 8 * int(done));
+        } else {
+          apply_gelu();
         }
       }
     }
@@ -123,7 +163,7 @@ class Deferred {
   DEVICE void exchange(int strip, int fragment) {
     if (fragment == 0) {
       await_scratch<0>();
-      if (job.before_gelu.exists()) send(box(0), before_gelu, strip);
+      if (!TAKES_POWERS && job.before_gelu.exists()) send(box(0), before_gelu, strip);
     }
     store_fragment(box(1), 16 * fragment, current);
     if (fragment == STRIP_FRAGMENTS - 1) {
@@ -142,4 +182,5 @@ class Deferred {
   Element *result, *before_gelu;  // at the warp's first row
   int rows, columns;              // that exist from there on
   unsigned done = CHORES;
+  RowPowers powers;
 };

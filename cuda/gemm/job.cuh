@@ -58,6 +58,13 @@ struct alignas(16) Tile {
   bool side_by_side;
 };
 
+// For a loss, on Hopper, with one group. All are null otherwise.
+struct Powers {
+  const float* shifts;  // the result is e^(product - shift), with a shift for each row
+  float* sums;          // of that, [tiles across, rows]
+  const int* gate;      // nothing happens while it is 0
+};
+
 struct Job {
   Plan* plan;
   Operand a, b, result;
@@ -66,6 +73,7 @@ struct Job {
   // Where the groups divide the depth, the sums of `a` along it. Otherwise the result's sums over
   // each strip of rows, in f32.
   Operand sums;
+  Powers powers;
   int groups;
   int rows, columns, depth;  // of each product, but for the one that the groups divide
   int a_transposed;          // and so the groups divide the depth
@@ -95,6 +103,10 @@ struct Job {
         reinterpret_cast<Element*>(b_transposed ? b.at(slot, 0, column) : b.at(slot, column, 0));
     tile.bias = bias.at(slot, 0, column);
     if (!a_transposed) tile.sums = sums.at({}, first_strip(slot) + row / STRIP_ROWS, column);
+    if (powers.shifts) {
+      tile.bias = reinterpret_cast<const char*>(powers.shifts + row);
+      tile.sums = reinterpret_cast<char*>(powers.sums + size_t(place.column) * height + row);
+    }
     return tile;
   }
 

@@ -17,6 +17,7 @@ use crate::plumbing::route::{
     any_tracked, composed_gradients, lacks_kernel, run_kernel, wants_second_order, zero_gradients,
 };
 use crate::plumbing::sets::{Grouping, SetShape};
+use crate::replay::is_replaying;
 use options::{BatchNormOptions, GroupNormOptions};
 
 /// One member of the family.
@@ -216,6 +217,8 @@ impl ChannelNorm {
                 );
             }
         }
+        // A checkpoint's second run must not move the statistics again.
+        let running = running.filter(|_| self.given_stats || !is_replaying());
         Ok(Call { running, ..call })
     }
 }

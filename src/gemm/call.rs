@@ -111,7 +111,7 @@ impl Call<'_> {
         let b_transposed = (self.layout != GemmLayout::Forward) != flips;
         #[cfg(feature = "cuda")]
         if self.first().device().is_cuda() {
-            return cuda::run(call, b_transposed);
+            return cuda::run(call, b_transposed, cuda::Powers::default());
         }
         cpu::run(call, b_transposed)
     }

@@ -2,11 +2,12 @@
 
 use std::sync::LazyLock;
 
-use candle_core::{DType, Error, Result, bail};
+use candle_core::{DType, Error, Result, Tensor, bail};
 
 use super::MAX_GROUPS;
 use super::call::{Call, Packing, Results};
-use super::options::{Groups, Splits};
+use super::check::Checked;
+use super::options::{GemmLayout, GroupedGemmOptions, Groups, Splits};
 use crate::activation::operator::Function;
 use crate::plumbing::cuda::{
     Address, Buffer, CAPABILITY, Gpu, Ids, Matrices, Module, WARP, config, include_module,
@@ -74,6 +75,63 @@ struct Division {
     long_rows: u32,
 }
 
+/// Mirrors `Powers` in cuda/gemm/job.cuh.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Powers {
+    pub shifts: Address,
+    pub sums: Address,
+    pub gate: Address,
+}
+
+impl Powers {
+    /// The columns of each of the sums.
+    pub const TILE_COLUMNS: usize = 256;
+
+    /// Whether the kernel that has them was built, and takes `x weight^T`.
+    pub fn suit(x: &Tensor, weight: &Tensor) -> Result<bool> {
+        let is_in_pieces = |t: &Tensor| match (t.dims(), t.stride()) {
+            (&[_, width @ (1..)], &[stride, 1]) => {
+                stride >= width
+                    && [width, stride, t.layout().start_offset()]
+                        .iter()
+                        .all(|n| n.is_multiple_of(8))
+            }
+            _ => false,
+        };
+        Ok(Instruction::chosen()? > Instruction::Mma
+            && x.dtype() == DType::BF16
+            && weight.dim(0)?.is_multiple_of(8)
+            && is_in_pieces(x)
+            && is_in_pieces(weight))
+    }
+
+    /// Writes `x weight^T`, or its powers, to `result`.
+    ///
+    /// # Safety
+    /// The factors must suit, and the addresses be null or have room for the rows of `x`.
+    pub unsafe fn multiply(
+        self,
+        name: &'static str,
+        x: &Tensor,
+        weight: &Tensor,
+        result: &Tensor,
+    ) -> Result<()> {
+        let (sizes, weight) = ([x.dim(0)?], weight.unsqueeze(0)?);
+        let options = GroupedGemmOptions::new()
+            .with_sizes(&sizes)
+            .with_output(result);
+        let checked = Checked::new(
+            name,
+            GemmLayout::Forward,
+            x.into(),
+            (&weight).into(),
+            options,
+        )?;
+        run(checked.call(), false, self).map(drop)
+    }
+}
+
 #[repr(C)]
 struct Job {
     plan: Address,
@@ -83,6 +141,7 @@ struct Job {
     before_gelu: Matrices,
     bias: Matrices,
     sums: Matrices,
+    powers: Powers,
     groups: i32,
     rows: i32,
     columns: i32,
@@ -103,7 +162,7 @@ struct GroupSums {
     accumulates: i32,
 }
 
-pub(super) fn run(call: Call, b_transposed: bool) -> Result<Results> {
+pub(super) fn run(call: Call, b_transposed: bool, powers: Powers) -> Result<Results> {
     let (gpu, options) = (Gpu::of(call.first())?, call.options);
     let ([b_packing, packing], dims) = (call.layout.packings(), call.dims());
     let read = |groups: Option<Groups>, packing| match groups {
@@ -149,6 +208,7 @@ pub(super) fn run(call: Call, b_transposed: bool) -> Result<Results> {
         } else {
             write(None, &strips, Packing::Rows)?
         },
+        powers,
         groups: call.groups as i32,
         rows: call.a_columns as i32,
         columns: call.columns as i32,
@@ -256,7 +316,10 @@ fn multiply(gpu: &Gpu, call: Call, job: &Job) -> Result<()> {
                 const BOX: u32 = 64;
                 let defers =
                     call.dtype == call.first().dtype() && job.differentiates + job.accumulates == 0;
-                let name = [name, if defers { "_deferred" } else { "" }].concat();
+                let name = match job.powers.shifts {
+                    0 => [name, if defers { "_deferred" } else { "" }].concat(),
+                    _ => "powers".into(),
+                };
                 let origin = job.plan + (4 * PLAN_WORDS) as Address;
                 let maps = [
                     gpu.box_map(&job.a, BOX, job.a_transposed == 0, origin)?,

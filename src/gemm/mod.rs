@@ -17,6 +17,8 @@ use crate::plumbing::graph::attach_many;
 use crate::plumbing::output::Output;
 use call::{Packing, ranges_of};
 use check::Checked;
+#[cfg(feature = "cuda")]
+pub(crate) use cuda::Powers;
 pub use options::{GemmLayout, GroupedGemmOptions, GroupedGemmOutput, Groups};
 
 /// On the GPU, one block lays out the work, with a thread for each group.

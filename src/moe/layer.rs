@@ -7,7 +7,7 @@ use super::config::{MoeConfig, QWEN_NAMES};
 use super::experts;
 use super::routing::Routing;
 use crate::ops::{self, SoftmaxOptions};
-use crate::plumbing::check::Check;
+use crate::plumbing::check::{Check, fail};
 use crate::plumbing::graph::attach_many;
 use crate::plumbing::output::Output;
 use crate::plumbing::route::compute_dtype;
@@ -55,17 +55,16 @@ pub struct MoeOutput {
     pub tokens_per_expert: Tensor,
 }
 
-/// Loads a [`Moe`], or initialises it as [`linear_no_bias`](candle_nn::linear_no_bias) would.
+/// Loads a [`Moe`], or initialises it as [`linear_no_bias`](crate::linear_no_bias) would.
 pub fn moe(config: MoeConfig, vb: VarBuilder) -> Result<Moe> {
     config.check()?;
     let hidden = config.hidden_size;
-    let weight = |inputs, outputs, vb: VarBuilder| {
-        Ok::<_, candle_core::Error>(
-            candle_nn::linear_no_bias(inputs, outputs, vb)?
-                .weight()
-                .clone(),
-        )
-    };
+    let weight =
+        |inputs, outputs, vb: VarBuilder| match crate::linear_no_bias(inputs, outputs, vb.clone())?
+        {
+            layer if layer.lora().is_none() => Ok(layer.weight().clone()),
+            _ => fail("moe", &vb.prefix(), "have no adapter", "one"),
+        };
     let projection = |which: usize, inner: usize, vb: VarBuilder| match which {
         2 => weight(inner, hidden, vb),
         _ => weight(hidden, inner, vb),
@@ -138,6 +137,7 @@ impl Moe {
             xs.reshape(((), config.hidden_size))?
         };
         let to_wide = SoftmaxOptions::new().with_f32_output(x.dtype() != DType::F64);
+        let linear = |x: &Tensor, weight| ops::linear(x, weight, None);
         let probabilities = ops::softmax_with(&linear(x, &self.router)?, 1, to_wide)?;
         let (routing, shares) =
             Routing::choose(&probabilities, config.top_k, config.norm_topk_prob)?;
@@ -183,19 +183,4 @@ impl Module for Moe {
     fn forward(&self, xs: &Tensor) -> Result<Tensor> {
         Ok(self.run(xs)?.0)
     }
-}
-
-/// `x weight^T` in the dtype of `x`.
-fn linear(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
-    // candle's CPU matmul lacks bf16.
-    let dtype = if x.device().is_cpu() {
-        compute_dtype(x.dtype())
-    } else {
-        x.dtype()
-    };
-    let weight = weight.to_dtype(x.dtype())?.to_dtype(dtype)?.contiguous()?;
-    x.to_dtype(dtype)?
-        .contiguous()?
-        .matmul(&weight.t()?)?
-        .to_dtype(x.dtype())
 }

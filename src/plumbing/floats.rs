@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{CpuStorage, DType, Result, Storage, Tensor, bail};
 use half::{bf16, f16};
 
 use super::host::{Buffer, Rows};
@@ -47,17 +47,19 @@ impl<'a> FloatRows<'a> {
         ))
     }
 
-    /// Part of a matrix, and its row stride. It may be a copy in `scratch`.
+    /// Part of a matrix, and its row stride. It may be a copy in `scratch`, if it `is_reread`.
     pub fn window<'b>(
         &'b self,
         rows: Range<usize>,
         columns: Range<usize>,
+        is_reread: bool,
         scratch: &'b mut Vec<f32>,
     ) -> Result<(&'b [f32], usize)> {
         // `gemm` reads a little of many rows at a time, which is slow if they are far apart.
         const FARTHEST_IN_PLACE: usize = 512;
         if let Self::F32(matrix) = self
-            && let (values, stride @ ..=FARTHEST_IN_PLACE) = matrix.strided_from(rows.start)
+            && let (values, stride) = matrix.strided_from(rows.start)
+            && (stride <= FARTHEST_IN_PLACE || !is_reread)
         {
             return Ok((&values[columns.start..], stride));
         }
@@ -89,6 +91,28 @@ impl FloatBuffer {
             DType::F16 => Self::F16(Buffer::new(dims)?),
             DType::BF16 => Self::Bf16(Buffer::new(dims)?),
             _ => Self::F32(Buffer::new(dims)?),
+        })
+    }
+
+    /// `output`, to be read and written again.
+    pub fn reopen(output: Output) -> Result<Self> {
+        Ok(match output.storage {
+            Storage::Cpu(CpuStorage::F32(values)) => Self::F32(Buffer::over(values, output.shape)),
+            Storage::Cpu(CpuStorage::F16(values)) => Self::F16(Buffer::over(values, output.shape)),
+            Storage::Cpu(CpuStorage::BF16(values)) => {
+                Self::Bf16(Buffer::over(values, output.shape))
+            }
+            _ => bail!("no CPU kernel updates this tensor"),
+        })
+    }
+
+    /// # Safety
+    /// These elements must have been written, and no other thread may write them meanwhile.
+    pub unsafe fn read(&self, offset: usize, to: &mut [f32]) -> Result<()> {
+        with_inner!(Self, self, |buffer| {
+            let start = buffer.part(offset, to.len());
+            // SAFETY: `part` checks the bounds, and the caller vouches for the rest.
+            convert_slice(unsafe { std::slice::from_raw_parts(start, to.len()) }, to)
         })
     }
 

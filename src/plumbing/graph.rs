@@ -3,10 +3,12 @@
 //! Kernels run first and are attached afterwards, so one launch can feed several nodes, and a node
 //! can depend on any number of tensors of any dtype.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::thread::{self, ThreadId};
 
+use candle_core::backprop::GradStore;
 use candle_core::{
     Context, CpuStorage, CudaStorage, CustomOp1, CustomOp2, CustomOp3, DType, Error, Layout,
     MetalStorage, Result, Shape, Storage, Tensor, bail,
@@ -69,10 +71,71 @@ pub(crate) fn attach_many(
         let gradients = backward(dy, y, &wanted)?.into_iter().zip(&wanted);
         gradients
             .filter(|(_, wanted)| **wanted)
-            .map(|(gradient, _)| gradient.with_context(|| format!("{name}: a gradient is missing")))
+            .map(|(gradient, _)| {
+                gradient
+                    .with_context(|| format!("{name}: a gradient is missing"))
+                    .map(Some)
+            })
             .collect()
     };
     link(name, output, &edges, Box::new(per_edge))
+}
+
+/// Makes all `outputs` depend on all `inputs`, which must be tracked, with one call of `backward`.
+///
+/// That gets the gradients of the outputs that were used, and returns those of the inputs that have one.
+pub(crate) fn attach_outputs(
+    name: &'static str,
+    mut outputs: Vec<Output>,
+    inputs: &[Tensor],
+    backward: impl Fn(Gradients) -> Result<Gradients> + Send + Sync + 'static,
+) -> Result<Vec<Tensor>> {
+    let (count, edges) = (outputs.len(), inputs.iter().collect::<Vec<_>>());
+    // The engine needs a gradient for every edge but those to variables.
+    let needy: Vec<_> = inputs
+        .iter()
+        .map(|input| (!input.is_variable()).then(|| input.detach()))
+        .collect();
+    let backward = move |dys| -> Result<Gradients> {
+        let or_zeros = |(gradient, needy): (Option<Tensor>, &Option<Tensor>)| match gradient {
+            None => needy.as_ref().map(Tensor::zeros_like).transpose(),
+            gradient => Ok(gradient),
+        };
+        backward(dys)?
+            .into_iter()
+            .zip(&needy)
+            .map(or_zeros)
+            .collect()
+    };
+    if count <= 1 {
+        let backward = Box::new(move |dy: &Tensor, _: &Tensor| backward(vec![Some(dy.clone())]));
+        return outputs
+            .pop()
+            .map(|output| link(name, output, &edges, backward))
+            .into_iter()
+            .collect();
+    }
+    // The outputs park their gradients for an empty token, which the engine visits after them.
+    let parked = Parked::default();
+    let pickup = Arc::clone(&parked);
+    let hand_on = move |_: &Tensor, _: &Tensor| backward(collect_parked(name, &pickup)?);
+    let token = link(
+        name,
+        Output::zeros(&[0], DType::F32, inputs[0].device())?,
+        &edges,
+        Box::new(hand_on),
+    )?;
+    let attach_one = |(index, output): (usize, Output)| {
+        let (parked, gradient) = (Arc::clone(&parked), token.detach());
+        attach(name, output, [Some(&token)], move |dy, _| {
+            let mut parked = lock(&parked);
+            parked
+                .entry(this_pass())
+                .or_insert_with(|| vec![None; count])[index] = Some(dy.clone());
+            Ok([Some(gradient.clone())])
+        })
+    };
+    outputs.into_iter().enumerate().map(attach_one).collect()
 }
 
 /// Returns `result`, which has lost its gradient, such that `backward()` through it is an error.
@@ -96,8 +159,33 @@ fn carries_gradient(input: &Tensor) -> bool {
     input.track_op() && input.dtype().is_float()
 }
 
+type Gradients = Vec<Option<Tensor>>;
+
 /// From the incoming gradient and the output to one gradient per edge.
-type Backward = Box<dyn Fn(&Tensor, &Tensor) -> Result<Vec<Tensor>> + Send + Sync>;
+type Backward = Box<dyn Fn(&Tensor, &Tensor) -> Result<Gradients> + Send + Sync>;
+
+/// Gradients on their way from one node to a later one, for each [`this_pass`].
+type Parked = Arc<Mutex<HashMap<(ThreadId, usize), Gradients>>>;
+
+thread_local!(static NESTING: Cell<usize> = const { Cell::new(0) });
+
+/// Tells the running `backward()` from others that share its nodes.
+fn this_pass() -> (ThreadId, usize) {
+    (thread::current().id(), NESTING.get())
+}
+
+/// `start.backward()`, inside another's.
+pub(crate) fn nested_backward(start: &Tensor) -> Result<GradStore> {
+    let outer = NESTING.replace(NESTING.get() + 1);
+    let gradients = start.backward();
+    NESTING.set(outer);
+    gradients
+}
+
+fn collect_parked(name: &str, parked: &Parked) -> Result<Gradients> {
+    let gradients = lock(parked).remove(&this_pass());
+    gradients.with_context(|| format!("{name}: gradients were not parked"))
+}
 
 fn link(
     name: &'static str,
@@ -120,7 +208,7 @@ fn link(
                 let mut gradients = backward(dy, y)?.into_iter();
                 Ok(branches
                     .iter()
-                    .flat_map(|branch: &Branch| branch.park(&mut gradients))
+                    .map(|branch: &Branch| branch.park(&mut gradients))
                     .collect())
             };
             link(
@@ -140,7 +228,7 @@ enum Branch {
     /// gradients that the node has parked.
     Token {
         edges: usize,
-        parked: Arc<Mutex<HashMap<ThreadId, Vec<Tensor>>>>,
+        parked: Parked,
         gradient: Tensor,
     },
 }
@@ -151,12 +239,9 @@ impl Branch {
         if let [only] = *edges {
             return Ok((only.clone(), Self::Direct));
         }
-        let parked = Arc::new(Mutex::new(HashMap::new()));
+        let parked = Parked::default();
         let pickup = Arc::clone(&parked);
-        let hand_on = move |_: &Tensor, _: &Tensor| {
-            let gradients = lock(&pickup).remove(&thread::current().id());
-            gradients.with_context(|| format!("{name}: gradients were not parked"))
-        };
+        let hand_on = move |_: &Tensor, _: &Tensor| collect_parked(name, &pickup);
         let empty = Output::zeros(&[0], DType::F32, edges[0].device())?;
         let token = link(name, empty, edges, Box::new(hand_on))?;
         let (edges, gradient) = (edges.len(), token.detach());
@@ -171,16 +256,16 @@ impl Branch {
     }
 
     /// Takes its edges' gradients, and returns its own.
-    fn park(&self, gradients: &mut impl Iterator<Item = Tensor>) -> Option<Tensor> {
+    fn park(&self, gradients: &mut impl Iterator<Item = Option<Tensor>>) -> Option<Tensor> {
         let Self::Token {
             edges,
             parked,
             gradient,
         } = self
         else {
-            return gradients.next();
+            return gradients.next().flatten();
         };
-        lock(parked).insert(thread::current().id(), gradients.take(*edges).collect());
+        lock(parked).insert(this_pass(), gradients.take(*edges).collect());
         Some(gradient.clone())
     }
 }
@@ -203,7 +288,7 @@ impl Node {
 
     fn gradients<const N: usize>(&self, dy: &Tensor, y: &Tensor) -> Result<[Option<Tensor>; N]> {
         let mut gradients = (self.backward)(dy, y)?.into_iter();
-        Ok(std::array::from_fn(|_| gradients.next()))
+        Ok(std::array::from_fn(|_| gradients.next().flatten()))
     }
 }
 

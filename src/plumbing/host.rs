@@ -111,6 +111,18 @@ impl<T: WithDType> Buffer<T> {
         })
     }
 
+    /// Keeps `values`, for a kernel that updates them.
+    pub(super) fn over(mut values: Vec<T>, shape: Shape) -> Self {
+        assert_eq!(values.len(), shape.elem_count());
+        Self {
+            start: values.as_mut_ptr(),
+            len: values.len(),
+            memory: values,
+            shape,
+            written_slowly: false,
+        }
+    }
+
     pub fn when(wanted: bool, dims: &[usize]) -> Result<Option<Self>> {
         wanted.then(|| Self::new(dims)).transpose()
     }

@@ -67,7 +67,7 @@ pub(crate) fn check_outputs<'a>(
     Ok(())
 }
 
-fn storage_address(tensor: &Tensor) -> *const Storage {
+pub(crate) fn storage_address(tensor: &Tensor) -> *const Storage {
     std::ptr::from_ref::<Storage>(&tensor.storage_and_layout().0)
 }
 

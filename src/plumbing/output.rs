@@ -1,9 +1,9 @@
 //! A kernel's result before it is a tensor, while it can still become a node of the graph.
 
-use candle_core::backend::BackendDevice;
+use candle_core::backend::{BackendDevice, BackendStorage};
 use candle_core::cpu_backend::CpuDevice;
 use candle_core::op::BackpropOp;
-use candle_core::{DType, Device, Result, Shape, Storage, Tensor, WithDType};
+use candle_core::{DType, Device, Layout, Result, Shape, Storage, Tensor, WithDType};
 
 use super::route::compute_dtype;
 
@@ -44,12 +44,32 @@ impl Output {
     }
 
     pub fn copy_of(tensor: &Tensor) -> Result<Self> {
-        let whole = tensor.detach().force_contiguous()?;
-        let (storage, layout) = whole.storage_and_layout();
+        fn copy<D: BackendDevice>(
+            from: &D::Storage,
+            layout: &Layout,
+            device: &D,
+        ) -> Result<D::Storage> {
+            // SAFETY: the copy writes every element.
+            let mut to = unsafe { device.alloc_uninit(layout.shape(), from.dtype())? };
+            from.copy_strided_src(&mut to, 0, layout)?;
+            Ok(to)
+        }
+        if tensor.elem_count() == 0 {
+            return Self::zeros_like(tensor);
+        }
+        let (storage, layout) = tensor.storage_and_layout();
         Ok(Self {
-            storage: storage.try_clone(layout)?,
-            shape: whole.shape().clone(),
+            storage: match &*storage {
+                Storage::Cpu(from) => Storage::Cpu(copy(from, layout, &CpuDevice)?),
+                Storage::Cuda(from) => Storage::Cuda(copy(from, layout, from.device())?),
+                Storage::Metal(from) => Storage::Metal(copy(from, layout, from.device())?),
+            },
+            shape: tensor.shape().clone(),
         })
+    }
+
+    pub fn into_variable(self) -> Tensor {
+        Tensor::from_storage(self.storage, self.shape, BackpropOp::none(), true)
     }
 
     /// An untracked tensor.

@@ -39,12 +39,18 @@ pub(crate) fn any_tracked(inputs: &[Option<&Tensor>]) -> bool {
     inputs.iter().flatten().any(|input| input.track_op())
 }
 
-/// Whether candle keeps the graph of gradients. A fused backward cannot be differentiated again.
-pub(crate) fn wants_second_order(inputs: &[Option<&Tensor>]) -> bool {
+pub(crate) fn keeps_graph_of_gradients() -> bool {
     static KEEPS_GRAPH: LazyLock<bool> = LazyLock::new(|| {
         std::env::var("CANDLE_GRAD_DO_NOT_DETACH").is_ok_and(|flag| !matches!(&*flag, "" | "0"))
     });
-    *KEEPS_GRAPH && any_tracked(inputs) && inputs.iter().flatten().all(|t| t.elem_count() > 0)
+    *KEEPS_GRAPH
+}
+
+/// Whether the gradients of `inputs` may be differentiated again, which fused ones cannot be.
+pub(crate) fn wants_second_order(inputs: &[Option<&Tensor>]) -> bool {
+    keeps_graph_of_gradients()
+        && any_tracked(inputs)
+        && inputs.iter().flatten().all(|t| t.elem_count() > 0)
 }
 
 /// `backward::*` without a kernel: candle differentiates the composed forward.

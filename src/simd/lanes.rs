@@ -78,6 +78,11 @@ impl<S: Simd> Lanes<S> {
         Self([self.0[0].abs(), self.0[1].abs()])
     }
 
+    #[inline(always)]
+    pub fn sqrt(self) -> Self {
+        Self([self.0[0].sqrt(), self.0[1].sqrt()])
+    }
+
     /// `then` where `self <= bound`, and `otherwise` elsewhere, NaN included.
     #[inline(always)]
     pub fn if_at_most(self, bound: f32, then: Self, otherwise: Self) -> Self {

@@ -128,9 +128,9 @@ impl<S: Simd> Span<S> {
         self.keep(sums, self.load(sums) + lanes);
     }
 
-    /// Writes one value per column to scratch memory.
+    /// Writes one value per column to memory that the thread has borrowed.
     #[inline(always)]
-    pub fn keep(self, scratch: &mut [f32], lanes: Lanes<S>) {
+    pub fn keep<T: Element>(self, scratch: &mut [T], lanes: Lanes<S>) {
         assert!(scratch.len() >= self.row.width());
         // SAFETY: a span lies inside its row.
         unsafe { self.write(scratch.as_mut_ptr().add(self.column), lanes) }

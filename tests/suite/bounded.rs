@@ -86,8 +86,15 @@ impl<T: Into<Bounded>> Mul<T> for Bounded {
     }
 }
 
+/// In short runs, so that its own error stays far below what it measures.
 pub fn sum(len: usize, term: impl Fn(usize) -> Bounded) -> Bounded {
-    (0..len).fold(Bounded::default(), |total, i| total + term(i))
+    let add = |total: Bounded, term: Bounded| total + term;
+    let run = |start: usize| {
+        (start..len.min(start + 64))
+            .map(&term)
+            .fold(Bounded::default(), add)
+    };
+    (0..len).step_by(64).map(run).fold(Bounded::default(), add)
 }
 
 pub fn mean(len: usize, term: impl Fn(usize) -> Bounded) -> Bounded {

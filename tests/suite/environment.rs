@@ -9,8 +9,8 @@ use crate::harness::{Case, for_each};
 use crate::operators::results;
 use crate::records::{self, norms::RMS_NORM};
 use crate::support::{
-    CPU_ONLY, KERNEL_DTYPES, assert_close, assert_error, finite_differences, gradient, values,
-    variable,
+    CPU_ONLY, KERNEL_DTYPES, assert_close, assert_error, finite_differences, gradient, random,
+    values, variable,
 };
 
 pub fn rerun(tests: &[&str], settings: &[(&str, &str)]) {
@@ -50,6 +50,8 @@ fn every_instruction_set_of_this_cpu() {
         "softmax::hard_rows",
         "gemm::every_layout_epilogue_and_destination",
         "moe::gradients_match_finite_differences",
+        "losses::hard_rows",
+        "optim::steps_match_f64",
     ];
     for (name, _) in sets.into_iter().filter(|(_, present)| *present) {
         rerun(&tests, &[("CANDLE_FUSED_SIMD", name), (CPU_ONLY, "1")]);
@@ -77,7 +79,10 @@ fn is_refused() {
 
 #[test]
 fn the_number_of_threads_changes_no_bit() {
-    for operator in records::kernels().chain([&records::softmax::ALONG_SECOND]) {
+    for operator in records::kernels()
+        .chain([&records::softmax::ALONG_SECOND])
+        .chain(records::training::all())
+    {
         for dtype in KERNEL_DTYPES {
             let case = Case::new(operator, &[3, 200, 330], dtype, &Device::Cpu);
             let [one, five] = [1, 5].map(|threads| {
@@ -89,6 +94,30 @@ fn the_number_of_threads_changes_no_bit() {
             });
             assert!(one == five, "{}", operator.name);
         }
+    }
+}
+
+#[test]
+fn threads_that_share_a_product_change_no_bit() {
+    for dtype in KERNEL_DTYPES {
+        let mut case = Case::new(
+            &records::training::LINEAR,
+            &[300, 1100],
+            dtype,
+            &Device::Cpu,
+        );
+        let draw = |dims: &[usize]| random(1, dims, dtype, &Device::Cpu);
+        (case.arguments[1], case.arguments[2], case.dys[0]) =
+            (draw(&[530, 1100]), draw(&[530]), draw(&[300, 530]));
+        let [one, five] = [1, 5].map(|threads| {
+            ThreadPoolBuilder::new()
+                .num_threads(threads)
+                .build()
+                .unwrap()
+                .install(|| results(&case))
+        });
+        assert!(one == five, "{dtype:?}");
+        case.check(&case.everything());
     }
 }
 
@@ -126,6 +155,9 @@ fn second_order_gradients() {
 #[ignore = "run by second_order_gradients"]
 fn match_finite_differences() {
     const DIMS: [usize; 3] = [2, 2, 5];
+    let x = variable(&Tensor::new(3f32, &Device::Cpu).unwrap());
+    let cube = candle_fused::checkpoint(&x, |x| x.sqr()? * x).unwrap();
+    assert_close(&gradient(&gradient(&cube, &x), &x), &[18.0], 0.0);
     for_each(records::all(), &[DType::F32], |operator, dtype, device| {
         // A squared norm of dx, as in a gradient penalty.
         let penalty = |case: &Case, x: &Tensor| {

@@ -13,7 +13,10 @@ fn prefix(operator: &Operator, argument: &str) -> String {
 
 /// Wrong versions of an f32 tensor, each with what its error must say.
 fn spoiled(good: &Tensor) -> Vec<(Tensor, [String; 2])> {
-    let longer = Tensor::cat(&[good, good], D::Minus1).unwrap();
+    let longer = match good.rank() {
+        0 => Tensor::stack(&[good, good], 0).unwrap(),
+        _ => Tensor::cat(&[good, good], D::Minus1).unwrap(),
+    };
     let shapes = [
         format!("shape {:?}", good.dims()),
         format!("got {:?}", longer.dims()),
@@ -58,8 +61,9 @@ fn arguments_that_do_not_match_the_input() {
 
 #[test]
 fn gradients_and_statistics_that_do_not_match() {
-    // Dropout's gradient has nothing to match.
-    let operators = records::all().filter(|operator| operator.family() != "dropout");
+    // The gradients of dropout and of a rotation have nothing to match.
+    let operators =
+        records::all().filter(|op| op.family() != "dropout" && !op.name.starts_with("rope"));
     for_each(operators, &[DType::F32], |operator, dtype, device| {
         let case = Case::new(operator, &[2, 3, 8], dtype, device);
         let (outputs, stats, _) = case.run(&case.everything());

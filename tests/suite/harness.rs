@@ -52,10 +52,25 @@ pub struct Case {
 
 impl Case {
     pub fn new(operator: &'static Operator, dims: &[usize], dtype: DType, device: &Device) -> Self {
+        let dims = &(operator.fit)(dims)[..];
         let argument = |(seed, (_, kind)): (u64, &(_, Argument))| {
-            random(seed, operator.dims_of(*kind, dims), dtype, device)
+            let values = random(seed, operator.dims_of(*kind, dims), dtype, device);
+            match kind {
+                // As in a model, products stay near 1 at any width.
+                Argument::Weight | Argument::Reducing if values.elem_count() > 0 => {
+                    (values / (4.0 * dims[dims.len() - 1] as f64).sqrt()).unwrap()
+                }
+                _ => values,
+            }
         };
-        let dy = |i| random(100 + i as u64, dims, operator.output_dtype(dtype), device);
+        let dy = |i| {
+            random(
+                100 + i as u64,
+                (operator.output_dims)(dims),
+                operator.output_dtype(dtype),
+                device,
+            )
+        };
         let constants = (operator.constants)(dims, device).unwrap();
         let widen = |constant: Tensor| match (constant.dtype(), dtype) {
             (DType::F32, DType::F64) => {
@@ -227,8 +242,16 @@ impl Case {
 
     /// The reference, on the whole tensors or on every row with the parameters' gradients summed.
     pub fn expected(&self, arguments: &[Row], y: Option<&Tensor>) -> Expected {
-        let (dims, dtype, operator) =
-            (self.dys[0].dims(), self.arguments[0].dtype(), self.operator);
+        let (dtype, operator) = (self.arguments[0].dtype(), self.operator);
+        let dims = match operator.arguments[0].1 {
+            Argument::Packed => self.dys[0].dims(),
+            _ => self.arguments[0].dims(),
+        };
+        let store = |Bounded { value, scale }| {
+            let error = unit_roundoff(dtype) * f64::abs(value) + subnormal_step(dtype);
+            let scale = scale + error / (ROUNDINGS * unit_roundoff(arithmetic(dtype)));
+            Bounded { value, scale }
+        };
         let (dys, y): (Vec<Row>, _) = (self.dys.iter().map(exact).collect(), y.map(exact));
         let per_row = |i: usize| {
             let kind = operator.arguments.get(i).map(|argument| argument.1);
@@ -257,6 +280,7 @@ impl Case {
                 dys: &dys.iter().map(|dy| &dy[of_row(dy)]).collect::<Vec<_>>(),
                 y: y.as_ref().map(|y| &y[of_row(y)]),
                 round: rounding_to(dtype),
+                store: &store,
                 composed: dtype == DType::F64,
             });
             if row == 0 {

@@ -4,6 +4,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use candle_core::{Device, Tensor};
+use candle_fused::loss;
 use rayon::ThreadPoolBuilder;
 
 use crate::harness::Case;
@@ -12,6 +13,12 @@ use crate::support::{KERNEL_DTYPES, random, variable};
 
 thread_local! {
     static ALLOCATED: Cell<usize> = const { Cell::new(0) };
+    static LARGEST: Cell<usize> = const { Cell::new(0) };
+}
+
+fn count(layout: Layout) {
+    ALLOCATED.set(ALLOCATED.get() + layout.size());
+    LARGEST.set(LARGEST.get().max(layout.size()));
 }
 
 struct Counting;
@@ -19,12 +26,12 @@ struct Counting;
 // SAFETY: every call goes on to the system's allocator unchanged.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATED.set(ALLOCATED.get() + layout.size());
+        count(layout);
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        ALLOCATED.set(ALLOCATED.get() + layout.size());
+        count(layout);
         unsafe { System.alloc_zeroed(layout) }
     }
 
@@ -113,6 +120,28 @@ fn the_graph_saves_nothing_of_the_inputs_size() {
             assert!(saved < elements / 8, "{}: {saved} bytes", operator.name);
         });
     }
+}
+
+#[test]
+fn losses_keep_no_probabilities_and_no_whole_logits() -> candle_core::Result<()> {
+    const ROWS: usize = 2048;
+    const WORDS: usize = 32_768;
+    let draw =
+        |dims: [usize; 2]| variable(&random(0, &dims, candle_core::DType::F32, &Device::Cpu));
+    let (logits, hidden, weight) = (draw([ROWS, 512]), draw([ROWS, 8]), draw([WORDS, 8]));
+    let targets = Tensor::zeros(ROWS, candle_core::DType::U32, &Device::Cpu)?;
+    ThreadPoolBuilder::new()
+        .num_threads(1)
+        .build()
+        .unwrap()
+        .install(|| {
+            let before = ALLOCATED.get();
+            let _loss = loss::cross_entropy(&logits, &targets)?;
+            assert!(ALLOCATED.get() - before < 64 * ROWS);
+            loss::linear_cross_entropy(&hidden, &weight, &targets)?.backward()?;
+            assert_eq!(LARGEST.get(), ROWS / 2 * WORDS * size_of::<f32>());
+            Ok(())
+        })
 }
 
 #[cfg(feature = "cuda")]

@@ -93,6 +93,11 @@ fn f32_parameters_under_half_precision() {
 
 /// Views of the same shape with other layouts.
 fn views(t: &Tensor) -> candle_core::Result<Vec<Tensor>> {
+    if t.rank() == 0 {
+        return Ok(vec![
+            Tensor::stack(&[&t.affine(0.0, f64::NAN)?, t], 0)?.get(1)?,
+        ]);
+    }
     let (rank, width) = (t.rank(), t.dim(D::Minus1)?);
     let nan = |t: &Tensor| t.affine(0.0, f64::NAN);
     let flat = t.flatten_all()?;
@@ -149,7 +154,7 @@ fn any_layout_of_any_tensor() {
 #[test]
 fn statistics_of_any_layout() {
     for_each(
-        records::kernels(),
+        records::kernels().chain(records::training::CROSS_ENTROPIES),
         &KERNEL_DTYPES,
         |operator, dtype, device| {
             let case = Case::new(operator, &[2, 3, 16], dtype, device);
@@ -184,7 +189,8 @@ fn empty_inputs_give_zero_gradients() {
         for dims in [[3, 0, 8], [0, 2, 8], [2, 3, 0]] {
             let case = Case::new(operator, &dims, dtype, device);
             let (outputs, _, direct) = case.run(&case.everything());
-            assert_eq!(outputs[0].dims(), dims);
+            assert_eq!(outputs[0].dims(), case.dys[0].dims());
+            assert!(values(&outputs[0]).iter().all(|&value| value == 0.0));
             let leaves: Vec<_> = case.arguments.iter().map(variable).collect();
             let store = case.apply(&leaves).unwrap()[0]
                 .sum_all()
@@ -219,7 +225,7 @@ pub fn results(case: &Case) -> Vec<Vec<f64>> {
 #[test]
 fn results_repeat_and_inputs_stay_untouched() {
     for_each(
-        records::kernels(),
+        records::kernels().chain(records::training::all()),
         &KERNEL_DTYPES,
         |operator, dtype, device| {
             for dims in [&[600, 576][..], &[30, 4097], &[20, 2, 9000]] {

@@ -1,6 +1,7 @@
 //! The `rope` family against f64 loops and their finite differences.
 
 use candle_core::{DType, Result, Tensor};
+use candle_fused::backward;
 use candle_fused::rotary_emb::{rope, rope_i, rope_thd};
 
 use crate::support::{
@@ -86,6 +87,40 @@ fn rope_with_a_broadcast_gradient() -> Result<()> {
             let sin = Tensor::ones((2, 1), dtype, device)?;
             let total = rope(&x, &sin.zeros_like()?, &sin)?.sum_all()?;
             assert_close(&gradient(&total, &x), &[1.0, -1.0, 1.0, -1.0], 0.0);
+            let dy = Tensor::ones((), dtype, device)?.broadcast_as(x.shape())?;
+            assert_close(
+                &backward::rope(&dy, &sin.zeros_like()?, &sin)?,
+                &[1.0, -1.0, 1.0, -1.0],
+                0.0,
+            );
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn tables_of_any_dtype_and_layout_give_the_same() -> Result<()> {
+    for (device, dtype) in devices()
+        .iter()
+        .flat_map(|device| KERNEL_DTYPES.map(|dtype| (device, dtype)))
+    {
+        let x = random(0, (2, 5, 5, 32), dtype, device);
+        let wide = random(1, (2, 6, 40), dtype, device);
+        let tables = [
+            wide.narrow(2, 8, 16)?,
+            wide.narrow(2, 1, 16)?,
+            wide.get(1)?.narrow(1, 0, 16)?.broadcast_left(2)?,
+            random(2, (16, 7), dtype, device).t()?,
+        ];
+        for ((function, ..), i) in ROPES
+            .into_iter()
+            .flat_map(|rope| (0..4).map(move |i| (rope, i)))
+        {
+            let plain = |table: &Tensor| table.to_dtype(DType::F32)?.force_contiguous();
+            let (cos, sin) = (&tables[i], &tables[(i + 2) % 4]);
+            let expected = values(&function(&x, &plain(cos)?, &plain(sin)?)?);
+            assert_close(&function(&x, cos, sin)?, &expected, 0.0);
+            assert_close(&function(&x, &plain(cos)?, sin)?, &expected, 0.0);
         }
     }
     Ok(())

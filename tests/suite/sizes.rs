@@ -3,7 +3,9 @@
 use candle_core::{DType, Device, Tensor};
 
 use crate::harness::{Case, for_each};
-use crate::records::{self, Operator, channel_norms, indexing, norms, pointwise, softmax};
+use crate::records::{
+    self, Operator, channel_norms, indexing, norms, pointwise, softmax, training,
+};
 use crate::support::KERNEL_DTYPES;
 
 fn check_shapes(
@@ -120,6 +122,40 @@ fn wide_softmax() {
     for width in widths {
         check_shapes(operators.clone(), &KERNEL_DTYPES, &[&[3, width]]);
     }
+}
+
+/// Rows for part of a warp, a warp, a block and several blocks, at every offset from a 16-byte boundary.
+#[test]
+fn cross_entropy_of_every_width() {
+    for &width in WIDTHS.iter().chain(&[50_257, 128_256]) {
+        check_shapes(training::CROSS_ENTROPIES, &KERNEL_DTYPES, &[&[9, width]]);
+    }
+    check_shapes(training::CROSS_ENTROPIES, &KERNEL_DTYPES, &[&[70_001, 3]]);
+}
+
+/// Odd numbers of heads, heads for whole accesses and not, and rows past the CPU's pieces.
+#[test]
+fn rotations_of_every_width() {
+    for width in [2, 4, 6, 8, 16, 24, 64, 72, 80, 128, 2048, 4100] {
+        check_shapes(
+            training::ROPES,
+            &KERNEL_DTYPES,
+            &[&[2, 5, 7, width], &[3, 1, 1, width]],
+        );
+    }
+}
+
+/// Several tiles and steps in depth, long sums down the rows, and a single row or input.
+#[test]
+fn large_and_thin_products() {
+    let operators = training::LINEARS
+        .iter()
+        .chain(&training::LINEAR_CROSS_ENTROPIES[..2]);
+    check_shapes(
+        operators,
+        &KERNEL_DTYPES,
+        &[&[300, 1040], &[9001, 8], &[20_001, 3], &[1, 576], &[70, 1]],
+    );
 }
 
 /// Sets that are columns, or whose lines are short: few and many, for one block and for a team.

@@ -1,14 +1,19 @@
 //! What a call puts on the GPU's stream. While a stream is captured, waiting for it is an error.
 
+use std::cell::RefCell;
+
 use candle_core::cuda::cudarc::driver::sys;
-use candle_core::{DType, Device, Result};
+use candle_core::{DType, Device, Result, Tensor};
+use candle_fused::optim::{AdamWOptions, LossScale};
+use candle_fused::{AdamW, Linear, Lora, Module, Optimizer, checkpoint, loss, ops, rotary_emb};
 use candle_fused::{
     GeluOptions, GroupedLinearOptions, MoeConfig, VarBuilder, backward, forward, moe,
 };
 
 use crate::environment::rerun;
 use crate::gemm::case::ends_of;
-use crate::support::{random, variable};
+use crate::optim::{store, var};
+use crate::support::{KERNEL_DTYPES, random, variable};
 
 /// The kernels that `work` launches, without waiting for any.
 fn launches<T>(device: &Device, work: impl Fn() -> Result<T>) -> usize {
@@ -107,5 +112,66 @@ fn launches_do_not_grow_with_the_groups() -> Result<()> {
     });
     // cuBLAS may split the router's two gradients and its product.
     assert!(few.abs_diff(many) <= 3, "{few} and {many}");
+    Ok(())
+}
+
+#[test]
+fn a_training_step_never_waits_for_the_host() {
+    rerun(&["streams::launches_do_not_grow_with_the_variables"], &[]);
+}
+
+#[test]
+#[ignore = "run by a_training_step_never_waits_for_the_host"]
+fn launches_do_not_grow_with_the_variables() -> Result<()> {
+    let device = &Device::new_cuda(0)?;
+    let guards = AdamWOptions::new()
+        .with_max_grad_norm(1.0)
+        .with_loss_scale(LossScale::dynamic());
+    let optimizer = |variables: &[candle_core::Var], options| {
+        AdamW::new_with(variables.to_vec(), Default::default(), options).map(RefCell::new)
+    };
+    for count in [3, 2000] {
+        let variables: Vec<_> = (0..count)
+            .map(|i| var(&random(0, 9, KERNEL_DTYPES[i % 3], device)))
+            .collect();
+        let gradients = store(variables.iter().map(|v| (v, v.ones_like().unwrap())));
+        for (options, expected) in [(AdamWOptions::new(), 2), (guards, 3)] {
+            let optimizer = optimizer(&variables, options)?;
+            let steps = || optimizer.borrow_mut().step(&gradients);
+            assert_eq!(launches(device, steps), expected);
+        }
+        let optimizer = optimizer(&variables, guards)?;
+        assert_eq!(
+            launches(device, || optimizer
+                .borrow_mut()
+                .accumulate(&gradients, 0.5)),
+            1
+        );
+    }
+
+    let random = |dims: &[usize]| random(0, dims, DType::BF16, device);
+    let (x, table, head) = (
+        variable(&random(&[1, 2, 64, 32])),
+        random(&[64, 16]),
+        variable(&random(&[512, 32])),
+    );
+    let layer = Linear::new(random(&[32, 32]), Some(variable(&random(&[32]))));
+    let (layer, targets) = (
+        layer
+            .clone()
+            .with_lora(Lora::initial(layer.weight(), 8, 1.0)?)?,
+        Tensor::arange(0u32, 128, device)?,
+    );
+    let step = || {
+        let layer = layer.clone();
+        let hidden = checkpoint(&rotary_emb::rope(&x, &table, &table)?, move |x| {
+            layer.forward(x)
+        })?
+        .reshape((128, 32))?;
+        let apart = loss::cross_entropy(&ops::linear(&hidden, &head, None)?, &targets)?
+            .to_dtype(DType::F32)?;
+        (apart + loss::linear_cross_entropy(&hidden, &head, &targets)?)?.backward()
+    };
+    assert!(launches(device, step) > 0);
     Ok(())
 }

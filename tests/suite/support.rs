@@ -29,7 +29,14 @@ pub fn devices() -> &'static [Device] {
     devices
 }
 
-/// The same, but no other test shares their record of bad indices, or their cuBLAS handle.
+/// Every device with every dtype.
+pub fn everywhere() -> impl Iterator<Item = (&'static Device, DType)> {
+    devices()
+        .iter()
+        .flat_map(|device| ALL_DTYPES.map(|dtype| (device, dtype)))
+}
+
+/// The devices, but no other test shares their record of bad indices, or their cuBLAS handle.
 pub fn own_devices() -> Vec<Device> {
     let own = |shared: &Device| {
         if shared.is_cuda() {

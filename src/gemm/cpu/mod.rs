@@ -1,20 +1,17 @@
 //! The CPU's grouped product. Threads take tiles from all groups, and the `gemm` crate multiplies
 //! each in f32. Tiles depend on the shapes alone, so any number of threads gives the same bits.
 
-mod multiply;
 mod results;
 
 use std::ops::Range;
 
 use candle_core::{Result, Tensor};
-use rayon::prelude::*;
 
 use super::call::{Call, Packing, Results};
 use super::options::Groups;
+use crate::dense::tile::{Factor, Scratch, add_row, even_ranges, for_tiles, sizes_for};
 use crate::plumbing::floats::{FloatRows, round_to};
-use crate::plumbing::lock;
 use crate::plumbing::operands::Operands;
-use multiply::{Factor, Scratch};
 use results::Sink;
 
 /// Part of one group's result. The rows past the last group count as one more.
@@ -96,12 +93,8 @@ pub(super) fn run(call: Call, b_transposed: bool) -> Result<Results> {
         .transpose()?;
 
     let (tiles, is_parallel) = kernel.tiles();
-    let spare = std::sync::Mutex::new(Vec::<Scratch>::new());
-    let result_sums = map_in_order(&tiles, is_parallel, |tile| {
-        let mut scratch = lock(&spare).pop().unwrap_or_default();
-        let sums = kernel.tile(tile, &mut scratch);
-        lock(&spare).push(scratch);
-        sums
+    let result_sums = for_tiles(&tiles, is_parallel, |tile, scratch| {
+        kernel.tile(tile, scratch)
     })?;
     if let Some(sink) = &bias_gradient {
         if call.sums_result() {
@@ -113,7 +106,7 @@ pub(super) fn run(call: Call, b_transposed: bool) -> Result<Results> {
                 dims[1],
                 [256, 1024],
             );
-            let sums = map_in_order(&tiles, call.rows * dims[1] >= 1 << 17, |tile| {
+            let sums = for_tiles(&tiles, call.rows * dims[1] >= 1 << 17, |tile, _| {
                 kernel.sum_dy(tile)
             })?;
             kernel.write_sums(sink, &tiles, sums)?;
@@ -127,29 +120,6 @@ pub(super) fn run(call: Call, b_transposed: bool) -> Result<Results> {
             bias_gradient: bias_gradient.and_then(|sink| sink.finish()),
         })
     }
-}
-
-fn map_in_order<T: Send>(
-    tiles: &[Tile],
-    is_parallel: bool,
-    run: impl Fn(&Tile) -> Result<T> + Send + Sync,
-) -> Result<Vec<T>> {
-    if is_parallel {
-        tiles.par_iter().with_max_len(1).map(run).collect()
-    } else {
-        tiles.iter().map(run).collect()
-    }
-}
-
-/// Ranges of about equal length, at most `longest`, that cover `0..len`.
-fn even_ranges(len: usize, longest: usize) -> impl Iterator<Item = Range<usize>> + Clone {
-    let step = len
-        .div_ceil(len.div_ceil(longest).max(1))
-        .next_multiple_of(16)
-        .max(1);
-    (0..len)
-        .step_by(step)
-        .map(move |start| start..len.min(start + step))
 }
 
 /// Tiles of at most `largest` over each group's `height` and `width`.
@@ -176,11 +146,6 @@ fn cut(
 impl Kernel<'_> {
     /// The tiles, and whether they are worth threads.
     fn tiles(&self) -> (Vec<Tile>, bool) {
-        /// Each tile packs its factors again, so they shrink only while there are too few.
-        const SIZES: [[usize; 2]; 5] = [[1024, 256], [512, 256], [256, 256], [256, 128], [128, 64]];
-        const ENOUGH_TILES: usize = 32;
-        const PRODUCTS_PER_TASK: usize = 1 << 21;
-
         let call = self.call;
         let height = |rows: &Range<usize>| {
             if call.divides_depth() {
@@ -191,21 +156,15 @@ impl Kernel<'_> {
         };
         // With few rows, reading the weights takes longer than multiplying.
         let work = (call.rows + 8 * call.groups).saturating_mul(call.a_columns * call.columns);
-        let wanted = (work / PRODUCTS_PER_TASK).min(ENOUGH_TILES);
-        let mut tiles = Vec::new();
-        for [long, short] in SIZES {
+        sizes_for(work, |long, short| {
             // The short side runs across the weights or their gradient, which pass through once.
             let size = if call.divides_depth() {
                 [short, long]
             } else {
                 [long, short]
             };
-            tiles = cut(self.ranges, height, call.columns, size);
-            if tiles.len() >= wanted {
-                break;
-            }
-        }
-        (tiles, wanted > 1)
+            cut(self.ranges, height, call.columns, size)
+        })
     }
 
     fn is_vacant(&self, group: usize) -> bool {
@@ -313,11 +272,4 @@ impl Kernel<'_> {
         }
         Ok(())
     }
-}
-
-fn add_row(sums: &mut Vec<f64>, row: &[f32]) {
-    sums.resize(row.len(), 0.0);
-    sums.iter_mut()
-        .zip(row)
-        .for_each(|(sum, value)| *sum += f64::from(*value));
 }

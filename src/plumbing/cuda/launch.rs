@@ -64,7 +64,7 @@ impl Gpu<'_> {
     }
 
     /// The most shared memory that a block can have, static and dynamic together.
-    pub(super) fn shared_memory_limit(&self) -> Result<usize> {
+    pub fn shared_memory_limit(&self) -> Result<usize> {
         self.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
     }
 
@@ -146,7 +146,12 @@ impl Gpu<'_> {
         unsafe { sys::cuLaunchKernelEx(&launch, function, arguments, ptr::null_mut()) }
             .result()
             .w()?;
-        if context.is_managing_stream_synchronization() {
+        self.mark_operands()
+    }
+
+    /// After a launch, so that other streams wait for it.
+    pub(super) fn mark_operands(&self) -> Result<()> {
+        if self.stream.context().is_managing_stream_synchronization() {
             self.operands
                 .for_each(|storage| drop(self.mark_read(storage)));
             for tensor in self.updates.borrow().iter() {

@@ -49,7 +49,8 @@ impl Matrices {
     }
 }
 
-fn kind(dtype: DType) -> i32 {
+/// How kernels that take any float dtype are told which.
+pub(crate) fn kind(dtype: DType) -> i32 {
     match dtype {
         DType::F16 => 1,
         DType::BF16 => 2,
@@ -157,13 +158,14 @@ impl Gpu<'_> {
         })
     }
 
-    fn address(&self, tensor: &Tensor) -> Result<Address> {
+    /// Of the first element, whatever the strides.
+    pub fn address(&self, tensor: &Tensor) -> Result<Address> {
         let offset = tensor.layout().start_offset() * tensor.dtype().size_in_bytes();
         Ok(self.mark_read(self.operands.hold(tensor.clone()))?.0 + offset as Address)
     }
 
     /// Unlike a lock, which could not be held on a thousand tensors, the stream orders the update.
-    fn updated(&self, tensor: &Tensor) -> Result<Address> {
+    pub fn updated(&self, tensor: &Tensor) -> Result<Address> {
         if tensor.elem_count() == 0 {
             return Ok(0);
         }
@@ -171,14 +173,19 @@ impl Gpu<'_> {
         mark_updated(tensor)
     }
 
-    /// A copy of `values` that lasts as long as this call. Up to 64 KB travel with the stream's
-    /// commands, so the host does not wait.
-    pub fn upload<T: Copy>(&self, values: &[T]) -> Result<Address> {
+    /// A copy of `values` that lasts as long as this call.
+    pub fn upload<T>(&self, values: &[T]) -> Result<Address> {
+        /// This much travels with the stream's commands, so the host does not wait.
+        const PIECE_BYTES: usize = 64 << 10;
         let buffer = self.buffer(&[size_of_val(values)], DType::U8)?;
         let address = buffer.address;
         self.uploads.borrow_mut().push(buffer);
-        // SAFETY: the buffer has their size, and the driver has read them when it returns.
-        unsafe { memcpy_htod_async(address, values, self.stream.cu_stream()) }.w()?;
+        let mut to = address;
+        for piece in values.chunks(PIECE_BYTES / size_of::<T>()) {
+            // SAFETY: the buffer has their size, and the driver has read them when it returns.
+            unsafe { memcpy_htod_async(to, piece, self.stream.cu_stream()) }.w()?;
+            to += size_of_val(piece) as Address;
+        }
         Ok(address)
     }
 }

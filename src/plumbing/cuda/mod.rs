@@ -1,5 +1,6 @@
 //! Inputs, outputs and launches of CUDA kernels. All work goes on candle's stream.
 
+mod blas;
 #[cfg(hopper)]
 mod boxes;
 mod ids;
@@ -21,16 +22,17 @@ use std::sync::Arc;
 use candle_core::backend::{BackendDevice, BackendStorage};
 use candle_core::cuda::CudaStorageSlice;
 use candle_core::cuda::cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
-use candle_core::{CudaDevice, CudaStorage, DType, Result, Shape, Storage, Tensor, bail};
+use candle_core::{CudaDevice, CudaStorage, DType, Device, Result, Shape, Storage, Tensor, bail};
 
 use super::in_place::Writable;
 use super::operands::Operands;
 use super::output::Output;
 use super::rows::RowLayout;
+pub(crate) use blas::{Gemm, Matrix};
 pub(crate) use ids::{Ids, take_fault};
 pub(crate) use launch::{CAPABILITY, config, variant};
 pub(crate) use line::Cut;
-pub(crate) use matrices::Matrices;
+pub(crate) use matrices::{Matrices, kind};
 pub(crate) use rows::RowKernel;
 pub(crate) use sets::{Format, SetKernel, Sets, Summary};
 
@@ -99,6 +101,15 @@ impl Parameter {
         })
     }
 
+    /// The same, from element `offset` on.
+    pub fn to_part(buffer: &Buffer, offset: usize) -> Self {
+        let whole = Self::to_buffer(Some(buffer));
+        Self {
+            data: whole.data + (offset * buffer.dtype().size_in_bytes()) as Address,
+            ..whole
+        }
+    }
+
     /// Where a kernel updates a contiguous tensor. With several streams, call it after the launch
     /// again, so that later readers wait.
     pub fn to_update(tensor: &mut Writable) -> Result<Self> {
@@ -150,13 +161,17 @@ pub(crate) struct Gpu<'a> {
 impl<'a> Gpu<'a> {
     /// Takes the device and the kernels' dtype from `x`.
     pub fn of(x: &'a Tensor) -> Result<Self> {
-        let device = x.device().as_cuda_device()?;
+        Self::new(x.device(), x.dtype())
+    }
+
+    pub fn new(device: &'a Device, dtype: DType) -> Result<Self> {
+        let device = device.as_cuda_device()?;
         let stream = device.cuda_stream();
         thread_exit::finish_before_thread_ends(&stream);
         Ok(Self {
             stream,
             device,
-            dtype: x.dtype(),
+            dtype,
             operands: Operands::default(),
             updates: RefCell::default(),
             uploads: RefCell::default(),
@@ -203,6 +218,14 @@ impl<'a> Gpu<'a> {
     pub fn scalars(&self, tensor: &Tensor) -> Result<Parameter> {
         Ok(Parameter {
             data: self.contiguous(tensor)?,
+            is_f32: (tensor.dtype() == DType::F32).into(),
+        })
+    }
+
+    /// The same for a tensor of any strides, which the kernel must be told.
+    pub fn strided(&self, tensor: &Tensor) -> Result<Parameter> {
+        Ok(Parameter {
+            data: self.address(tensor)?,
             is_f32: (tensor.dtype() == DType::F32).into(),
         })
     }
@@ -284,6 +307,22 @@ impl Buffer {
             shape,
             address,
         })
+    }
+
+    /// `output`, to be read and written again.
+    pub fn reopen(output: Output) -> Result<Self> {
+        let Storage::Cuda(storage) = output.storage else {
+            bail!("a CUDA kernel got a tensor from another device")
+        };
+        Self::new(storage, output.shape)
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.storage.dtype()
+    }
+
+    pub fn dims(&self) -> &[usize] {
+        self.shape.dims()
     }
 
     pub fn address_of(buffer: &Option<Self>) -> Address {

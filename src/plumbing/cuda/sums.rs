@@ -30,46 +30,77 @@ impl Gpu<'_> {
     /// and the rest that of `parameters[1]`, where those are given.
     pub fn parameter_gradients(
         &self,
-        mut partials: Buffer,
+        partials: Buffer,
         split: usize,
         parameters: [Option<&Tensor>; 2],
     ) -> Result<[Option<Output>; 2]> {
-        let (rows, width) = partials.shape.dims2()?;
-        let columns = width.next_power_of_two().min(32);
-        let row_threads = rows.div_ceil(ROWS_PER_THREAD).next_power_of_two();
-        let block = (columns, row_threads.min(BLOCK_THREADS / columns));
-        if rows > block.1 * ROWS_PER_THREAD {
-            let groups = rows.div_ceil(block.1 * 8).min(1024);
-            let fewer = self.buffer(&[groups, width], DType::F32)?;
-            self.sum_rows(&partials, block, groups, width, [Some(&fewer), None])?;
-            partials = fewer;
-        }
         let head = self.buffer_like(parameters[0])?;
         let tail = self.buffer_like(parameters[1])?;
-        self.sum_rows(&partials, block, 1, split, [head.as_ref(), tail.as_ref()])?;
+        let shape = partials.shape.dims2()?.into();
+        self.add_up(
+            partials.address,
+            shape,
+            split,
+            [head.as_ref(), tail.as_ref()],
+        )?;
         Ok([
             Buffer::finish_optional(head)?,
             Buffer::finish_optional(tail)?,
         ])
     }
 
+    /// The sum of the rows of an f32 matrix.
+    pub fn total_of_rows(&self, matrix: &Tensor) -> Result<Buffer> {
+        let (rows, width) = matrix.dims2()?;
+        let total = self.buffer(&[width], DType::F32)?;
+        self.add_up(
+            self.contiguous(matrix)?,
+            [rows, width],
+            width,
+            [Some(&total), None],
+        )?;
+        Ok(total)
+    }
+
+    fn add_up(
+        &self,
+        data: Address,
+        [rows, width]: [usize; 2],
+        split: usize,
+        destinations: [Option<&Buffer>; 2],
+    ) -> Result<()> {
+        let columns = width.next_power_of_two().min(32);
+        let row_threads = rows.div_ceil(ROWS_PER_THREAD).next_power_of_two();
+        let block = (columns, row_threads.min(BLOCK_THREADS / columns));
+        let partials = Partials { data, rows, width };
+        if rows <= block.1 * ROWS_PER_THREAD {
+            return self.sum_rows(&partials, block, 1, split, destinations);
+        }
+        let rows = rows.div_ceil(block.1 * 8).min(1024);
+        let fewer = self.buffer(&[rows, width], DType::F32)?;
+        self.sum_rows(&partials, block, rows, width, [Some(&fewer), None])?;
+        let data = fewer.address;
+        self.sum_rows(
+            &Partials { data, rows, width },
+            block,
+            1,
+            split,
+            destinations,
+        )
+    }
+
     fn sum_rows(
         &self,
-        partials: &Buffer,
+        partials: &Partials,
         block: (usize, usize),
         groups: usize,
         split: usize,
         destinations: [Option<&Buffer>; 2],
     ) -> Result<()> {
-        let (rows, width) = partials.shape.dims2()?;
         let [head, tail] = destinations.map(Parameter::to_buffer);
-        let mut config = config(width.div_ceil(block.0), block)?;
+        let mut config = config(partials.width.div_ceil(block.0), block)?;
         config.grid_dim.1 = groups as u32;
-        let data = partials.address;
-        let arguments = (
-            &Partials { data, rows, width },
-            &Totals { split, head, tail },
-        );
+        let arguments = (partials, &Totals { split, head, tail });
         // SAFETY: the structs mirror the kernel's, and each destination holds its columns.
         unsafe { self.launch(&MODULE, "sum_rows", config, arguments) }
     }

@@ -72,6 +72,7 @@ pub fn gelu(erf: bool, x: Bounded, dtype: DType) -> [Bounded; 2] {
         dys: &[],
         y: None,
         round: |v| v,
+        store: &|value| value,
         composed: dtype == DType::F64,
     };
     if erf {

@@ -24,6 +24,11 @@ fn the_kernels_of_older_gpus() {
     for instruction in &["mma", "fma"][usize::from(CAPABILITY < 80)..] {
         rerun(&tests, &[("CANDLE_FUSED_GEMM", instruction)]);
     }
+    // Without Hopper's product, the loss takes a pass over its bf16 logits.
+    rerun(
+        &["losses::large_vocabularies"],
+        &[("CANDLE_FUSED_GEMM", "fma")],
+    );
 }
 
 #[test]

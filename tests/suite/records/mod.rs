@@ -5,12 +5,13 @@ pub mod indexing;
 pub mod norms;
 pub mod pointwise;
 pub mod softmax;
+pub mod training;
 
 use candle_core::{DType, Device, Result, Tensor};
 
 use crate::reference::{Expected, Given};
 
-/// An argument's shape, from that of the outputs.
+/// An argument's shape, from that of an activation.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Argument {
     Activation,
@@ -21,6 +22,11 @@ pub enum Argument {
     /// Size 1 along every axis but this one.
     Along(Axis),
     Scalars(usize),
+    /// Those of a linear map: its own two, then its adapter's.
+    Weight,
+    PerOutput,
+    Reducing,
+    Expanding,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -74,7 +80,10 @@ pub struct Operator {
     /// The name in its errors, then any variant after a space.
     pub name: &'static str,
     pub arguments: &'static [(&'static str, Argument)],
-    /// Further arguments, which get no gradient, for outputs of this shape.
+    /// The shape that it takes in place of any other.
+    pub fit: fn(&[usize]) -> Vec<usize>,
+    pub output_dims: fn(&[usize]) -> Vec<usize>,
+    /// Further arguments, which get no gradient, for activations of this shape.
     pub constants: fn(&[usize], &Device) -> Result<Vec<Tensor>>,
     pub outputs: usize,
     /// Whether half-precision input gives f32 output.
@@ -95,6 +104,8 @@ pub struct Operator {
 const USUAL: Operator = Operator {
     name: "",
     arguments: &[("x", Argument::Activation)],
+    fit: <[usize]>::to_vec,
+    output_dims: <[usize]>::to_vec,
     constants: |_, _| Ok(Vec::new()),
     outputs: 1,
     widens: false,
@@ -108,7 +119,8 @@ const USUAL: Operator = Operator {
 
 impl Operator {
     pub fn dims_of(&self, argument: Argument, dims: &[usize]) -> Vec<usize> {
-        let rank = dims.len();
+        let (rank, inputs) = (dims.len(), dims.last().copied().unwrap_or(1));
+        let [outputs, reduced] = training::outputs_and_rank(inputs);
         match argument {
             Argument::Activation => dims.to_vec(),
             Argument::Packed => [&dims[..rank - 1], &[2 * dims[rank - 1]]].concat(),
@@ -119,6 +131,10 @@ impl Operator {
                 (0..rank).map(size).collect()
             }
             Argument::Scalars(count) => vec![count],
+            Argument::Weight => vec![outputs, inputs],
+            Argument::PerOutput => vec![outputs],
+            Argument::Reducing => vec![reduced, inputs],
+            Argument::Expanding => vec![outputs, reduced],
         }
     }
 
@@ -184,7 +200,7 @@ fn with_optional_parameters<const WEIGHT: bool, const BIAS: bool>(
         .collect())
 }
 
-/// One record for each kernel.
+/// One record for each kernel whose outputs have the shape of any activation.
 pub fn kernels() -> impl Iterator<Item = &'static Operator> {
     [
         norms::KERNELS,
@@ -197,7 +213,7 @@ pub fn kernels() -> impl Iterator<Item = &'static Operator> {
     .flatten()
 }
 
-/// With the options, which share those kernels.
+/// With the options, which share those kernels, and the operators of other shapes.
 pub fn all() -> impl Iterator<Item = &'static Operator> {
     let variants = [
         norms::VARIANTS,
@@ -205,5 +221,7 @@ pub fn all() -> impl Iterator<Item = &'static Operator> {
         channel_norms::VARIANTS,
         indexing::VARIANTS,
     ];
-    kernels().chain(variants.into_iter().flatten())
+    kernels()
+        .chain(variants.into_iter().flatten())
+        .chain(training::all())
 }

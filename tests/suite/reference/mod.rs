@@ -6,6 +6,7 @@ pub mod moe;
 pub mod norms;
 pub mod pointwise;
 pub mod softmax;
+pub mod training;
 
 use crate::bounded::Bounded;
 
@@ -16,7 +17,7 @@ pub type Row = Vec<Bounded>;
 /// The flattened tensors, or one row of each.
 #[derive(Clone, Copy)]
 pub struct Given<'a> {
-    /// Of the outputs.
+    /// Of an activation.
     pub dims: &'a [usize],
     /// With the constants after them.
     pub arguments: &'a [&'a [Bounded]],
@@ -25,6 +26,8 @@ pub struct Given<'a> {
     pub y: Option<&'a [Bounded]>,
     /// Rounds to the activations' dtype.
     pub round: fn(f64) -> f64,
+    /// Allows for a value being stored in that dtype on the way.
+    pub store: &'a dyn Fn(Bounded) -> Bounded,
     /// Whether the operator runs as plain candle ops.
     pub composed: bool,
 }

@@ -3,17 +3,20 @@
 use std::time::{Duration, Instant};
 
 use candle_core::{Device, Result};
+use serde_json::{Value, json};
 
 /// Tensor cores reach the power limit within tens of milliseconds, and the clock then swings. So a
-/// sample is a short burst after a rest. benches/grouped_peers.py does the same.
+/// sample is a short burst after a rest. benches/bursts.py does the same.
 const BURST: Duration = Duration::from_millis(5);
 const REST: Duration = Duration::from_millis(20);
 const ROUNDS: usize = 15;
 const SUSTAINED: Duration = Duration::from_secs(1);
 
 pub struct Contender<'a> {
-    pub by: &'static str,
-    pub pass: &'static str,
+    by: &'static str,
+    pass: &'static str,
+    /// The name of the pass when it is also timed sustained, on a GPU.
+    sustained: Option<&'static str>,
     run: Box<dyn Fn() -> Result<()> + 'a>,
 }
 
@@ -22,7 +25,16 @@ impl<'a> Contender<'a> {
         Self {
             by,
             pass,
+            sustained: (pass == "both").then_some("sustained"),
             run: Box::new(move || run().map(drop)),
+        }
+    }
+
+    #[allow(dead_code, reason = "one of the two benchmarks uses it")]
+    pub fn also_sustained(self, pass: &'static str) -> Self {
+        Self {
+            sustained: Some(pass),
+            ..self
         }
     }
 
@@ -35,7 +47,7 @@ impl<'a> Contender<'a> {
     }
 
     /// The mean at the power limit, after as long again to reach it.
-    pub fn sustained(&self, ms: f64, device: &Device) -> Result<f64> {
+    fn sustained(&self, ms: f64, device: &Device) -> Result<f64> {
         let times = times_in(SUSTAINED, ms);
         self.repeat(times, device)?;
         self.repeat(times, device)
@@ -47,7 +59,7 @@ fn times_in(duration: Duration, ms: f64) -> usize {
 }
 
 /// Each one's median, in ms.
-pub fn in_bursts(contenders: &[Contender], device: &Device) -> Result<Vec<f64>> {
+fn in_bursts(contenders: &[Contender], device: &Device) -> Result<Vec<f64>> {
     // Lets the clock recover from the last sustained run.
     std::thread::sleep(15 * REST);
     let mut samples = Vec::new();
@@ -66,4 +78,38 @@ pub fn in_bursts(contenders: &[Contender], device: &Device) -> Result<Vec<f64>> 
         samples[ROUNDS / 2]
     };
     Ok(samples.into_iter().map(median).collect())
+}
+
+/// Prints and returns a record for each. On the GPU a pass named "both" is also timed sustained.
+pub fn measure(workload: &str, contenders: &[Contender], device: &Device) -> Result<Vec<Value>> {
+    let mut records = Vec::new();
+    let mut record = |by: &str, pass: &str, ms: f64| {
+        println!("{workload:<36} {by:<8} {pass:<28} {ms:>9.4} ms");
+        records.push(
+            json!({"workload": workload, "by": by, "pass": pass, "ms": (ms * 1e4).round() / 1e4}),
+        );
+    };
+    for (contender, ms) in contenders.iter().zip(in_bursts(contenders, device)?) {
+        record(contender.by, contender.pass, ms);
+        if let Some(pass) = contender.sustained.filter(|_| device.is_cuda()) {
+            record(contender.by, pass, contender.sustained(ms, device)?);
+        }
+    }
+    Ok(records)
+}
+
+/// The first argument that is no flag.
+pub fn filter() -> String {
+    std::env::args()
+        .skip(1)
+        .find(|argument| !argument.starts_with('-'))
+        .unwrap_or_default()
+}
+
+/// To the file that `BENCH_JSON` names, if any.
+pub fn save(records: &[Value]) -> std::io::Result<()> {
+    let lines: Vec<String> = records.iter().map(Value::to_string).collect();
+    std::env::var_os("BENCH_JSON").map_or(Ok(()), |path| {
+        std::fs::write(path, format!("[\n{}\n]\n", lines.join(",\n")))
+    })
 }

@@ -1,0 +1,158 @@
+//! The two cross entropies.
+
+use candle_core::{DType, Device, Result, Tensor};
+use candle_fused::loss::{self, CrossEntropyOptions};
+use candle_fused::{backward, forward, ops};
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+use serde_json::json;
+
+use crate::bursts::Contender;
+use crate::records::training::CROSS_ENTROPIES;
+use crate::{Bench, bytes, passes, variables};
+
+/// None is ignored.
+fn targets(rows: usize, classes: usize, device: &Device) -> Result<Tensor> {
+    let mut rng = SmallRng::seed_from_u64(0);
+    Tensor::from_iter(
+        (0..rows).map(|_| rng.random_range(0..classes as u32)),
+        device,
+    )
+}
+
+pub fn cross_entropy(bench: &mut Bench) -> Result<()> {
+    let on_gpu = [
+        (0, [8192, 49152]),
+        (1, [8192, 49152]),
+        (0, [8192, 50257]),
+        (0, [3072, 128_256]),
+        (0, [400_000, 1000]),
+    ];
+    for &(kind, dims) in bench.pick(&on_gpu[..], &[(0, [256, 49152])]) {
+        let operator = &CROSS_ENTROPIES[kind];
+        let Some(name) = bench.name(operator.name, &dims) else {
+            continue;
+        };
+        let mut inputs = [
+            vec![bench.random(&dims, 1.0)?],
+            (operator.constants)(&dims, &bench.device)?,
+        ]
+        .concat();
+        inputs[1] = targets(dims[0], dims[1], &bench.device)?;
+        let dy = Tensor::ones((), operator.output_dtype(bench.dtype), &bench.device)?;
+        let tracked = [&variables(&inputs[..1])?, &inputs[1..]].concat();
+        let mut contenders = passes(operator, &inputs, &dy, "with backward");
+        contenders.push(Contender::new("fused", "graph", || {
+            (operator.apply)(&tracked)?[0].backward()
+        }));
+        if kind == 0 {
+            contenders.push(Contender::new("stock", "graph", || {
+                candle_nn::loss::cross_entropy(&tracked[0], &tracked[1])?.backward()
+            }));
+        }
+        bench.measure(&name, json!({"bytes": 3 * bytes(&inputs[0])}), &contenders)?;
+    }
+    Ok(())
+}
+
+/// Tokens, width and words.
+pub fn linear_cross_entropy(bench: &mut Bench) -> Result<()> {
+    for &dims @ [rows, width, words] in bench.pick(
+        &[[16384, 2048, 128_256], [32768, 576, 49152]][..],
+        &[[512, 256, 16384]],
+    ) {
+        let Some(name) = bench.name("linear_cross_entropy", &dims) else {
+            continue;
+        };
+        let inputs = [
+            bench.random(&[rows, width], 1.0)?,
+            bench.random(&[words, width], 0.02)?,
+        ];
+        let ([hidden, weight], tracked) = (&inputs, variables(&inputs)?);
+        let (targets, options) = (
+            targets(rows, words, &bench.device)?,
+            CrossEntropyOptions::new(),
+        );
+
+        let dy = Tensor::ones((), DType::F32, &bench.device)?;
+        let in_turn = || {
+            let (_, saved) =
+                forward::linear_cross_entropy(hidden, weight, &targets, &options, [true; 2])?;
+            backward::linear_cross_entropy(
+                &dy, hidden, weight, &targets, &saved, &options, [true; 2],
+            )
+        };
+        let in_graph =
+            || loss::linear_cross_entropy(&tracked[0], &tracked[1], &targets)?.backward();
+        let gradients = bytes(hidden) + bytes(weight);
+        let beyond = |peak: Option<usize>| peak.map(|peak| peak - gradients);
+        let facts = json!({
+            "extra_bytes": beyond(peak_bytes(&bench.device, in_turn)?),
+            "graph_extra_bytes": beyond(peak_bytes(&bench.device, in_graph)?),
+        });
+        println!("{name:<36} {facts}");
+
+        // The bare products get the values that the real ones do, because those set the power drawn.
+        let logits = ops::linear(hidden, weight, None)?;
+        let summed = CrossEntropyOptions::new()
+            .with_reduction(loss::Reduction::Sum)
+            .with_f32_output(true);
+        let stats = forward::cross_entropy(&logits, &targets, &summed)?.1;
+        let dlogits = backward::cross_entropy(&dy, &logits, &targets, &stats, &summed)?;
+        drop(logits);
+        let contenders = [
+            Contender::new("fused", "both", in_turn),
+            Contender::new("bare", "both", || {
+                ops::linear(hidden, weight, None)?;
+                backward::linear(&dlogits, hidden, weight, None, [true, true, false])
+            }),
+            Contender::new("fused", "graph", in_graph),
+        ];
+        bench.measure(&name, facts, &contenders)?;
+    }
+    Ok(())
+}
+
+/// The most GPU memory that `run` has in use, beyond what was in use before.
+#[cfg(feature = "cuda")]
+fn peak_bytes<T>(device: &Device, run: impl Fn() -> Result<T>) -> Result<Option<usize>> {
+    use candle_core::cuda::WrapErr;
+    use candle_core::cuda::cudarc::driver::sys::{self, CUmemPool_attribute as Attribute};
+
+    let gpu = device.as_cuda_device()?.cuda_stream().context().cu_device();
+    let (mut pool, mut before, mut peak) = (std::ptr::null_mut(), 0u64, 0u64);
+    device.synchronize()?;
+    // SAFETY: the calls get pointers to live values of the types that the driver documents.
+    unsafe {
+        sys::cuDeviceGetMemPool(&mut pool, gpu).result().w()?;
+        sys::cuMemPoolGetAttribute(
+            pool,
+            Attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT,
+            (&raw mut before).cast(),
+        )
+        .result()
+        .w()?;
+        sys::cuMemPoolSetAttribute(
+            pool,
+            Attribute::CU_MEMPOOL_ATTR_USED_MEM_HIGH,
+            (&raw mut peak).cast(),
+        )
+        .result()
+        .w()?;
+        run()?;
+        device.synchronize()?;
+        sys::cuMemPoolGetAttribute(
+            pool,
+            Attribute::CU_MEMPOOL_ATTR_USED_MEM_HIGH,
+            (&raw mut peak).cast(),
+        )
+        .result()
+        .w()?;
+    }
+    Ok(Some((peak - before) as usize))
+}
+
+#[cfg(not(feature = "cuda"))]
+fn peak_bytes<T>(_: &Device, _: impl Fn() -> Result<T>) -> Result<Option<usize>> {
+    Ok(None)
+}

@@ -1,0 +1,148 @@
+//! The CPU's matrix products, a tile at a time: each in f32, by the `gemm` crate on one thread.
+//! Tiles depend on the shapes alone, so any number of threads gives the same bits.
+
+use std::ops::Range;
+use std::sync::Mutex;
+
+use candle_core::Result;
+use rayon::prelude::*;
+
+use crate::plumbing::floats::FloatRows;
+use crate::plumbing::lock;
+
+/// The tiles that `cut` makes from a long and a short side, and whether they are worth threads.
+/// `work` counts multiplications.
+pub(crate) fn sizes_for<T>(work: usize, cut: impl Fn(usize, usize) -> Vec<T>) -> (Vec<T>, bool) {
+    /// Each tile packs its factors again, so they shrink only while there are too few.
+    const SIZES: [[usize; 2]; 5] = [[1024, 256], [512, 256], [256, 256], [256, 128], [128, 64]];
+    const ENOUGH_TILES: usize = 32;
+    const PRODUCTS_PER_TASK: usize = 1 << 21;
+
+    let wanted = (work / PRODUCTS_PER_TASK).min(ENOUGH_TILES);
+    let mut tiles = Vec::new();
+    for [long, short] in SIZES {
+        tiles = cut(long, short);
+        if tiles.len() >= wanted {
+            break;
+        }
+    }
+    (tiles, wanted > 1)
+}
+
+/// Ranges of about equal length, at most `longest`, that cover `0..len`.
+pub(crate) fn even_ranges(
+    len: usize,
+    longest: usize,
+) -> impl Iterator<Item = Range<usize>> + Clone {
+    let step = len
+        .div_ceil(len.div_ceil(longest).max(1))
+        .next_multiple_of(16)
+        .max(1);
+    (0..len)
+        .step_by(step)
+        .map(move |start| start..len.min(start + step))
+}
+
+/// What `run` gives for each tile, in their order.
+pub(crate) fn for_tiles<T: Sync, R: Send>(
+    tiles: &[T],
+    is_parallel: bool,
+    run: impl Fn(&T, &mut Scratch) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    let spare = Mutex::new(Vec::<Scratch>::new());
+    let run = |tile| {
+        let mut scratch = lock(&spare).pop().unwrap_or_default();
+        let result = run(tile, &mut scratch);
+        lock(&spare).push(scratch);
+        result
+    };
+    if is_parallel {
+        tiles.par_iter().with_max_len(1).map(run).collect()
+    } else {
+        tiles.iter().map(run).collect()
+    }
+}
+
+pub(crate) fn add_row(sums: &mut Vec<f64>, row: &[f32]) {
+    sums.resize(row.len(), 0.0);
+    sums.iter_mut()
+        .zip(row)
+        .for_each(|(sum, value)| *sum += f64::from(*value));
+}
+
+/// Some `lines` of a matrix: its columns if it is `transposed`, and otherwise its rows.
+pub(crate) struct Factor<'a> {
+    pub matrix: FloatRows<'a>,
+    pub lines: Range<usize>,
+    pub transposed: bool,
+}
+
+/// Values with their strides across and along the depth.
+struct Strided<'a>(&'a [f32], isize, isize);
+
+impl Factor<'_> {
+    fn part<'a>(
+        &'a self,
+        depth: Range<usize>,
+        other: &Self,
+        scratch: &'a mut Vec<f32>,
+    ) -> Result<Strided<'a>> {
+        let is_reread = other.lines.len() > 4;
+        Ok(if self.transposed {
+            let (values, stride) =
+                self.matrix
+                    .window(depth, self.lines.clone(), is_reread, scratch)?;
+            Strided(values, 1, stride as isize)
+        } else {
+            let (values, stride) =
+                self.matrix
+                    .window(self.lines.clone(), depth, is_reread, scratch)?;
+            Strided(values, stride as isize, 1)
+        })
+    }
+}
+
+/// Memory that a thread keeps from tile to tile.
+#[derive(Default)]
+pub(crate) struct Scratch {
+    /// Begins with the last tile's, row by row.
+    pub products: Vec<f32>,
+    a: Vec<f32>,
+    b: Vec<f32>,
+}
+
+impl Scratch {
+    pub fn zero(&mut self, len: usize) {
+        self.products.clear();
+        self.products.resize(len, 0.0);
+    }
+
+    /// Computes `a b^T`.
+    pub fn multiply(&mut self, a: &Factor, b: &Factor, depth: usize) -> Result<()> {
+        /// Bounds what is widened at once.
+        const LONGEST_STEP: usize = 512;
+
+        let (height, width) = (a.lines.len(), b.lines.len());
+        if depth == 0 {
+            self.zero(height * width);
+        }
+        self.products
+            .resize(self.products.len().max(height * width), 0.0);
+        for step in even_ranges(depth, LONGEST_STEP) {
+            let Strided(left, a_across, a_along) = a.part(step.clone(), b, &mut self.a)?;
+            let Strided(right, b_across, b_along) = b.part(step.clone(), a, &mut self.b)?;
+            // SAFETY: the parts have these shapes and strides, and the products have room.
+            #[rustfmt::skip]
+            unsafe {
+                gemm::gemm(
+                    height, width, step.len(),
+                    self.products.as_mut_ptr(), 1, width as isize, step.start > 0,
+                    left.as_ptr(), a_along, a_across,
+                    right.as_ptr(), b_across, b_along,
+                    1.0, 1.0, false, false, false, gemm::Parallelism::None,
+                );
+            };
+        }
+        Ok(())
+    }
+}

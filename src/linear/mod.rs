@@ -1,0 +1,101 @@
+//! The Linear layer: candle-nn's, as one node of the graph, and with an optional LoRA adapter.
+
+pub(crate) mod operator;
+
+use candle_core::{Module, Result, Tensor};
+use candle_nn::VarBuilder;
+
+use crate::lora::Lora;
+use operator::Affine;
+
+/// `x weight^T + bias` over the last axis; see [`ops::linear`](crate::ops::linear).
+#[derive(Clone, Debug)]
+pub struct Linear {
+    weight: Tensor,
+    bias: Option<Tensor>,
+    lora: Option<Lora>,
+}
+
+impl Linear {
+    /// A layer from its `[outputs, inputs]` weight, and its bias.
+    pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
+        Self {
+            weight,
+            bias,
+            lora: None,
+        }
+    }
+
+    /// The weight, without any adapter.
+    pub fn weight(&self) -> &Tensor {
+        &self.weight
+    }
+
+    /// The bias, if there is one.
+    pub fn bias(&self) -> Option<&Tensor> {
+        self.bias.as_ref()
+    }
+
+    /// The layer with this adapter, in place of any other. Its shapes must fit the weight.
+    pub fn with_lora(self, lora: Lora) -> Result<Self> {
+        lora.check_fits(&self.weight)?;
+        Ok(Self {
+            lora: Some(lora),
+            ..self
+        })
+    }
+
+    /// The adapter, if there is one.
+    pub fn lora(&self) -> Option<&Lora> {
+        self.lora.as_ref()
+    }
+
+    /// A frozen layer without an adapter, whose weight has the adapter added, rounded once.
+    pub fn merged(&self) -> Result<Self> {
+        let weight = match &self.lora {
+            Some(lora) => lora.merge_into(&self.weight)?,
+            None => self.weight.detach(),
+        };
+        Ok(Self::new(weight, self.bias.as_ref().map(Tensor::detach)))
+    }
+
+    fn loaded(stock: &candle_nn::Linear, vb: &VarBuilder) -> Result<Self> {
+        let layer = Self::new(stock.weight().clone(), stock.bias().cloned());
+        match Lora::offered_by(vb)? {
+            Some(lora) => layer.with_lora(lora),
+            None => Ok(layer),
+        }
+    }
+}
+
+impl Module for Linear {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        let affine = |bias| Affine::new(x, &self.weight, bias, self.lora()).apply();
+        match self.bias() {
+            // candle-nn takes any bias that broadcasts.
+            Some(bias) if Some(bias.dims()) != self.weight.dims().get(..1) => {
+                affine(None)?.broadcast_add(bias)
+            }
+            bias => affine(bias),
+        }
+    }
+}
+
+/// Loads `weight` and `bias`, or initialises them as candle-nn does. If `vb` is from a
+/// [`Pretrained`](crate::Pretrained) that has an adapter for this layer, the layer gets it.
+pub fn linear(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<Linear> {
+    linear_b(in_dim, out_dim, true, vb)
+}
+
+/// [`linear()`] without a bias.
+pub fn linear_no_bias(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<Linear> {
+    linear_b(in_dim, out_dim, false, vb)
+}
+
+/// [`linear()`], with a bias only if `bias` is true.
+pub fn linear_b(in_dim: usize, out_dim: usize, bias: bool, vb: VarBuilder) -> Result<Linear> {
+    Linear::loaded(
+        &candle_nn::linear_b(in_dim, out_dim, bias, vb.clone())?,
+        &vb,
+    )
+}

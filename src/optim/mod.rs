@@ -1,0 +1,31 @@
+//! Optimizers: candle-nn's, with a fused AdamW that can be saved and resumed.
+
+mod adamw;
+mod composed;
+mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
+mod options;
+mod rule;
+
+use candle_core::backprop::GradStore;
+use candle_nn::VarMap;
+#[doc(no_inline)]
+pub use candle_nn::optim::*;
+
+pub use adamw::{AdamW, StepReport};
+pub use options::{AdamWOptions, LossScale, ParamGroup};
+
+use crate::plumbing::lock;
+
+/// The names of the `variables` that got no gradient, in order. An optimizer leaves those alone, so
+/// check this once after the first `backward()`. BatchNorm's running statistics never get one.
+pub fn without_gradient(variables: &VarMap, gradients: &GradStore) -> Vec<String> {
+    let variables = lock(variables.data());
+    let missing = variables
+        .iter()
+        .filter(|(_, variable)| gradients.get(variable).is_none());
+    let mut names: Vec<String> = missing.map(|(name, _)| name.clone()).collect();
+    names.sort_unstable();
+    names
+}

@@ -7,6 +7,7 @@ mod cpu;
 mod cuda;
 mod options;
 mod rule;
+mod saved;
 
 use candle_core::backprop::GradStore;
 use candle_nn::VarMap;
@@ -15,6 +16,7 @@ pub use candle_nn::optim::*;
 
 pub use adamw::{AdamW, StepReport};
 pub use options::{AdamWOptions, LossScale, ParamGroup};
+pub use saved::SaveOptions;
 
 use crate::plumbing::lock;
 

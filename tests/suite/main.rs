@@ -23,6 +23,7 @@ mod optim;
 mod pretrained;
 mod records;
 mod reference;
+mod resume;
 mod rope;
 mod sizes;
 mod softmax;

@@ -1,11 +1,9 @@
 //! A mixture of experts, on this crate's layer or as stock candle's models compute it.
 
-use std::collections::HashMap;
-
 use candle_core::{DType, Result, Tensor};
 use candle_fused::{Moe, MoeConfig, VarBuilder};
 
-use crate::layers::{Gate, Parameters, matmul};
+use crate::layers::{Gate, matmul};
 
 pub enum Experts {
     Fused(Moe),
@@ -22,32 +20,29 @@ impl Experts {
         inner: usize,
         count: usize,
         stock: bool,
-        parameters: &mut Parameters,
+        vb: VarBuilder,
     ) -> Result<Self> {
-        let mut named = HashMap::new();
-        let mut weight = |name: String, outputs: usize, inputs: usize| {
-            let weight = parameters.normal((outputs, inputs), 0.0, 0.5 / (inputs as f32).sqrt())?;
-            named.insert(format!("{name}.weight"), weight.clone());
-            Ok::<_, candle_core::Error>(weight)
+        let top_k = count.min(2);
+        if !stock {
+            return candle_fused::moe(MoeConfig::mixtral(width, inner, count, top_k), vb)
+                .map(Self::Fused);
+        }
+        let weight = |name: &str, inputs, outputs| {
+            candle_nn::linear_no_bias(inputs, outputs, vb.pp(name))
+                .map(|layer| layer.weight().clone())
         };
-        let (router, top_k) = (weight("gate".into(), count, width)?, count.min(2));
         let expert = |i| {
             Ok([
-                weight(format!("experts.{i}.w1"), inner, width)?,
-                weight(format!("experts.{i}.w3"), inner, width)?,
-                weight(format!("experts.{i}.w2"), width, inner)?,
+                weight(&format!("experts.{i}.w1"), width, inner)?,
+                weight(&format!("experts.{i}.w3"), width, inner)?,
+                weight(&format!("experts.{i}.w2"), inner, width)?,
             ])
         };
-        let experts = (0..count).map(expert).collect::<Result<_>>()?;
-        if stock {
-            return Ok(Self::Stock {
-                router,
-                experts,
-                top_k,
-            });
-        }
-        let vb = VarBuilder::from_tensors(named, DType::F32, router.device());
-        candle_fused::moe(MoeConfig::mixtral(width, inner, count, top_k), vb).map(Self::Fused)
+        Ok(Self::Stock {
+            router: weight("gate", width, count)?,
+            experts: (0..count).map(expert).collect::<Result<_>>()?,
+            top_k,
+        })
     }
 
     /// The output and the load-balancing loss.

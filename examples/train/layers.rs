@@ -1,41 +1,13 @@
 //! The model's layers, each on this crate's operators or on stock candle's differentiable ones.
 
-use candle_core::{D, DType, Device, Module, Result, Shape, Tensor, Var};
-use candle_fused::{LayerNorm, PolyNorm, RmsNorm};
-use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
-use rand_distr::StandardNormal;
+use candle_core::{D, DType, Module, Result, Tensor};
+use candle_fused::{Init, LayerNorm, PolyNorm, RmsNorm, VarBuilder, loss};
 
 const EPS: f32 = 1e-5;
 
-/// Makes f32 variables from a seed. candle's own CPU generator cannot be seeded.
-pub struct Parameters {
-    pub variables: Vec<Var>,
-    rng: StdRng,
-    device: Device,
-}
-
-impl Parameters {
-    pub fn new(seed: u64, device: &Device) -> Self {
-        Self {
-            variables: Vec::new(),
-            rng: StdRng::seed_from_u64(seed),
-            device: device.clone(),
-        }
-    }
-
-    pub fn normal(&mut self, shape: impl Into<Shape>, mean: f32, std: f32) -> Result<Tensor> {
-        let shape = shape.into();
-        let draw = |_| mean + std * self.rng.sample::<f32, _>(StandardNormal);
-        let values = (0..shape.elem_count()).map(draw).collect();
-        let variable = Var::from_vec(values, shape, &self.device)?;
-        self.variables.push(variable.clone());
-        Ok(variable.into_inner())
-    }
-
-    fn constant(&mut self, len: usize, value: f32) -> Result<Tensor> {
-        self.normal(len, value, 0.0)
-    }
+/// Small parameters are f32, whatever the matrices are.
+fn constant(vb: &VarBuilder, name: &str, len: usize, value: f64) -> Result<Tensor> {
+    vb.get_with_hints_dtype(len, name, Init::Const(value), DType::F32)
 }
 
 pub fn matmul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
@@ -49,16 +21,36 @@ pub fn matmul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     a.matmul(&b.to_dtype(a.dtype())?)
 }
 
-pub struct Linear(Tensor);
+pub enum Linear {
+    Fused(candle_fused::Linear),
+    Stock(Tensor),
+}
 
 impl Linear {
-    pub fn new(inputs: usize, outputs: usize, parameters: &mut Parameters) -> Result<Self> {
-        let std = 0.5 / (inputs as f32).sqrt();
-        parameters.normal((inputs, outputs), 0.0, std).map(Self)
+    pub fn new(inputs: usize, outputs: usize, stock: bool, vb: VarBuilder) -> Result<Self> {
+        let layer = candle_fused::linear_no_bias(inputs, outputs, vb)?;
+        Ok(if stock {
+            Self::Stock(layer.weight().clone())
+        } else {
+            Self::Fused(layer)
+        })
     }
 
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        matmul(x, &self.0)
+        match self {
+            Self::Fused(layer) => layer.forward(x),
+            Self::Stock(weight) => matmul(x, &weight.t()?),
+        }
+    }
+
+    /// The cross entropy of its outputs, in f32.
+    pub fn loss(&self, x: &Tensor, targets: &Tensor) -> Result<Tensor> {
+        match self {
+            Self::Fused(layer) => loss::linear_cross_entropy(x, layer.weight(), targets),
+            Self::Stock(_) => {
+                candle_nn::loss::cross_entropy(&self.forward(x)?.to_dtype(DType::F32)?, targets)
+            }
+        }
     }
 }
 
@@ -72,15 +64,10 @@ pub enum Norm {
 }
 
 impl Norm {
-    pub fn new(
-        width: usize,
-        centered: bool,
-        stock: bool,
-        parameters: &mut Parameters,
-    ) -> Result<Self> {
-        let weight = parameters.constant(width, 1.0)?;
+    pub fn new(width: usize, centered: bool, stock: bool, vb: VarBuilder) -> Result<Self> {
+        let weight = constant(&vb, "weight", width, 1.0)?;
         let bias = centered
-            .then(|| parameters.constant(width, 0.0))
+            .then(|| constant(&vb, "bias", width, 0.0))
             .transpose()?;
         Ok(match bias {
             bias if stock => Self::Stock { weight, bias },
@@ -124,10 +111,10 @@ pub enum Gate {
 }
 
 impl Gate {
-    pub fn poly(stock: bool, parameters: &mut Parameters) -> Result<Self> {
+    pub fn poly(stock: bool, vb: VarBuilder) -> Result<Self> {
         let (weight, bias) = (
-            parameters.constant(3, 1.0 / 3.0)?,
-            parameters.constant(1, 0.0)?,
+            constant(&vb, "weight", 3, 1.0 / 3.0)?,
+            constant(&vb, "bias", 1, 0.0)?,
         );
         Ok(if stock {
             Self::StockPoly { weight, bias }

@@ -3,77 +3,34 @@
 mod experts;
 mod layers;
 mod model;
+mod options;
 #[cfg(test)]
 mod tests;
 mod text;
+mod trainer;
+mod weights;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
-use candle_fused::{AdamW, Optimizer, ParamsAdamW};
-use clap::{Parser, ValueEnum};
+use candle_fused::VarMap;
+use clap::Parser;
 use indicatif::{ProgressBar, ProgressStyle};
 use rand::SeedableRng;
 use rand::distr::{Distribution, weighted::WeightedIndex};
 use rand::rngs::StdRng;
 
-use layers::Parameters;
-use model::{CONTEXT, Model, NormKind};
+use model::{CONTEXT, Model};
+use options::Options;
 use text::{Batch, Text};
+use trainer::Trainer;
 
 const LEARNING_RATE: f64 = 6e-3;
-/// Keeps f16 gradients from underflowing. AdamW's steps do not depend on it.
-const LOSS_SCALE: f64 = 1024.0;
 const BALANCE_WEIGHT: f64 = 0.01;
+const STEPS_PER_SAVE: u32 = 500;
 const SAMPLE_BYTES: usize = 240;
-
-/// Trains a small byte-level transformer on candle-fused's operators.
-#[derive(Parser)]
-struct Options {
-    /// A file to train on, in any encoding [default: this crate's own manual and source]
-    #[arg(long, value_name = "FILE")]
-    text: Option<PathBuf>,
-    /// Optimizer steps
-    #[arg(long, default_value_t = 2000, value_parser = clap::value_parser!(u32).range(1..))]
-    steps: u32,
-    /// Sequences in each step
-    #[arg(long, default_value_t = 16, value_parser = clap::value_parser!(u16).range(1..))]
-    batch: u16,
-    /// Where to train; cuda needs `--features cuda`
-    #[arg(long, default_value = if cfg!(feature = "cuda") { "cuda" } else { "cpu" })]
-    device: DeviceKind,
-    /// The dtype of activations; weights stay f32
-    #[arg(long, default_value = "f32")]
-    dtype: Precision,
-    /// The normalisation
-    #[arg(long, default_value = "rms")]
-    norm: NormKind,
-    /// Make each feed-forward network a mixture of this many experts, two for each byte
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
-    experts: Option<u16>,
-    /// Train the same model, from the same weights, on stock candle's ops
-    #[arg(long)]
-    stock: bool,
-    /// Seeds the weights, the batches and the sample
-    #[arg(long, default_value_t = 0)]
-    seed: u64,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum DeviceKind {
-    Cpu,
-    Cuda,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Precision {
-    F32,
-    F16,
-    Bf16,
-}
 
 struct Outcome {
     sample: Vec<u8>,
@@ -97,64 +54,45 @@ fn main() -> ExitCode {
 }
 
 fn run(options: &Options) -> Result<Outcome> {
-    ensure!(
-        options.experts.is_none() || options.norm != NormKind::Poly,
-        "--experts have SiLU gates, so they do not go with --norm poly"
-    );
-    let text = Text::load(options.text.as_deref())?;
-    let device = match options.device {
-        DeviceKind::Cpu => Device::Cpu,
-        DeviceKind::Cuda => {
-            ensure!(
-                cfg!(feature = "cuda"),
-                "--device cuda needs a build with `--features cuda`"
-            );
-            Device::new_cuda(0).context("cannot open the GPU")?
-        }
-    };
+    options.check()?;
+    let (text, device) = (Text::load(options.text.as_deref())?, options.device()?);
     candle_fused::retain_freed_memory(&device)?;
-    let dtype = match options.dtype {
-        Precision::F32 => DType::F32,
-        Precision::F16 => DType::F16,
-        Precision::Bf16 => DType::BF16,
-    };
-    let mut parameters = Parameters::new(options.seed, &device);
-    let model = Model::new(
-        options.norm,
-        options.experts.map(usize::from),
-        options.stock,
-        dtype,
-        &device,
-        &mut parameters,
-    )?;
-    let mut optimizer = AdamW::new(
-        parameters.variables,
-        ParamsAdamW {
-            beta2: 0.99,
-            ..Default::default()
-        },
-    )?;
-    let mut rng = StdRng::seed_from_u64(options.seed);
+    if options.dropout > 0.0 || options.lora.is_some() {
+        candle_fused::set_seed(options.seed);
+    }
+    let variables = VarMap::new();
+    let model = Model::new(options, &weights::builder(options, &variables, &device)?)?;
+    let mut trainer = Trainer::new(options, variables, &text)?;
+    let steps = trainer.steps() + 1
+        ..=options
+            .until
+            .map_or(options.steps, |until| until.min(options.steps));
 
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len}  {msg}  {eta} left")?;
-    let progress = ProgressBar::new(options.steps.into()).with_style(style);
+    let progress = ProgressBar::new(options.steps.into())
+        .with_style(style)
+        .with_position(trainer.steps().into());
     let (mut start, mut tokens, mut tokens_per_second) = (Instant::now(), 0, 0.0);
-    for step in 1..=options.steps {
-        let (loss, balance_losses) = losses(
-            &model,
-            &text.training_batch(options.batch.into(), &mut rng, &device)?,
-        )?;
-        optimizer.set_learning_rate(learning_rate(step, options.steps));
-        let total = balance_losses
-            .iter()
-            .try_fold(loss.clone(), |total, term| total + (term * BALANCE_WEIGHT)?)?;
-        optimizer.backward_step(&(total * LOSS_SCALE)?)?;
-        let loss = loss.to_scalar::<f32>()?;
+    for step in steps.clone() {
+        // From the step alone, so that a resumed run gets the same batches.
+        let mut rng = StdRng::seed_from_u64(options.seed ^ (u64::from(step) << 32));
+        let mut loss = 0.0;
+        for _ in 0..options.accumulate {
+            let batch = text.training_batch(options.batch.into(), &mut rng, &device)?;
+            let (cross_entropy, total) = losses(&model, &batch, true)?;
+            trainer.add(&total)?;
+            loss += cross_entropy.to_scalar::<f32>()? / f32::from(options.accumulate);
+        }
         ensure!(loss.is_finite(), "the loss became {loss} at step {step}");
+        trainer.step(learning_rate(step, options.steps))?;
+        // The first save shows early whether the file can be written.
+        if step % STEPS_PER_SAVE == 0 || [steps.start(), steps.end()].contains(&&step) {
+            trainer.save()?;
+        }
 
-        tokens += usize::from(options.batch) * CONTEXT;
+        tokens += usize::from(options.batch) * usize::from(options.accumulate) * CONTEXT;
         tokens_per_second = tokens as f64 / start.elapsed().as_secs_f64();
-        if step == 1 {
+        if step == *steps.start() {
             // The first step also loads the kernels.
             (start, tokens) = (Instant::now(), 0);
         }
@@ -166,23 +104,32 @@ fn run(options: &Options) -> Result<Outcome> {
         progress.inc(1);
     }
     progress.finish_and_clear();
+    if steps.is_empty() {
+        trainer.save()?;
+    }
 
     Ok(Outcome {
-        sample: sample(&model, text.prompt(), &mut rng, &device)?,
+        sample: sample(
+            &model,
+            text.prompt(),
+            &mut StdRng::seed_from_u64(options.seed),
+            &device,
+        )?,
         tokens_per_second,
-        validation_loss: losses(&model, &text.validation_batch(&device)?)?
+        validation_loss: losses(&model, &text.validation_batch(&device)?, false)?
             .0
             .to_scalar()?,
     })
 }
 
-/// The cross entropy, and each mixture's load-balancing loss.
-fn losses(model: &Model, batch: &Batch) -> candle_core::Result<(Tensor, Vec<Tensor>)> {
-    let (logits, balance_losses) = model.forward(&batch.inputs)?;
-    Ok((
-        candle_fused::loss::cross_entropy(&logits, &batch.targets)?,
-        balance_losses,
-    ))
+/// The cross entropy, and that with the mixtures' load-balancing losses.
+fn losses(model: &Model, batch: &Batch, train: bool) -> candle_core::Result<(Tensor, Tensor)> {
+    let (hidden, balance_losses) = model.forward(&batch.inputs, train)?;
+    let loss = model.head.loss(&hidden, &batch.targets)?;
+    let total = balance_losses
+        .iter()
+        .try_fold(loss.clone(), |total, term| total + (term * BALANCE_WEIGHT)?)?;
+    Ok((loss, total))
 }
 
 /// Rises over the first twentieth of the steps, then falls to nearly zero.
@@ -197,11 +144,16 @@ fn sample(model: &Model, prompt: &[u8], rng: &mut StdRng, device: &Device) -> Re
     while bytes.len() < SAMPLE_BYTES {
         let recent = &bytes[bytes.len().saturating_sub(CONTEXT)..];
         let inputs = Tensor::from_iter(recent.iter().map(|&byte| u32::from(byte)), device)?;
-        let logits = model
-            .forward(&inputs.unsqueeze(0)?)?
+        let last = model
+            .forward(&inputs.unsqueeze(0)?, false)?
             .0
+            .narrow(0, recent.len() - 1, 1)?;
+        let logits = model
+            .head
+            .forward(&last)?
             .detach()
-            .get(recent.len() - 1)?;
+            .squeeze(0)?
+            .to_dtype(DType::F32)?;
         let odds = candle_fused::ops::softmax_last_dim(&(logits / TEMPERATURE)?)?;
         bytes.push(WeightedIndex::new(odds.to_vec1::<f32>()?)?.sample(rng) as u8);
     }

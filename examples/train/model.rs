@@ -1,9 +1,13 @@
-//! A small Llama-style transformer over bytes, with f32 weights and activations of any dtype.
+//! A small Llama-style transformer over bytes.
 
-use candle_core::{D, DType, Device, Result, Tensor};
+use std::sync::Arc;
+
+use candle_core::{D, DType, Result, Tensor};
+use candle_fused::{Dropout, Init, VarBuilder, checkpoint_many};
 
 use crate::experts::Experts;
-use crate::layers::{Gate, Linear, Norm, Parameters, matmul};
+use crate::layers::{Gate, Linear, Norm, matmul};
+use crate::options::{NormKind, Options};
 
 pub const CONTEXT: usize = 32;
 const BYTES: usize = 256;
@@ -13,15 +17,8 @@ const HEAD_DIM: usize = WIDTH / HEADS;
 const HIDDEN: usize = 2 * WIDTH;
 const BLOCKS: usize = 2;
 
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
-pub enum NormKind {
-    /// RMSNorm, fused with the residual add
-    Rms,
-    /// LayerNorm
-    Layer,
-    /// RMSNorm, and PolyNorm in place of SiLU
-    Poly,
-}
+/// The layers that `--lora` adapts.
+pub const ATTENTION_LAYERS: [&str; 4] = ["query", "key", "value", "attention_out"];
 
 enum FeedForward {
     Dense {
@@ -34,25 +31,21 @@ enum FeedForward {
 }
 
 impl FeedForward {
-    fn new(
-        kind: NormKind,
-        experts: Option<usize>,
-        stock: bool,
-        p: &mut Parameters,
-    ) -> Result<Self> {
-        if let Some(experts) = experts {
+    fn new(options: &Options, vb: VarBuilder) -> Result<Self> {
+        let stock = options.stock;
+        if let Some(experts) = options.experts {
             // Two experts of half the width do a dense network's arithmetic.
-            return Experts::new(WIDTH, HIDDEN / 2, experts, stock, p).map(Self::Mixture);
+            return Experts::new(WIDTH, HIDDEN / 2, experts.into(), stock, vb).map(Self::Mixture);
         }
         Ok(Self::Dense {
-            gate: Linear::new(WIDTH, HIDDEN, p)?,
-            up: Linear::new(WIDTH, HIDDEN, p)?,
-            activation: match kind {
-                NormKind::Poly => Gate::poly(stock, p)?,
+            gate: Linear::new(WIDTH, HIDDEN, stock, vb.pp("gate"))?,
+            up: Linear::new(WIDTH, HIDDEN, stock, vb.pp("up"))?,
+            activation: match options.norm {
+                NormKind::Poly => Gate::poly(stock, vb.pp("activation"))?,
                 _ if stock => Gate::StockSilu,
                 _ => Gate::Silu,
             },
-            down: Linear::new(HIDDEN, WIDTH, p)?,
+            down: Linear::new(HIDDEN, WIDTH, stock, vb.pp("down"))?,
         })
     }
 
@@ -73,110 +66,76 @@ impl FeedForward {
     }
 }
 
+fn norm(options: &Options, vb: VarBuilder) -> Result<Norm> {
+    Norm::new(WIDTH, options.norm == NormKind::Layer, options.stock, vb)
+}
+
 struct Block {
-    query: Linear,
-    key: Linear,
-    value: Linear,
-    attention_out: Linear,
+    /// As [`ATTENTION_LAYERS`] names them.
+    projections: [Linear; 4],
     after_attention: Norm,
     feed_forward: FeedForward,
     after_feed_forward: Norm,
-}
-
-pub struct Model {
-    embedding: Tensor,
-    first_norm: Norm,
-    blocks: Vec<Block>,
-    head: Linear,
+    dropout: Option<Dropout>,
     cos: Tensor,
     sin: Tensor,
     causal_mask: Tensor,
     stock: bool,
 }
 
-impl Model {
-    pub fn new(
-        kind: NormKind,
-        experts: Option<usize>,
-        stock: bool,
-        dtype: DType,
-        device: &Device,
-        p: &mut Parameters,
-    ) -> Result<Self> {
-        let norm = |p: &mut Parameters| Norm::new(WIDTH, kind == NormKind::Layer, stock, p);
-        let block = |_| {
-            Ok(Block {
-                query: Linear::new(WIDTH, WIDTH, p)?,
-                key: Linear::new(WIDTH, WIDTH, p)?,
-                value: Linear::new(WIDTH, WIDTH, p)?,
-                attention_out: Linear::new(WIDTH, WIDTH, p)?,
-                after_attention: norm(p)?,
-                feed_forward: FeedForward::new(kind, experts, stock, p)?,
-                after_feed_forward: norm(p)?,
-            })
-        };
+impl Block {
+    fn new(options: &Options, vb: VarBuilder) -> Result<Self> {
         let table = |columns: usize, entry: fn(f32, f32) -> f32| {
             let values =
                 (0..CONTEXT * columns).map(|i| entry((i / columns) as f32, (i % columns) as f32));
-            Tensor::from_iter(values, device)?
+            Tensor::from_iter(values, vb.device())?
                 .reshape((CONTEXT, columns))?
-                .to_dtype(dtype)
+                .to_dtype(options.dtype.into())
         };
+        let [query, key, value, out] =
+            ATTENTION_LAYERS.map(|name| Linear::new(WIDTH, WIDTH, options.stock, vb.pp(name)));
         Ok(Self {
-            blocks: (0..BLOCKS).map(block).collect::<Result<_>>()?,
-            embedding: p.normal((BYTES, WIDTH), 0.0, 0.5)?,
-            first_norm: norm(p)?,
-            head: Linear::new(WIDTH, BYTES, p)?,
+            projections: [query?, key?, value?, out?],
+            after_attention: norm(options, vb.pp("after_attention"))?,
+            feed_forward: FeedForward::new(options, vb.pp("feed_forward"))?,
+            after_feed_forward: norm(options, vb.pp("after_feed_forward"))?,
+            dropout: (options.dropout > 0.0).then(|| Dropout::new(options.dropout)),
             cos: table(HEAD_DIM / 2, |position, pair| angle(position, pair).cos())?,
             sin: table(HEAD_DIM / 2, |position, pair| angle(position, pair).sin())?,
             causal_mask: table(
                 CONTEXT,
                 |query, key| if key > query { f32::NEG_INFINITY } else { 0.0 },
             )?,
-            stock,
+            stock: options.stock,
         })
     }
 
-    /// From `[sequences, len]` bytes to f32 `[sequences * len, 256]` logits, and the mixtures'
-    /// load-balancing losses.
-    pub fn forward(&self, bytes: &Tensor) -> Result<(Tensor, Vec<Tensor>)> {
-        let select = if self.stock {
-            Tensor::index_select
-        } else {
-            candle_fused::ops::index_select
+    /// From the normalised stream and the stream to the next two, then any load-balancing loss.
+    fn forward(&self, inputs: &[Tensor], len: usize, train: bool) -> Result<Vec<Tensor>> {
+        let drop = |x: Tensor| match &self.dropout {
+            Some(dropout) => dropout.forward(&x, train),
+            None => Ok(x),
         };
-        let embedded = select(&self.embedding, &bytes.flatten_all()?, 0)?;
-        let mut stream = embedded.to_dtype(self.cos.dtype())?;
-        let mut normed = self.first_norm.forward(&stream)?;
-        let mut balance_losses = Vec::new();
-        for block in &self.blocks {
-            let attended = self.attend(block, &normed, bytes.dim(1)?)?;
-            (normed, stream) = block.after_attention.forward_add(&attended, &stream)?;
-            let (fed, balance_loss) = block.feed_forward.forward(&normed)?;
-            balance_losses.extend(balance_loss);
-            (normed, stream) = block.after_feed_forward.forward_add(&fed, &stream)?;
-        }
-        Ok((
-            self.head.forward(&normed)?.to_dtype(DType::F32)?,
-            balance_losses,
-        ))
+        let attended = drop(self.attend(&inputs[0], len)?)?;
+        let (normed, stream) = self.after_attention.forward_add(&attended, &inputs[1])?;
+        let (fed, balance_loss) = self.feed_forward.forward(&normed)?;
+        let (normed, stream) = self.after_feed_forward.forward_add(&drop(fed)?, &stream)?;
+        Ok([normed, stream].into_iter().chain(balance_loss).collect())
     }
 
-    fn attend(&self, block: &Block, x: &Tensor, len: usize) -> Result<Tensor> {
+    fn attend(&self, x: &Tensor, len: usize) -> Result<Tensor> {
+        let [query, key, value, out] = &self.projections;
         let heads = |linear: &Linear| {
             linear
                 .forward(x)?
                 .reshape(((), len, HEADS, HEAD_DIM))?
-                .transpose(1, 2)?
-                .contiguous()
+                .transpose(1, 2)
         };
-        let rope = if self.stock {
-            candle_nn::rotary_emb::rope_slow
-        } else {
-            candle_fused::rotary_emb::rope
+        let rope = |x: Tensor| match self.stock {
+            true => candle_nn::rotary_emb::rope_slow(&x.contiguous()?, &self.cos, &self.sin),
+            false => candle_fused::rotary_emb::rope(&x, &self.cos, &self.sin),
         };
-        let query = rope(&heads(&block.query)?, &self.cos, &self.sin)?;
-        let key = rope(&heads(&block.key)?, &self.cos, &self.sin)?;
+        let (query, key) = (rope(heads(query)?)?, rope(heads(key)?)?);
 
         let mask = self.causal_mask.narrow(0, 0, len)?.narrow(1, 0, len)?;
         let scores =
@@ -187,10 +146,61 @@ impl Model {
         } else {
             candle_fused::ops::softmax_last_dim(&scores)?
         };
-        let mixed = matmul(&weights, &heads(&block.value)?)?;
-        block
-            .attention_out
-            .forward(&mixed.transpose(1, 2)?.reshape(x.shape())?)
+        let mixed = matmul(&weights, &heads(value)?.contiguous()?)?;
+        out.forward(&mixed.transpose(1, 2)?.reshape(x.shape())?)
+    }
+}
+
+pub struct Model {
+    embedding: Tensor,
+    first_norm: Norm,
+    blocks: Vec<Arc<Block>>,
+    pub head: Linear,
+    dtype: DType,
+    stock: bool,
+    checkpoint: bool,
+}
+
+impl Model {
+    pub fn new(options: &Options, vb: &VarBuilder) -> Result<Self> {
+        let block = |i| Block::new(options, vb.pp("blocks").pp(i)).map(Arc::new);
+        let spread = Init::Randn {
+            mean: 0.0,
+            stdev: 0.5,
+        };
+        Ok(Self {
+            embedding: vb.get_with_hints((BYTES, WIDTH), "embedding.weight", spread)?,
+            first_norm: norm(options, vb.pp("first_norm"))?,
+            blocks: (0..BLOCKS).map(block).collect::<Result<_>>()?,
+            head: Linear::new(WIDTH, BYTES, options.stock, vb.pp("head"))?,
+            dtype: options.dtype.into(),
+            stock: options.stock,
+            checkpoint: options.checkpoint,
+        })
+    }
+
+    /// From `[sequences, len]` bytes to the head's input, and the mixtures' load-balancing losses.
+    pub fn forward(&self, bytes: &Tensor, train: bool) -> Result<(Tensor, Vec<Tensor>)> {
+        let select = if self.stock {
+            Tensor::index_select
+        } else {
+            candle_fused::ops::index_select
+        };
+        let stream = select(&self.embedding, &bytes.flatten_all()?, 0)?.to_dtype(self.dtype)?;
+        let (mut state, len) = (
+            vec![self.first_norm.forward(&stream)?, stream],
+            bytes.dim(1)?,
+        );
+        let mut balance_losses = Vec::new();
+        for block in self.blocks.iter().map(Arc::clone) {
+            let forward = move |inputs: &[Tensor]| block.forward(inputs, len, train);
+            state = match self.checkpoint && train {
+                true => checkpoint_many(&[&state[0], &state[1]], forward)?,
+                false => forward(&state)?,
+            };
+            balance_losses.extend(state.drain(2..));
+        }
+        Ok((state.swap_remove(0), balance_losses))
     }
 }
 

@@ -46,6 +46,52 @@ fn experts_learn_as_stock_candle_does() -> Result<()> {
     Ok(())
 }
 
+/// Dropout's seed is the process's, and resuming sets it, so one test has all that do either.
+#[test]
+fn runs_resume_and_fine_tune() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let [base, tuned] =
+        ["base", "tuned"].map(|name| folder.path().join(name).display().to_string());
+    let loss = |flags: &str| train(flags, None).map(|outcome| outcome.validation_loss);
+    let error = |flags: &str| format!("{:#}", loss(flags).unwrap_err());
+
+    let flags = "--steps=12 --dtype=f16 --dropout=0.1 --accumulate=2";
+    let unbroken = loss(flags)?;
+    assert!((loss(&format!("{flags} --checkpoint"))? - unbroken).abs() < 1e-3 && unbroken < 4.0);
+    assert!(loss(&format!("{flags} --until=5 --save={base}"))? > unbroken);
+    assert_eq!(
+        loss(&format!("{flags} --resume={base} --save={base}"))?,
+        unbroken
+    );
+    assert_eq!(loss(&format!("{flags} --resume={base}"))?, unbroken);
+    assert!(
+        error(&format!("{flags} --resume={base} --seed=1"))
+            .ends_with("was saved with --seed 0, not 1")
+    );
+    assert!(
+        error(&format!("{flags} --resume={base} --norm=layer")).contains("is from another model")
+    );
+    assert!(error(&format!("--save={base}/run")).contains("cannot be written"));
+
+    let flags = format!("--steps=12 --init={base} --lora=4");
+    let adapted = loss(&format!("{flags} --save={tuned}"))?;
+    assert!(adapted < unbroken - 0.02, "{adapted} against {unbroken}");
+    assert!(std::fs::metadata(&tuned)?.len() < std::fs::metadata(&base)?.len() / 5);
+    assert_eq!(loss(&format!("{flags} --resume={tuned}"))?, adapted);
+    assert!(loss(&format!("--steps=12 --init={base}"))? < adapted);
+    Ok(())
+}
+
+#[test]
+fn checkpointing_changes_no_result() -> Result<()> {
+    for flags in ["--steps=4", "--steps=4 --experts=4"] {
+        let [plain, recomputed] =
+            ["", " --checkpoint"].map(|more| train(&format!("{flags}{more}"), None));
+        assert!((plain?.validation_loss - recomputed?.validation_loss).abs() < 1e-5);
+    }
+    Ok(())
+}
+
 #[test]
 fn bytes_that_are_not_utf8_are_learnt() -> Result<()> {
     let pattern = b"\xff\xfeh\0\xe9\0\r\0\n\0";

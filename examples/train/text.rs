@@ -7,6 +7,7 @@ use candle_core::{Device, Tensor};
 use rand::Rng;
 
 use crate::model::CONTEXT;
+use crate::weights::fingerprint;
 
 macro_rules! crate_files {
     ($($path:literal),+ $(,)?) => {
@@ -88,6 +89,11 @@ impl Text {
         let sequences = windows.min(256);
         let starts = (0..sequences).map(|i| i * windows / sequences * WINDOW);
         batch(&self.validation, starts, device)
+    }
+
+    /// Tells one text from another.
+    pub fn fingerprint(&self) -> u64 {
+        fingerprint(self.training.iter().chain(&self.validation))
     }
 
     pub fn prompt(&self) -> &[u8] {

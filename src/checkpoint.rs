@@ -8,7 +8,7 @@ use std::sync::Arc;
 use candle_core::{DType, Module, ModuleT, Result, Tensor};
 
 use crate::plumbing::check::fail;
-use crate::plumbing::graph::{attach_many, attach_outputs, nested_backward};
+use crate::plumbing::graph::{attach_many, attach_outputs, carries_gradient, nested_backward};
 use crate::plumbing::output::Output;
 use crate::plumbing::route::keeps_graph_of_gradients;
 use crate::replay::Tape;
@@ -52,7 +52,7 @@ pub fn checkpoint_many(
     if keeps_graph_of_gradients() {
         return function(&inputs);
     }
-    let is_tracked: Vec<bool> = inputs.iter().map(is_differentiable).collect();
+    let is_tracked: Vec<bool> = inputs.iter().map(carries_gradient).collect();
     let leaves = leaves_for(&inputs, &is_tracked)?;
     let (outputs, tape) = Tape::record(|| function(&leaves));
     let mut outputs = outputs?;
@@ -94,10 +94,6 @@ pub fn checkpoint_many(
         .zip(attached)
         .for_each(|(i, output)| outputs[i] = output);
     Ok(outputs)
-}
-
-fn is_differentiable(tensor: &Tensor) -> bool {
-    tensor.track_op() && tensor.dtype().is_float()
 }
 
 fn variables_of(output: &Tensor) -> Vec<Tensor> {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use candle_core::{Result, Tensor};
 
-use super::tile::{self, add_row, even_ranges, for_tiles, sizes_for};
+use super::tile::{self, column_sums, even_ranges, for_tiles, sizes_for};
 use super::{Factor, Place, Product};
 use crate::plumbing::floats::{FloatBuffer, FloatRows};
 use crate::plumbing::host::Rows;
@@ -145,12 +145,7 @@ pub(super) fn bias_gradient(dy: &Factor, bias: &Tensor) -> Result<Output> {
         cut([height, width], [256, 1024]),
     );
     let parts = for_tiles(&tiles, height * width >= 1 << 17, |[rows, columns], _| {
-        let (mut line, mut sums) = (vec![0.0; columns.len()], Vec::new());
-        for row in rows.clone() {
-            matrix.read(row, columns.start, &mut line)?;
-            add_row(&mut sums, &line);
-        }
-        Ok(sums)
+        column_sums(matrix, rows, columns)
     })?;
     let mut totals = vec![0.0; width];
     for ([_, columns], sums) in tiles.into_iter().zip(parts) {

@@ -63,6 +63,19 @@ pub(crate) fn for_tiles<T: Sync, R: Send>(
     }
 }
 
+pub(crate) fn column_sums(
+    matrix: FloatRows,
+    rows: &Range<usize>,
+    columns: &Range<usize>,
+) -> Result<Vec<f64>> {
+    let (mut line, mut sums) = (vec![0.0; columns.len()], Vec::new());
+    for row in rows.clone() {
+        matrix.read(row, columns.start, &mut line)?;
+        add_row(&mut sums, &line);
+    }
+    Ok(sums)
+}
+
 pub(crate) fn add_row(sums: &mut Vec<f64>, row: &[f32]) {
     sums.resize(row.len(), 0.0);
     sums.iter_mut()

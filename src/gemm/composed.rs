@@ -132,16 +132,7 @@ pub(super) fn run(call: Call) -> Result<Results> {
             part.bias_gradient,
         )?;
     }
-    let finish = |tensor: Option<Tensor>| {
-        let copy = |t: Tensor| {
-            if t.elem_count() == 0 {
-                Output::zeros_like(&t)
-            } else {
-                Output::copy_of(&t)
-            }
-        };
-        tensor.map(copy).transpose()
-    };
+    let finish = |tensor: Option<Tensor>| tensor.as_ref().map(Output::copy_of).transpose();
     Ok(Results {
         product: finish(product)?,
         before_gelu: finish(before_gelu)?,

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{Result, Tensor};
 
 use super::cpu;
 #[cfg(feature = "cuda")]
@@ -18,7 +18,6 @@ pub(super) struct Chunk<'a> {
     pub weight: &'a Factor,
     /// Among all targets.
     pub rows: Range<usize>,
-    pub dtype: DType,
 }
 
 pub(super) struct Slopes {
@@ -58,7 +57,7 @@ impl Chunk<'_> {
         ];
         self.hidden
             .times(&self.weight.t())
-            .run(Place::New(dims, self.dtype))
+            .run(Place::New(dims, self.hidden.tensor().dtype()))
     }
 
     pub fn stats(&self) -> Result<Tensor> {

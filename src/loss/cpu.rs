@@ -77,7 +77,6 @@ struct Loss<'a, T> {
     hard: f64,
     smooth: f64,
     cap: Option<f32>,
-    is_general: bool,
 }
 
 impl<'a, T: Element> Loss<'a, T> {
@@ -98,7 +97,6 @@ impl<'a, T: Element> Loss<'a, T> {
             hard,
             smooth,
             cap: objective.options.soft_cap.map(|cap| cap as f32),
-            is_general: objective.is_general(),
         })
     }
 
@@ -304,7 +302,7 @@ impl<T: Element> MapKernel for Backward<'_, T> {
                     }
                     span.store(
                         gradient,
-                        if loss.is_general {
+                        if loss.cap.is_some() {
                             value * x.slope
                         } else {
                             value

@@ -232,7 +232,6 @@ impl<'a> Head<'a> {
                 hidden: Factor::new(&part(self.hidden)?, dtype)?,
                 weight: &weight,
                 rows: rows.clone(),
-                dtype,
             };
             if wanted == [false; 2] {
                 stats.push(chunk.stats()?);

@@ -142,7 +142,8 @@ impl<'a> Objective<'a> {
         [1.0 - smoothing, smoothing / self.classes as f64]
     }
 
-    /// Whether the kernels must cap or smooth.
+    /// Whether the GPU's kernels must cap or smooth.
+    #[cfg(feature = "cuda")]
     pub fn is_general(self) -> bool {
         self.options.soft_cap.is_some() || self.options.label_smoothing > 0.0
     }

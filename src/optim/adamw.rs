@@ -96,7 +96,7 @@ impl Optimizer for AdamW {
         } else {
             self.gradients(grads)?
         };
-        // Memory runs out here or nowhere, before anything has changed.
+        // The large allocations come first, so that running out of memory changes no variable.
         for (slot, _) in self
             .slots_with(&gradients)
             .filter(|(slot, _)| slot.state.is_none())

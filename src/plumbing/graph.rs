@@ -155,7 +155,7 @@ pub(crate) fn refuse_backward(
 }
 
 /// Indices computed from a variable count as tracked, but the engine never visits them.
-fn carries_gradient(input: &Tensor) -> bool {
+pub(crate) fn carries_gradient(input: &Tensor) -> bool {
     input.track_op() && input.dtype().is_float()
 }
 

@@ -9,7 +9,9 @@ use candle_core::{Result, Tensor};
 
 use super::call::{Call, Packing, Results};
 use super::options::Groups;
-use crate::dense::tile::{Factor, Scratch, add_row, even_ranges, for_tiles, sizes_for};
+use crate::dense::tile::{
+    Factor, Scratch, add_row, column_sums, even_ranges, for_tiles, sizes_for,
+};
 use crate::plumbing::floats::{FloatRows, round_to};
 use crate::plumbing::operands::Operands;
 use results::Sink;
@@ -107,7 +109,7 @@ pub(super) fn run(call: Call, b_transposed: bool) -> Result<Results> {
                 [256, 1024],
             );
             let sums = for_tiles(&tiles, call.rows * dims[1] >= 1 << 17, |tile, _| {
-                kernel.sum_dy(tile)
+                column_sums(kernel.a[tile.group], &tile.rows, &tile.columns)
             })?;
             kernel.write_sums(sink, &tiles, sums)?;
         }
@@ -231,15 +233,6 @@ impl Kernel<'_> {
             &factor(self.b[tile.group], &tile.columns, self.b_transposed),
             depth,
         )
-    }
-
-    fn sum_dy(&self, tile: &Tile) -> Result<Vec<f64>> {
-        let (mut line, mut sums) = (vec![0.0; tile.columns.len()], Vec::new());
-        for row in tile.rows.clone() {
-            self.a[tile.group].read(row, tile.columns.start, &mut line)?;
-            add_row(&mut sums, &line);
-        }
-        Ok(sums)
     }
 
     /// Adds up the column sums of `tiles`, which come group by group.

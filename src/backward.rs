@@ -19,9 +19,11 @@
 //! ```
 
 use candle_core::shape::Dim;
-use candle_core::{DType, Result, Tensor};
+use candle_core::{Context, DType, Result, Tensor};
 
 use crate::activation::operator::{Function, Gate, swiglu_backward};
+use crate::attention::call::Call as Attention;
+use crate::attention::form::Form as AttentionForm;
 use crate::channel_norm::ChannelNorm;
 use crate::dropout::{Choice, Rate};
 use crate::gemm::linear::GroupedLinear;
@@ -33,8 +35,8 @@ use crate::loss::head::Head;
 use crate::loss::{CrossEntropyOptions, LinearCrossEntropySaved};
 use crate::norm::{Inputs, Norm};
 use crate::ops::{
-    BatchNormOptions, EmbeddingOptions, GeluOptions, GroupNormOptions, GroupedLinearOptions,
-    LayerNormOptions, RmsNormOptions,
+    AttentionOptions, BatchNormOptions, EmbeddingOptions, GeluOptions, GroupNormOptions,
+    GroupedLinearOptions, LayerNormOptions, RmsNormOptions,
 };
 use crate::poly_norm::operator::Poly;
 use crate::random::RandomKey;
@@ -355,4 +357,40 @@ pub fn linear_cross_entropy(
     wanted: [bool; 2],
 ) -> Result<[Option<Tensor>; 2]> {
     Head::new(hidden, weight, targets, options)?.backward(dy, saved, wanted)
+}
+
+/// `[dq, dk, dv]` of [`ops::attention_with`](crate::ops::attention_with), from `[q, k, v]`. An
+/// additive mask gets its gradient only in the graph.
+pub fn attention(
+    dy: &Tensor,
+    inputs: [&Tensor; 3],
+    y: &Tensor,
+    lse: &Tensor,
+    options: &AttentionOptions,
+    wanted: [bool; 3],
+) -> Result<[Option<Tensor>; 3]> {
+    let call = Attention::new("attention", AttentionForm::TokensFirst, &inputs, options)?;
+    let mut gradients = call.backward(dy, y, lse, &wanted)?;
+    Ok(std::array::from_fn(|i| gradients[i].take()))
+}
+
+/// `dqkv` of [`ops::attention_qkv`](crate::ops::attention_qkv).
+pub fn attention_qkv(
+    dy: &Tensor,
+    qkv: &Tensor,
+    heads: usize,
+    kv_heads: usize,
+    y: &Tensor,
+    lse: &Tensor,
+    options: &AttentionOptions,
+) -> Result<Tensor> {
+    let call = Attention::new(
+        "attention_qkv",
+        AttentionForm::Packed { heads, kv_heads },
+        &[qkv],
+        options,
+    )?;
+    call.backward(dy, y, lse, &[true])?
+        .remove(0)
+        .context("attention_qkv: the gradient is missing")
 }

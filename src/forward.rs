@@ -6,6 +6,8 @@
 use candle_core::shape::Dim;
 use candle_core::{Result, Tensor};
 
+use crate::attention::call::Call as Attention;
+use crate::attention::form::Form as AttentionForm;
 use crate::channel_norm::ChannelNorm;
 use crate::dropout::Rate;
 use crate::gemm::linear::GroupedLinear;
@@ -16,7 +18,8 @@ use crate::loss::head::Head;
 use crate::loss::{CrossEntropyOptions, LinearCrossEntropySaved};
 use crate::norm::{Inputs, Norm};
 use crate::ops::{
-    BatchNormOptions, GroupNormOptions, GroupedLinearOptions, LayerNormOptions, RmsNormOptions,
+    AttentionOptions, BatchNormOptions, GroupNormOptions, GroupedLinearOptions, LayerNormOptions,
+    RmsNormOptions,
 };
 use crate::poly_norm::operator::Poly;
 use crate::random::RandomKey;
@@ -154,4 +157,31 @@ pub fn linear_cross_entropy(
 ) -> Result<(Tensor, LinearCrossEntropySaved)> {
     let (loss, saved) = Head::new(hidden, weight, targets, options)?.forward(wanted)?;
     Ok((loss.into_tensor(), saved))
+}
+
+/// `(y, lse)` of [`ops::attention_with`](crate::ops::attention_with). `lse` is
+/// `[batch, heads, queries]`: the logarithm of the sum of `e^logit` over the keys that a query sees.
+pub fn attention(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    options: &AttentionOptions,
+) -> Result<(Tensor, Tensor)> {
+    Attention::new("attention", AttentionForm::TokensFirst, &[q, k, v], options)?.forward()
+}
+
+/// `(y, lse)` of [`ops::attention_qkv`](crate::ops::attention_qkv), as for [`attention`].
+pub fn attention_qkv(
+    qkv: &Tensor,
+    heads: usize,
+    kv_heads: usize,
+    options: &AttentionOptions,
+) -> Result<(Tensor, Tensor)> {
+    Attention::new(
+        "attention_qkv",
+        AttentionForm::Packed { heads, kv_heads },
+        &[qkv],
+        options,
+    )?
+    .forward()
 }

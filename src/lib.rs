@@ -81,7 +81,7 @@ pub use lora::Lora;
 pub use memory::retain_freed_memory;
 pub use moe::{Moe, MoeConfig, moe};
 pub use ops::{
-    BatchNormOptions, Dropout, EmbeddingOptions, GeluOptions, GroupNormOptions,
+    AttentionOptions, BatchNormOptions, Dropout, EmbeddingOptions, GeluOptions, GroupNormOptions,
     GroupedLinearOptions, LayerNormOptions, RmsNormOptions, SoftmaxOptions,
 };
 pub use optim::{AdamW, without_gradient};

@@ -10,6 +10,9 @@ pub use candle_nn::ops::*;
 
 pub use crate::activation::operator::GeluOptions;
 use crate::activation::operator::{self, Function, Gate};
+use crate::attention::form::Form as AttentionForm;
+pub use crate::attention::options::AttentionOptions;
+use crate::attention::{operator as attend, stock};
 use crate::channel_norm::ChannelNorm;
 pub use crate::channel_norm::options::{BatchNormOptions, GroupNormOptions};
 pub use crate::dropout::Dropout;
@@ -22,7 +25,6 @@ use crate::linear::operator::Affine;
 use crate::lora::Lora;
 pub use crate::norm::options::{LayerNormOptions, RmsNormOptions};
 use crate::norm::{Inputs, Norm};
-use crate::plumbing::graph::refuse_backward;
 use crate::poly_norm::operator::Poly;
 use crate::random::RandomKey;
 use crate::softmax::Form;
@@ -332,7 +334,59 @@ pub fn grouped_linear_with(
     .apply()
 }
 
-/// [`candle_nn::ops::sdpa`]. It has no gradient, so `backward()` through it is an error.
+/// `softmax(scale * q k^T) v` for each head, in memory that is linear in the tokens.
+///
+/// `q` and the output are `[batch, queries, heads, head size]`. `k` and `v` are
+/// `[batch, keys, kv heads, head size]`, and each of their heads serves `heads / kv heads` adjacent
+/// ones of `q`. If `causal`, the last query sees every key, the one before it all but the last, and
+/// so on. A query that sees no key gives zeros.
+///
+/// ```
+/// use candle_core::{DType, Device, Tensor, Var};
+///
+/// let q = Tensor::zeros((1, 2, 4, 8), DType::F32, &Device::Cpu)?;
+/// let k = Tensor::zeros((1, 2, 1, 8), DType::F32, &Device::Cpu)?;
+/// let v = Var::ones((1, 2, 1, 8), DType::F32, &Device::Cpu)?;
+/// let gradients = candle_fused::ops::attention(&q, &k, &v, 0.35, true)?.backward()?;
+/// // In each of four heads, the first query sees one key and the second both.
+/// assert_eq!(gradients.get(&v).unwrap().mean((0, 2, 3))?.to_vec1::<f32>()?, [6., 2.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn attention(q: &Tensor, k: &Tensor, v: &Tensor, scale: f32, causal: bool) -> Result<Tensor> {
+    attention_with(q, k, v, &AttentionOptions::new(scale).with_causal(causal))
+}
+
+/// [`attention`] with options.
+pub fn attention_with(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    options: &AttentionOptions,
+) -> Result<Tensor> {
+    attend::apply("attention", AttentionForm::TokensFirst, &[q, k, v], options)
+}
+
+/// [`attention_with`] on one projection, which gets one gradient. Each token has its `heads` of q,
+/// then its `kv_heads` of k and those of v.
+///
+/// `qkv` is `[batch, tokens, all heads * head size]` or `[batch, tokens, all heads, head size]`, and
+/// the output has the same form, with `heads`.
+pub fn attention_qkv(
+    qkv: &Tensor,
+    heads: usize,
+    kv_heads: usize,
+    options: &AttentionOptions,
+) -> Result<Tensor> {
+    attend::apply(
+        "attention_qkv",
+        AttentionForm::Packed { heads, kv_heads },
+        &[qkv],
+        options,
+    )
+}
+
+/// [`attention_with`] on `[batch, heads, tokens, head size]`, with candle-nn's arguments: `mask` is
+/// additive, and a `softcapping` of 1 is none. Unlike candle-nn's, it runs on every device.
 pub fn sdpa(
     q: &Tensor,
     k: &Tensor,
@@ -342,6 +396,5 @@ pub fn sdpa(
     scale: f32,
     softcapping: f32,
 ) -> Result<Tensor> {
-    let result = candle_nn::ops::sdpa(q, k, v, mask, do_causal, scale, softcapping)?;
-    refuse_backward("sdpa", result, &[Some(q), Some(k), Some(v), mask])
+    stock::sdpa([q, k, v], mask, do_causal, scale, softcapping)
 }

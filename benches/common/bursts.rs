@@ -30,7 +30,7 @@ impl<'a> Contender<'a> {
         }
     }
 
-    #[allow(dead_code, reason = "one of the two benchmarks uses it")]
+    #[allow(dead_code, reason = "not every benchmark uses it")]
     pub fn also_sustained(self, pass: &'static str) -> Self {
         Self {
             sustained: Some(pass),

@@ -7,6 +7,8 @@ mod bounded;
 #[path = "../common/bursts.rs"]
 mod bursts;
 mod losses;
+#[path = "../common/memory.rs"]
+mod memory;
 mod optimizer;
 #[path = "../../tests/suite/records/mod.rs"]
 #[allow(dead_code)]

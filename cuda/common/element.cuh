@@ -24,6 +24,14 @@ constexpr int WARP = 32;
 constexpr int PACK_BYTES = 16;
 constexpr int PACK = PACK_BYTES / sizeof(Element);
 
+DEVICE unsigned tiles_over(unsigned size, unsigned tile) { return (size + tile - 1) / tile; }
+
+template <int COUNT, class Body>
+DEVICE void repeat(Body body) {
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) body(i);
+}
+
 // One pack of elements, widened for arithmetic.
 struct Pack {
   float values[PACK];

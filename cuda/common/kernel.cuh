@@ -33,8 +33,12 @@ DEVICE void start_later_kernel() {
 #define CROWDED_KERNEL(name, threads, blocks, body, First, Second) \
   KERNEL_WITH(name, __launch_bounds__(threads, blocks), , body, First, Second)
 
-// The same, for clusters of `blocks` that have an SM each. `prepare` gets the second argument
-// ahead of the wait, and must leave global memory alone.
+// The same, for blocks that have an SM each. `prepare` gets the second argument ahead of the wait,
+// and must leave global memory alone.
+#define RESIDENT_KERNEL(name, threads, prepare, body, First, Second) \
+  KERNEL_WITH(name, __launch_bounds__(threads, 1), prepare(second), body, First, Second)
+
+// The same, in clusters of `blocks`.
 #define CLUSTER_KERNEL(name, threads, blocks, prepare, body, First, Second)                        \
   KERNEL_WITH(name, __launch_bounds__(threads, 1) __cluster_dims__(blocks), prepare(second), body, \
               First, Second)

@@ -35,8 +35,6 @@ struct alignas(16) Plan {
   }
 };
 
-DEVICE unsigned tiles_over(unsigned size, unsigned tile) { return (size + tile - 1) / tile; }
-
 // The tiles of one group's result.
 struct Grid {
   unsigned rows, columns;

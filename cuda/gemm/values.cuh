@@ -16,12 +16,6 @@ struct Piece {
   DEVICE float operator[](int i) const { return values[i]; }
 };
 
-template <int COUNT, class Body>
-DEVICE void repeat(Body body) {
-#pragma unroll
-  for (int i = 0; i < COUNT; ++i) body(i);
-}
-
 // Calls `body(index)` with a constant, so that it can index registers. In a loop, the compiler
 // would put `index` back.
 template <int COUNT, class Body>

@@ -13,6 +13,14 @@ DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
+// True in one lane of a whole warp, always the same. The compiler knows that, unlike `lane == 0`.
+DEVICE bool is_elected() {
+  int elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.b32 %0, 1, 0, one; }"
+               : "=r"(elected));
+  return elected;
+}
+
 // The same place in the shared memory of the cluster's block `rank`.
 DEVICE unsigned address_in(int rank, const void* local) {
   unsigned address;
@@ -29,6 +37,10 @@ struct Barrier {
   DEVICE void expect_threads(int count) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(count)
                  : "memory");
+  }
+
+  DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
   DEVICE void arrive_expecting(int bytes) {
@@ -85,7 +97,7 @@ struct Ring {
     DEVICE void operator++() { ++count; }
   };
 
-  // By one thread, before `sync_cluster`.
+  // By one thread, before the threads meet.
   DEVICE void prepare(int writers, int readers) {
     for (int slot = 0; slot < SLOTS; ++slot) {
       full[slot].expect_threads(writers), free[slot].expect_threads(readers);
@@ -96,4 +108,9 @@ struct Ring {
   // The phase before the first counts as over, so every slot starts free.
   DEVICE void await_free(Turn turn) { free[turn.slot()].await(turn.parity() ^ 1); }
   DEVICE void await_full(Turn turn) { full[turn.slot()].await(turn.parity()); }
+
+  // By a whole warp, which counts as one reader in this block.
+  DEVICE void release(Turn turn) {
+    if (is_elected()) free[turn.slot()].arrive();
+  }
 };

@@ -54,13 +54,31 @@ struct alignas(128) BoxMap {
   }
 };
 
-// True in one lane of a whole warp, always the same. The compiler knows that, unlike `lane == 0`.
-DEVICE bool is_elected() {
-  int elected;
-  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.b32 %0, 1, 0, one; }"
-               : "=r"(elected));
-  return elected;
+// Counts the bytes, which are whole packs, on `barrier`.
+DEVICE void start_bytes_load(void* to, const void* from, int bytes, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&barrier))
+      : "memory");
 }
+
+// Stores whole packs of floats, or `adds` them to what is there.
+DEVICE void start_floats_store(float* to, const void* from, int bytes, bool adds) {
+#define STORE_FLOATS(instruction)                                                    \
+  asm volatile(instruction " [%0], [%1], %2; cp.async.bulk.commit_group;" ::"l"(to), \
+               "r"(shared_address(from)), "r"(bytes)                                 \
+               : "memory")
+  if (adds) {
+    STORE_FLOATS("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32");
+  } else {
+    STORE_FLOATS("cp.async.bulk.global.shared::cta.bulk_group");
+  }
+#undef STORE_FLOATS
+}
+
+// Orders this thread's accesses to global memory and those that it has the copy engine make.
+DEVICE void order_with_copy_engine() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 // Makes what the warp has written to shared memory visible to the stores that it starts next.
 DEVICE void hand_to_copy_engine() {
@@ -73,3 +91,6 @@ template <int UNFINISHED>
 DEVICE void await_box_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(UNFINISHED) : "memory");
 }
+
+// Waits until all of this thread's stores have been written.
+DEVICE void await_stored() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }

@@ -79,6 +79,7 @@ struct Block {
     dropout: Option<Dropout>,
     cos: Tensor,
     sin: Tensor,
+    /// For stock candle.
     causal_mask: Tensor,
     stock: bool,
 }
@@ -125,29 +126,32 @@ impl Block {
 
     fn attend(&self, x: &Tensor, len: usize) -> Result<Tensor> {
         let [query, key, value, out] = &self.projections;
-        let heads = |linear: &Linear| {
-            linear
-                .forward(x)?
-                .reshape(((), len, HEADS, HEAD_DIM))?
-                .transpose(1, 2)
-        };
-        let rope = |x: Tensor| match self.stock {
-            true => candle_nn::rotary_emb::rope_slow(&x.contiguous()?, &self.cos, &self.sin),
-            false => candle_fused::rotary_emb::rope(&x, &self.cos, &self.sin),
-        };
-        let (query, key) = (rope(heads(query)?)?, rope(heads(key)?)?);
-
-        let mask = self.causal_mask.narrow(0, 0, len)?.narrow(1, 0, len)?;
-        let scores =
-            (matmul(&query, &key.t()?)? / (HEAD_DIM as f64).sqrt())?.broadcast_add(&mask)?;
-        let weights = if self.stock {
-            candle_nn::ops::softmax(&scores.to_dtype(DType::F32)?, D::Minus1)?
-                .to_dtype(x.dtype())?
+        let heads = |linear: &Linear| linear.forward(x)?.reshape(((), len, HEADS, HEAD_DIM));
+        let (q, k, v) = (heads(query)?, heads(key)?, heads(value)?);
+        let mixed = if self.stock {
+            self.stock_attention(&q, &k, &v)?
         } else {
-            candle_fused::ops::softmax_last_dim(&scores)?
+            let rope = |x: &Tensor| candle_fused::rotary_emb::rope_thd(x, &self.cos, &self.sin);
+            candle_fused::ops::attention(
+                &rope(&q)?,
+                &rope(&k)?,
+                &v,
+                (HEAD_DIM as f32).powf(-0.5),
+                true,
+            )?
         };
-        let mixed = matmul(&weights, &heads(value)?.contiguous()?)?;
-        out.forward(&mixed.transpose(1, 2)?.reshape(x.shape())?)
+        out.forward(&mixed.reshape(x.shape())?)
+    }
+
+    fn stock_attention(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
+        let heads_first = |x: &Tensor| x.transpose(1, 2)?.contiguous();
+        let rope = |x| candle_nn::rotary_emb::rope_slow(&heads_first(x)?, &self.cos, &self.sin);
+        let len = q.dim(1)?;
+        let mask = self.causal_mask.narrow(0, 0, len)?.narrow(1, 0, len)?;
+        let scores = (matmul(&rope(q)?, &rope(k)?.t()?)? / (HEAD_DIM as f64).sqrt())?
+            .broadcast_add(&mask)?;
+        let weights = candle_nn::ops::softmax(&scores.to_dtype(DType::F32)?, D::Minus1)?;
+        matmul(&weights.to_dtype(v.dtype())?, &heads_first(v)?)?.transpose(1, 2)
     }
 }
 

@@ -43,13 +43,22 @@ pub(crate) fn even_ranges(
         .map(move |start| start..len.min(start + step))
 }
 
-/// What `run` gives for each tile, in their order.
+/// What `run` gives for each tile, in their order. It also gets memory that its thread keeps.
 pub(crate) fn for_tiles<T: Sync, R: Send>(
     tiles: &[T],
     is_parallel: bool,
     run: impl Fn(&T, &mut Scratch) -> Result<R> + Sync,
 ) -> Result<Vec<R>> {
-    let spare = Mutex::new(Vec::<Scratch>::new());
+    for_tasks(tiles, is_parallel, run)
+}
+
+/// [`for_tiles`] with any kind of memory.
+pub(crate) fn for_tasks<T: Sync, S: Default + Send, R: Send>(
+    tiles: &[T],
+    is_parallel: bool,
+    run: impl Fn(&T, &mut S) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    let spare = Mutex::new(Vec::<S>::new());
     let run = |tile| {
         let mut scratch = lock(&spare).pop().unwrap_or_default();
         let result = run(tile, &mut scratch);

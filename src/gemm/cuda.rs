@@ -1,8 +1,6 @@
 //! Launches the kernels of cuda/gemm_*.cu, whose structs these mirror.
 
-use std::sync::LazyLock;
-
-use candle_core::{DType, Error, Result, Tensor, bail};
+use candle_core::{DType, Result, Tensor, bail};
 
 use super::MAX_GROUPS;
 use super::call::{Call, Packing, Results};
@@ -10,7 +8,7 @@ use super::check::Checked;
 use super::options::{GemmLayout, GroupedGemmOptions, Groups, Splits};
 use crate::activation::operator::Function;
 use crate::plumbing::cuda::{
-    Address, Buffer, CAPABILITY, Gpu, Ids, Matrices, Module, WARP, config, include_module,
+    Address, Buffer, Gpu, Ids, Instruction, Matrices, Module, WARP, config, include_module,
 };
 
 static GROUPS: Module = include_module!("gemm_groups");
@@ -22,49 +20,6 @@ const STRIP_ROWS: usize = 16;
 const PLAN_WORDS: usize = (4 + 4 * (MAX_GROUPS + 1)).next_multiple_of(ORIGIN_WORDS);
 /// These follow the plan, for the copy engine's maps.
 const ORIGIN_WORDS: usize = 64;
-
-/// The instruction that a kernel multiplies with, from the slowest.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Instruction {
-    Fma,
-    Mma,
-    #[cfg(hopper)]
-    Wgmma,
-}
-
-impl Instruction {
-    /// The fastest that was built, unless the environment names another.
-    fn chosen() -> Result<Self> {
-        const SETTING: &str = "CANDLE_FUSED_GEMM";
-        static CHOSEN: LazyLock<std::result::Result<Instruction, String>> = LazyLock::new(|| {
-            let all = [
-                #[cfg(hopper)]
-                ("wgmma", Instruction::Wgmma),
-                ("mma", Instruction::Mma),
-                ("fma", Instruction::Fma),
-            ];
-            let (built, name) = (
-                &all[usize::from(CAPABILITY < 80)..],
-                std::env::var(SETTING).unwrap_or_default(),
-            );
-            let found = built
-                .iter()
-                .find(|(known, _)| name.is_empty() || *known == name);
-            found.map(|(_, instruction)| *instruction).ok_or_else(|| {
-                let names: Vec<_> = built.iter().map(|(name, _)| *name).collect();
-                format!(
-                    "{SETTING} must be one of {} in this build, got {name}",
-                    names.join(", ")
-                )
-            })
-        });
-        CHOSEN.clone().map_err(Error::Msg)
-    }
-
-    fn tile_columns(self) -> usize {
-        if self > Self::Mma { 256 } else { 128 }
-    }
-}
 
 #[repr(C)]
 struct Division {
@@ -252,7 +207,12 @@ fn multiply(gpu: &Gpu, call: Call, job: &Job) -> Result<()> {
         fastest if suits_tensor_cores => fastest,
         _ => Instruction::Fma,
     };
-    let column_tiles = call.columns.div_ceil(instruction.tile_columns());
+    let tile_columns = if instruction > Instruction::Mma {
+        256
+    } else {
+        128
+    };
+    let column_tiles = call.columns.div_ceil(tile_columns);
     let row_tiles = call.a_columns.div_ceil(TILE_ROWS);
     let items_of =
         |row_tiles: usize| row_tiles / 2 * column_tiles + row_tiles % 2 * column_tiles.div_ceil(2);
@@ -322,9 +282,9 @@ fn multiply(gpu: &Gpu, call: Call, job: &Job) -> Result<()> {
                 };
                 let origin = job.plan + (4 * PLAN_WORDS) as Address;
                 let maps = [
-                    gpu.box_map(&job.a, BOX, job.a_transposed == 0, origin)?,
-                    gpu.box_map(&job.b, BOX, job.b_transposed == 0, origin)?,
-                    gpu.box_map(&job.result, STRIP_ROWS as u32, false, origin)?,
+                    gpu.box_map(job.a.stride, BOX, job.a_transposed == 0, origin)?,
+                    gpu.box_map(job.b.stride, BOX, job.b_transposed == 0, origin)?,
+                    gpu.box_map(job.result.stride, STRIP_ROWS as u32, false, origin)?,
                 ];
                 (config.grid_dim.0, config.block_dim.0) = (2 * most_items.min(pairs) as u32, 384);
                 config.shared_mem_bytes = 227 << 10;

@@ -25,6 +25,15 @@ pub fn rerun(tests: &[&str], settings: &[(&str, &str)]) {
     assert!(report.contains(&all_passed), "with {settings:?}:\n{report}");
 }
 
+/// With the CUDA kernels that this GPU would not choose by itself.
+#[cfg(feature = "cuda")]
+pub fn rerun_on_older_kernels(tests: &[&str]) {
+    const CAPABILITY: usize = include!(concat!(env!("OUT_DIR"), "/capability"));
+    for instruction in &["mma", "fma"][usize::from(CAPABILITY < 80)..] {
+        rerun(tests, &[("CANDLE_FUSED_GEMM", instruction)]);
+    }
+}
+
 #[test]
 fn every_instruction_set_of_this_cpu() {
     let sets = [
@@ -52,6 +61,8 @@ fn every_instruction_set_of_this_cpu() {
         "moe::gradients_match_finite_differences",
         "losses::hard_rows",
         "optim::steps_match_f64",
+        "attention::lengths_around_each_tile",
+        "attention::hard_inputs::large_logits",
     ];
     for (name, _) in sets.into_iter().filter(|(_, present)| *present) {
         rerun(&tests, &[("CANDLE_FUSED_SIMD", name), (CPU_ONLY, "1")]);
@@ -146,7 +157,10 @@ fn only_large_inputs_start_them() {
 #[test]
 fn second_order_gradients() {
     rerun(
-        &["environment::match_finite_differences"],
+        &[
+            "environment::match_finite_differences",
+            "attention::hard_inputs::second_order_gradients",
+        ],
         &[("CANDLE_GRAD_DO_NOT_DETACH", "1")],
     );
 }

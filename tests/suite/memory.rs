@@ -144,6 +144,31 @@ fn losses_keep_no_probabilities_and_no_whole_logits() -> candle_core::Result<()>
         })
 }
 
+#[test]
+fn attention_stores_no_scores() -> candle_core::Result<()> {
+    const TOKENS: usize = 8192;
+    let leaf = variable(&random(
+        0,
+        (1, TOKENS, 1, 8),
+        candle_core::DType::F32,
+        &Device::Cpu,
+    ));
+    ThreadPoolBuilder::new()
+        .num_threads(1)
+        .build()
+        .unwrap()
+        .install(|| {
+            candle_fused::ops::attention(&leaf, &leaf, &leaf, 0.3, true)?.backward()?;
+            // `gemm` takes a buffer the size of the L2 cache.
+            assert!(
+                LARGEST.get() < TOKENS * TOKENS / 4,
+                "{} bytes",
+                LARGEST.get()
+            );
+            Ok(())
+        })
+}
+
 #[cfg(feature = "cuda")]
 #[test]
 fn the_gpu_keeps_freed_memory_on_request() -> candle_core::Result<()> {

@@ -92,7 +92,7 @@ fn f32_parameters_under_half_precision() {
 }
 
 /// Views of the same shape with other layouts.
-fn views(t: &Tensor) -> candle_core::Result<Vec<Tensor>> {
+pub fn views(t: &Tensor) -> candle_core::Result<Vec<Tensor>> {
     if t.rank() == 0 {
         return Ok(vec![
             Tensor::stack(&[&t.affine(0.0, f64::NAN)?, t], 0)?.get(1)?,

@@ -10,6 +10,7 @@ use candle_fused::{
     GeluOptions, GroupedLinearOptions, MoeConfig, VarBuilder, backward, forward, moe,
 };
 
+use crate::attention::case::Spec;
 use crate::environment::rerun;
 use crate::gemm::case::ends_of;
 use crate::optim::{store, var};
@@ -173,5 +174,39 @@ fn launches_do_not_grow_with_the_variables() -> Result<()> {
         (apart + loss::linear_cross_entropy(&hidden, &head, &targets)?)?.backward()
     };
     assert!(launches(device, step) > 0);
+    Ok(())
+}
+
+#[test]
+fn attention_never_waits_for_the_host() {
+    rerun(&["streams::attention_copies_no_view"], &[]);
+}
+
+#[test]
+#[ignore = "run by attention_never_waits_for_the_host"]
+fn attention_copies_no_view() -> Result<()> {
+    let device = &Device::new_cuda(0)?;
+    let offsets = vec![0, 30, 100];
+    let spec = Spec {
+        kept: Some(vec![1; 100]),
+        offsets: Some([offsets.clone(), offsets]),
+        ..Spec::new([1, 100, 100], [2, 2, 24])
+    };
+    let options = &spec.options(device);
+    for dtype in KERNEL_DTYPES {
+        let heads_first = random(0, (1, 2, 100, 24), dtype, device).transpose(1, 2)?;
+        let qkv = random(0, (1, 100, 6, 24), dtype, device);
+        let (q, k) = (&heads_first, &qkv.narrow(2, 2, 2)?);
+        let apart = || {
+            let (y, lse) = forward::attention(q, k, q, options)?;
+            backward::attention(k, [q, k, q], &y, &lse, options, [true; 3])
+        };
+        let packed = || {
+            let (y, lse) = forward::attention_qkv(&qkv, 2, 2, options)?;
+            backward::attention_qkv(q, &qkv, 2, 2, &y, &lse, options)
+        };
+        // Two plans, the rows' statistics and three passes.
+        assert_eq!([launches(device, apart), launches(device, packed)], [6; 2]);
+    }
     Ok(())
 }

@@ -6,7 +6,7 @@ use candle_core::Result;
 use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::driver::sys;
 
-use super::{Address, Gpu, Matrices, PACK_BYTES};
+use super::{Address, Gpu, PACK_BYTES};
 
 const BOX: u32 = 64;
 const LOW_BITS: u32 = 34;
@@ -18,14 +18,14 @@ pub(crate) struct BoxMap {
 }
 
 impl Gpu<'_> {
-    /// For boxes of `rows` in half-precision matrices with the stride of these. A factor that is
+    /// For boxes of `rows` in half-precision matrices with this `stride`. A factor that is
     /// `read_along_rows` has the next box's lines fetched too.
     ///
     /// The engine visits `origin` for whatever it fills with zeros. So 256 bytes there must be
     /// allocated, and it is slow if a kernel writes them.
     pub fn box_map(
         &self,
-        matrices: &Matrices,
+        stride: usize,
         rows: u32,
         read_along_rows: bool,
         origin: Address,
@@ -46,7 +46,7 @@ impl Gpu<'_> {
             1 << (64 - LOW_BITS),
         ];
         let byte_strides = [
-            (2 * matrices.stride).max(PACK_BYTES) as u64,
+            (2 * stride).max(PACK_BYTES) as u64,
             PACK_BYTES as u64,
             1 << LOW_BITS,
         ];

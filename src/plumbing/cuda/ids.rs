@@ -13,7 +13,7 @@ use crate::plumbing::lock;
 
 /// Mirrors `Ids` in cuda/common/ids.cuh.
 #[repr(C)]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Ids {
     data: Address,
     fault: Address,

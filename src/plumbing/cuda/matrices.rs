@@ -16,7 +16,7 @@ pub(crate) struct Matrices {
     table: Address,
     group_stride: usize,
     start_stride: usize,
-    pub(super) stride: usize,
+    pub stride: usize,
     kind: i32,
     /// Only the host reads it. It lies in the kernel's padding.
     is_ragged: bool,

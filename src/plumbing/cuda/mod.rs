@@ -4,6 +4,7 @@ mod blas;
 #[cfg(hopper)]
 mod boxes;
 mod ids;
+mod instruction;
 mod launch;
 mod line;
 mod map;
@@ -29,8 +30,12 @@ use super::operands::Operands;
 use super::output::Output;
 use super::rows::RowLayout;
 pub(crate) use blas::{Gemm, Matrix};
+#[cfg(hopper)]
+pub(crate) use boxes::BoxMap;
 pub(crate) use ids::{Ids, take_fault};
-pub(crate) use launch::{CAPABILITY, config, variant};
+pub(crate) use instruction::Instruction;
+use launch::CAPABILITY;
+pub(crate) use launch::{config, variant};
 pub(crate) use line::Cut;
 pub(crate) use matrices::{Matrices, kind};
 pub(crate) use rows::RowKernel;

@@ -3,10 +3,8 @@
 use candle_core::DType;
 use candle_fused::gemm::{GemmLayout, GroupedGemmOptions, grouped_gemm};
 
-use crate::environment::rerun;
+use crate::environment::{rerun, rerun_on_older_kernels};
 use crate::support::{assert_error, devices, random};
-
-const CAPABILITY: usize = include!(concat!(env!("OUT_DIR"), "/capability"));
 
 #[test]
 fn the_kernels_of_older_gpus() {
@@ -21,9 +19,7 @@ fn the_kernels_of_older_gpus() {
         "gemm::accumulation_leaves_an_empty_groups_bits",
         "gemm::errors::bad_ends",
     ];
-    for instruction in &["mma", "fma"][usize::from(CAPABILITY < 80)..] {
-        rerun(&tests, &[("CANDLE_FUSED_GEMM", instruction)]);
-    }
+    rerun_on_older_kernels(&tests);
     // Without Hopper's product, the loss takes a pass over its bf16 logits.
     rerun(
         &["losses::large_vocabularies"],

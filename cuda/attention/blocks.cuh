@@ -1,0 +1,187 @@
+// The three passes where there is no copy engine. A block takes one item, and all its warps copy.
+// `Engine` multiplies:
+//   Weights, weights_of(eight)         a fragment's weights, as it wants them
+//   find_scores<WIDTH>(scores, held, row, streamed, head_size)    scores = held streamed^T
+//   add_weighted(sums, weights, streamed, column)                 sums += weights streamed
+#pragma once
+#include "../common/kernel.cuh"
+#include "../tile/mma.cuh"
+#include "results.cuh"
+
+// Rows in shared memory: their first 128 bytes in a box's layout, then their next.
+template <int ROWS>
+struct RowTile {
+  char* memory;
+
+  DEVICE char* box(int column) const {
+    return memory + column * sizeof(Element) / BOX_ROW_BYTES * (ROWS * BOX_ROW_BYTES);
+  }
+
+  DEVICE char* pack(int row, int column) const {
+    return box(column) + chunk_offset(row, column / PACK % 8);
+  }
+};
+
+// Heads are padded to WIDTH with zeros. Each of the WARPS has STRIPS, one below the other.
+template <class Engine, int WIDTH, int WARPS, int STRIPS, int STEP, int STAGES>
+struct Block {
+  static constexpr int THREADS = WARPS * WARP, ROWS = WARPS * STRIPS * STRIP;
+  using Weights = typename Engine::Weights;
+
+  static DEVICE void forward(const Job& job, const Cut& cut) {
+    Work work;
+    if (!find_work<false, STEP>(job, cut, blockIdx.x, work)) return;
+    start_copy(held(0), job, job.q, work.sample, work.queries, work.first_row, work.head);
+    float weighted[STRIPS][WIDTH / 2] = {};
+    RunningSoftmax softmax[STRIPS];
+    walk<false>(job, work, 1, [&](int column, int, RowTile<STEP> k, RowTile<STEP> v) {
+      float scores[STRIPS][STEP / 2] = {};
+      Weights weights[STRIPS][STEP / 16];
+      Engine::template find_scores<WIDTH>(scores, held(0), own_row(0), k, job.head_size);
+      repeat<STRIPS>([&](int s) {
+        const Mask<false, STEP> mask(work.sight, work.first_row + own_row(s));
+        softmax[s].take(scores[s], {job.scale, job.cap}, mask, column);
+        softmax[s].fade(weighted[s]);
+      });
+      convert(weights, scores);
+      Engine::add_weighted(weighted, weights, v, 0);
+    });
+    repeat<STRIPS>([&](int s) {
+      store_output(job, work, work.head, work.first_row + own_row(s), weighted[s], softmax[s]);
+    });
+  }
+
+  static DEVICE void dq(const Job& job, const Cut& cut) {
+    Work work;
+    if (!find_work<false, STEP>(job, cut, blockIdx.x, work)) return;
+    start_copy(held(0), job, job.q, work.sample, work.queries, work.first_row, work.head);
+    start_copy(held(1), job, job.dy, work.sample, work.queries, work.first_row, work.head);
+    float dq[STRIPS][WIDTH / 2] = {};
+    StatsByRow stats[STRIPS];
+    repeat<STRIPS>(
+        [&](int s) { stats[s].load(job, work, work.head, work.first_row + own_row(s)); });
+    walk<false>(job, work, 1, [&](int column, int, RowTile<STEP> k, RowTile<STEP> v) {
+      float scores[STRIPS][STEP / 2] = {}, gradients[STRIPS][STEP / 2] = {};
+      Weights weights[STRIPS][STEP / 16];
+      Engine::template find_scores<WIDTH>(scores, held(0), own_row(0), k, job.head_size);
+      Engine::template find_scores<WIDTH>(gradients, held(1), own_row(0), v, job.head_size);
+      repeat<STRIPS>([&](int s) {
+        const Mask<false, STEP> mask(work.sight, work.first_row + own_row(s));
+        recover_weights(scores[s], {job.scale, job.cap}, stats[s], mask, column,
+                        [](int, float*) {});
+        differentiate(gradients[s], scores[s], stats[s]);
+      });
+      convert(weights, gradients);
+      Engine::add_weighted(dq, weights, k, 0);
+    });
+    repeat<STRIPS>(
+        [&](int s) { store_dq(job, work, work.head, work.first_row + own_row(s), dq[s]); });
+  }
+
+  // The widest dk and dv do not fit the registers, so the grid has a row for each half.
+  static DEVICE void dkv(const Job& job, const Cut& cut) {
+    constexpr int OWN_WIDTH = WIDTH > 128 ? WIDTH / 2 : WIDTH;
+    const int own_column = WIDTH > 128 ? blockIdx.y * OWN_WIDTH : 0;
+    Work work;
+    if (!find_work<true, STEP>(job, cut, blockIdx.x, work)) return;
+    start_copy(held(0), job, job.k, work.sample, work.keys, work.first_row, work.key_head);
+    start_copy(held(1), job, job.v, work.sample, work.keys, work.first_row, work.key_head);
+    float dk[STRIPS][OWN_WIDTH / 2] = {}, dv[STRIPS][OWN_WIDTH / 2] = {};
+    walk<true>(job, work, cut.heads, [&](int column, int head, RowTile<STEP> q, RowTile<STEP> dy) {
+      const StatsByColumn stats{job.stats[work.stats_index(job, head, column)],
+                                column % RowStats::ROWS};
+      float scores[STRIPS][STEP / 2] = {}, gradients[STRIPS][STEP / 2] = {};
+      Weights weights[STRIPS][STEP / 16];
+      Engine::template find_scores<WIDTH>(scores, held(0), own_row(0), q, job.head_size);
+      repeat<STRIPS>([&](int s) {
+        const Mask<true, STEP> mask(work.sight, work.first_row + own_row(s));
+        recover_weights(scores[s], {job.scale, job.cap}, stats, mask, column,
+                        [&](int i, float* eight) { weights[s][i] = Engine::weights_of(eight); });
+      });
+      Engine::add_weighted(dv, weights, dy, own_column);
+      Engine::template find_scores<WIDTH>(gradients, held(1), own_row(0), dy, job.head_size);
+      repeat<STRIPS>([&](int s) { differentiate(gradients[s], scores[s], stats); });
+      convert(weights, gradients);
+      Engine::add_weighted(dk, weights, q, own_column);
+    });
+    repeat<STRIPS>([&](int s) {
+      store_keys<false>(job, cut, work, work.first_row + own_row(s), own_column, dk[s]);
+      store_keys<true>(job, cut, work, work.first_row + own_row(s), own_column, dv[s]);
+    });
+  }
+
+ private:
+  static DEVICE int own_row(int strip) { return (threadIdx.x / WARP * STRIPS + strip) * STRIP; }
+
+  static DEVICE char* after_rows(int rows) {
+    extern __shared__ __align__(BOX_ALIGNMENT) char memory[];
+    return memory + rows * WIDTH * sizeof(Element);
+  }
+
+  static DEVICE RowTile<STEP> streamed(int step, int i) {
+    return {after_rows((unsigned(step) % STAGES * 2 + i) * STEP)};
+  }
+
+  static DEVICE RowTile<ROWS> held(int i) { return {after_rows(2 * STAGES * STEP + i * ROWS)}; }
+
+  static DEVICE void convert(Weights (&to)[STRIPS][STEP / 16],
+                             const float (&from)[STRIPS][STEP / 2]) {
+    repeat<STRIPS>([&](int s) {
+      repeat<STEP / 16>([&](int i) { to[s][i] = Engine::weights_of(from[s] + 8 * i); });
+    });
+  }
+
+  // Rows past the end of the sequence are zeros.
+  template <int COUNT>
+  static DEVICE void start_copy(RowTile<COUNT> to, const Job& job, const Heads& from, int sample,
+                                Range tokens, int first_row, int head) {
+    constexpr int PACKS = WIDTH / PACK, LANES = PACKS < THREADS ? PACKS : THREADS;
+    static_assert(COUNT % (THREADS / LANES) == 0);
+    const int own = threadIdx.x / LANES, rows = tokens.length() - first_row;
+    const Element* source = from.at(sample, tokens.from + first_row + own, head);
+    repeat<COUNT / (THREADS / LANES)>([&](int i) {
+      const int row = own + i * (THREADS / LANES);
+      repeat<PACKS / LANES>([&](int j) {
+        const int column = (threadIdx.x % LANES + j * LANES) * PACK;
+        if (row < rows && column < job.head_size) {
+          copy_chunk(to.pack(row, column), source + column);
+        } else {
+          *reinterpret_cast<uint4*>(to.pack(row, column)) = {};
+        }
+      });
+      source += THREADS / LANES * from.token_stride;
+    });
+  }
+
+  // Calls `body(column, head, first tile, second tile)` in the warps that see any of a step.
+  template <bool BY_KEYS, class Body>
+  static DEVICE void walk(const Job& job, const Work& work, int heads, Body body) {
+    const int row = work.first_row + own_row(0);
+    const Range seen = work.sight.seen_by_any({row, row + STRIPS * STRIP});
+    int2 at{}, next{0, 0};  // a step and a head
+#pragma unroll 1
+    for (int turn = 1 - STAGES; at.x < work.steps; ++turn) {
+      if (STAGES > 1) await_own_copies();
+      __syncthreads();
+      if (next.x < work.steps) {
+        repeat<2>([&](int i) {
+          start_copy(streamed(turn + STAGES - 1, i), job,
+                     BY_KEYS ? (i ? job.dy : job.q) : (i ? job.v : job.k), work.sample,
+                     BY_KEYS ? work.queries : work.keys, work.column<BY_KEYS, STEP>(next.x),
+                     BY_KEYS ? work.head + next.y : work.key_head);
+        });
+      }
+      if (STAGES == 1) await_own_copies(), __syncthreads();
+      const int column = work.column<BY_KEYS, STEP>(at.x);
+      if (turn >= 0 && seen.within({column, column + STEP}).length() > 0)
+        body(column, work.head + at.y, streamed(turn, 0), streamed(turn, 1));
+      const int2 after = next.y + 1 < heads ? int2{next.x, next.y + 1} : int2{next.x + 1, 0};
+      at = STAGES > 1 ? next : after, next = after;
+    }
+    await_own_copies();
+  }
+};
+
+// Defines the kernel `<pass>_<width>`. src/attention/cuda/shapes.rs mirrors the numbers.
+#define PASS_KERNEL(pass, width, warps, ...) \
+  KERNEL(pass##_##width, warps* WARP, (Block<Engine, width, warps, __VA_ARGS__>::pass), Job, Cut)

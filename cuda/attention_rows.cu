@@ -57,7 +57,7 @@ struct PaddedRows {
 
   DEVICE PaddedRows(const Job& job, int rows) {
     const unsigned line = blockIdx.x / job.queries.heads;
-    const int pieces = job.stats_tiles * RowStats::ROWS / rows, segments = job.segments();
+    const int pieces = job.stats_tiles / (rows / RowStats::ROWS), segments = job.segments();
     const int per_slot = RowStats::PADDED_ROWS / rows, piece = line % pieces;
     head = blockIdx.x % job.queries.heads, sample = line / pieces;
     tile = piece * (rows / RowStats::ROWS);

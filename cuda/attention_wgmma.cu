@@ -144,6 +144,7 @@ DEVICE void by_keys(const Job& job, const Cut& cut, Shared<S>& shared, int warp)
         start_scores<S::WIDTH>(gradients, held[1][holder], dy);
         turns.pass();
         await_products<1>(scores);
+        // A box at a time, so that the rounded weights fit the registers.
         repeat<S::STEP / BOX>([&](int box) {
           const StatsByColumn stats{feed.stats[stage.slot()][box], 0};
           const int skipped = own_bytes + box * BOX_BYTES;
@@ -160,13 +161,13 @@ DEVICE void by_keys(const Job& job, const Cut& cut, Shared<S>& shared, int warp)
           }
           start_weighted_sums<S::STEP>(dk, rounded, q + skipped);
         });
-        if constexpr (S::PASS == DQKV)
-          await_products<1>(term);
-        else
-          await_batches<1>();
+        // All but the last batch, which is dk's.
+        await_batches<1>();
         dys.release(stage);
-        if constexpr (S::PASS == DQKV)
+        if constexpr (S::PASS == DQKV) {
+          settle(term);
           shared.relay.hand_on(term, feed.staging, {stage.count}, warp);
+        }
         await_products(dk);
         settle(dv);
         queries.release(stage);
@@ -181,7 +182,7 @@ DEVICE void by_keys(const Job& job, const Cut& cut, Shared<S>& shared, int warp)
 
 template <class S>
 DEVICE Shared<S>& shared_memory() {
-  static_assert(sizeof(Shared<S>) <= 227 << 10, "what src/attention/cuda/mod.rs asks for");
+  static_assert(sizeof(Shared<S>) <= 227 << 10, "what src/attention/cuda/shapes.rs asks for");
   extern __shared__ __align__(BOX_ALIGNMENT) char memory[];
   return *reinterpret_cast<Shared<S>*>(memory);
 }

@@ -50,7 +50,7 @@ DEVICE void run(const Job& job, int) {
       });
       repeat<4>([&](int j) {
         const Fragment across =
-            load_fragment<B_TRANSPOSED>(box(step, 2 + warp % 2), 16 * j, 16 * k);
+            load_fragment<B_TRANSPOSED, true>(box(step, 2 + warp % 2), 16 * j, 16 * k);
         repeat<2>([&](int i) { multiply_fragments(products + 32 * i + 8 * j, lines[i], across); });
       });
     });

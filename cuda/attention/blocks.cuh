@@ -5,7 +5,7 @@
 //   add_weighted(sums, weights, streamed, column)                 sums += weights streamed
 #pragma once
 #include "../common/kernel.cuh"
-#include "../tile/mma.cuh"
+#include "../tile/box.cuh"
 #include "results.cuh"
 
 // Rows in shared memory: their first 128 bytes in a box's layout, then their next.
@@ -22,96 +22,87 @@ struct RowTile {
   }
 };
 
-// Heads are padded to WIDTH with zeros. Each of the WARPS has STRIPS, one below the other.
-template <class Engine, int WIDTH, int WARPS, int STRIPS, int STEP, int STAGES>
+// Heads are padded to WIDTH with zeros. Each of the WARPS has a strip.
+template <class Engine, int WIDTH, int WARPS, int STEP, int STAGES>
 struct Block {
-  static constexpr int THREADS = WARPS * WARP, ROWS = WARPS * STRIPS * STRIP;
+  static constexpr int THREADS = WARPS * WARP, ROWS = WARPS * STRIP;
   using Weights = typename Engine::Weights;
 
   static DEVICE void forward(const Job& job, const Cut& cut) {
+    const int own = own_row();
     Work work;
     if (!find_work<false, STEP>(job, cut, blockIdx.x, work)) return;
     start_copy(held(0), job, job.q, work.sample, work.queries, work.first_row, work.head);
-    float weighted[STRIPS][WIDTH / 2] = {};
-    RunningSoftmax softmax[STRIPS];
+    float weighted[WIDTH / 2] = {};
+    RunningSoftmax softmax;
+    const Mask<false, STEP> mask(work.sight, work.first_row + own);
     walk<false>(job, work, 1, [&](int column, int, RowTile<STEP> k, RowTile<STEP> v) {
-      float scores[STRIPS][STEP / 2] = {};
-      Weights weights[STRIPS][STEP / 16];
-      Engine::template find_scores<WIDTH>(scores, held(0), own_row(0), k, job.head_size);
-      repeat<STRIPS>([&](int s) {
-        const Mask<false, STEP> mask(work.sight, work.first_row + own_row(s));
-        softmax[s].take(scores[s], {job.scale, job.cap}, mask, column);
-        softmax[s].fade(weighted[s]);
-      });
+      float scores[STEP / 2] = {};
+      Weights weights[STEP / 16];
+      Engine::template find_scores<WIDTH>(scores, held(0), own, k, job.head_size);
+      softmax.take(scores, {job.scale, job.cap}, mask, column);
+      softmax.fade(weighted);
       convert(weights, scores);
       Engine::add_weighted(weighted, weights, v, 0);
     });
-    repeat<STRIPS>([&](int s) {
-      store_output(job, work, work.head, work.first_row + own_row(s), weighted[s], softmax[s]);
-    });
+    store_output(job, work, work.head, work.first_row + own, weighted, softmax);
   }
 
   static DEVICE void dq(const Job& job, const Cut& cut) {
+    const int own = own_row();
     Work work;
     if (!find_work<false, STEP>(job, cut, blockIdx.x, work)) return;
     start_copy(held(0), job, job.q, work.sample, work.queries, work.first_row, work.head);
     start_copy(held(1), job, job.dy, work.sample, work.queries, work.first_row, work.head);
-    float dq[STRIPS][WIDTH / 2] = {};
-    StatsByRow stats[STRIPS];
-    repeat<STRIPS>(
-        [&](int s) { stats[s].load(job, work, work.head, work.first_row + own_row(s)); });
+    float dq[WIDTH / 2] = {};
+    StatsByRow stats;
+    stats.load(job, work, work.head, work.first_row + own);
+    const Mask<false, STEP> mask(work.sight, work.first_row + own);
     walk<false>(job, work, 1, [&](int column, int, RowTile<STEP> k, RowTile<STEP> v) {
-      float scores[STRIPS][STEP / 2] = {}, gradients[STRIPS][STEP / 2] = {};
-      Weights weights[STRIPS][STEP / 16];
-      Engine::template find_scores<WIDTH>(scores, held(0), own_row(0), k, job.head_size);
-      Engine::template find_scores<WIDTH>(gradients, held(1), own_row(0), v, job.head_size);
-      repeat<STRIPS>([&](int s) {
-        const Mask<false, STEP> mask(work.sight, work.first_row + own_row(s));
-        recover_weights(scores[s], {job.scale, job.cap}, stats[s], mask, column,
-                        [](int, float*) {});
-        differentiate(gradients[s], scores[s], stats[s]);
-      });
+      float scores[STEP / 2] = {}, gradients[STEP / 2] = {};
+      Weights weights[STEP / 16];
+      Engine::template find_scores<WIDTH>(scores, held(0), own, k, job.head_size);
+      Engine::template find_scores<WIDTH>(gradients, held(1), own, v, job.head_size);
+      recover_weights(scores, {job.scale, job.cap}, stats, mask, column, [](int, float*) {});
+      differentiate(gradients, scores, stats);
       convert(weights, gradients);
       Engine::add_weighted(dq, weights, k, 0);
     });
-    repeat<STRIPS>(
-        [&](int s) { store_dq(job, work, work.head, work.first_row + own_row(s), dq[s]); });
+    store_dq(job, work, work.head, work.first_row + own, dq);
   }
 
   // The widest dk and dv do not fit the registers, so the grid has a row for each half.
   static DEVICE void dkv(const Job& job, const Cut& cut) {
     constexpr int OWN_WIDTH = WIDTH > 128 ? WIDTH / 2 : WIDTH;
     const int own_column = WIDTH > 128 ? blockIdx.y * OWN_WIDTH : 0;
+    const int own = own_row();
     Work work;
     if (!find_work<true, STEP>(job, cut, blockIdx.x, work)) return;
     start_copy(held(0), job, job.k, work.sample, work.keys, work.first_row, work.key_head);
     start_copy(held(1), job, job.v, work.sample, work.keys, work.first_row, work.key_head);
-    float dk[STRIPS][OWN_WIDTH / 2] = {}, dv[STRIPS][OWN_WIDTH / 2] = {};
+    float dk[OWN_WIDTH / 2] = {}, dv[OWN_WIDTH / 2] = {};
+    const Mask<true, STEP> mask(work.sight, work.first_row + own);
     walk<true>(job, work, cut.heads, [&](int column, int head, RowTile<STEP> q, RowTile<STEP> dy) {
       const StatsByColumn stats{job.stats[work.stats_index(job, head, column)],
                                 column % RowStats::ROWS};
-      float scores[STRIPS][STEP / 2] = {}, gradients[STRIPS][STEP / 2] = {};
-      Weights weights[STRIPS][STEP / 16];
-      Engine::template find_scores<WIDTH>(scores, held(0), own_row(0), q, job.head_size);
-      repeat<STRIPS>([&](int s) {
-        const Mask<true, STEP> mask(work.sight, work.first_row + own_row(s));
-        recover_weights(scores[s], {job.scale, job.cap}, stats, mask, column,
-                        [&](int i, float* eight) { weights[s][i] = Engine::weights_of(eight); });
-      });
+      float scores[STEP / 2] = {}, gradients[STEP / 2] = {};
+      Weights weights[STEP / 16];
+      Engine::template find_scores<WIDTH>(scores, held(0), own, q, job.head_size);
+      recover_weights(scores, {job.scale, job.cap}, stats, mask, column,
+                      [&](int i, float* eight) { weights[i] = Engine::weights_of(eight); });
       Engine::add_weighted(dv, weights, dy, own_column);
-      Engine::template find_scores<WIDTH>(gradients, held(1), own_row(0), dy, job.head_size);
-      repeat<STRIPS>([&](int s) { differentiate(gradients[s], scores[s], stats); });
+      Engine::template find_scores<WIDTH>(gradients, held(1), own, dy, job.head_size);
+      differentiate(gradients, scores, stats);
       convert(weights, gradients);
       Engine::add_weighted(dk, weights, q, own_column);
     });
-    repeat<STRIPS>([&](int s) {
-      store_keys<false>(job, cut, work, work.first_row + own_row(s), own_column, dk[s]);
-      store_keys<true>(job, cut, work, work.first_row + own_row(s), own_column, dv[s]);
-    });
+    store_keys<false>(job, cut, work, work.first_row + own, own_column, dk);
+    store_keys<true>(job, cut, work, work.first_row + own, own_column, dv);
   }
 
  private:
-  static DEVICE int own_row(int strip) { return (threadIdx.x / WARP * STRIPS + strip) * STRIP; }
+  // The shuffle tells the compiler that all lanes agree.
+  static DEVICE int own_row() { return __shfl_sync(~0u, threadIdx.x / WARP, 0) * STRIP; }
 
   static DEVICE char* after_rows(int rows) {
     extern __shared__ __align__(BOX_ALIGNMENT) char memory[];
@@ -124,11 +115,8 @@ struct Block {
 
   static DEVICE RowTile<ROWS> held(int i) { return {after_rows(2 * STAGES * STEP + i * ROWS)}; }
 
-  static DEVICE void convert(Weights (&to)[STRIPS][STEP / 16],
-                             const float (&from)[STRIPS][STEP / 2]) {
-    repeat<STRIPS>([&](int s) {
-      repeat<STEP / 16>([&](int i) { to[s][i] = Engine::weights_of(from[s] + 8 * i); });
-    });
+  static DEVICE void convert(Weights (&to)[STEP / 16], const float (&from)[STEP / 2]) {
+    repeat<STEP / 16>([&](int i) { to[i] = Engine::weights_of(from + 8 * i); });
   }
 
   // Rows past the end of the sequence are zeros.
@@ -143,11 +131,7 @@ struct Block {
       const int row = own + i * (THREADS / LANES);
       repeat<PACKS / LANES>([&](int j) {
         const int column = (threadIdx.x % LANES + j * LANES) * PACK;
-        if (row < rows && column < job.head_size) {
-          copy_chunk(to.pack(row, column), source + column);
-        } else {
-          *reinterpret_cast<uint4*>(to.pack(row, column)) = {};
-        }
+        copy_chunk_if(row < rows && column < job.head_size, to.pack(row, column), source + column);
       });
       source += THREADS / LANES * from.token_stride;
     });
@@ -156,8 +140,8 @@ struct Block {
   // Calls `body(column, head, first tile, second tile)` in the warps that see any of a step.
   template <bool BY_KEYS, class Body>
   static DEVICE void walk(const Job& job, const Work& work, int heads, Body body) {
-    const int row = work.first_row + own_row(0);
-    const Range seen = work.sight.seen_by_any({row, row + STRIPS * STRIP});
+    const int row = work.first_row + own_row();
+    const Range seen = work.sight.seen_by_any({row, row + STRIP});
     int2 at{}, next{0, 0};  // a step and a head
 #pragma unroll 1
     for (int turn = 1 - STAGES; at.x < work.steps; ++turn) {

@@ -14,11 +14,15 @@ struct Logits {
   // Whether the logits are in the order of the scores, and in proportion.
   DEVICE bool are_plain() const { return cap == 0.f && scale > 0.f; }
 
-  // The slope leaves `scale` out.
-  DEVICE Curve of(float score) const {
-    const float scaled = __fmul_rn(score, scale), squashed = tanhf(scaled * reciprocal(cap));
-    if (cap == 0.f) return {scaled, 1.f};
-    return {__fmul_rn(cap, squashed), fmaf(-squashed, squashed, 1.f)};
+  // Calls `body(of)`, where `of(score)` is a logit and its slope, but for the factor `scale`.
+  template <class Body>
+  DEVICE void with_formula(Body body) const {
+    if (cap == 0.f) return body([&](float score) { return Curve{__fmul_rn(score, scale), 1.f}; });
+    const float factor = scale * reciprocal(cap);
+    body([&](float score) {
+      const float squashed = hyperbolic_tangent(__fmul_rn(score, factor));
+      return Curve{__fmul_rn(cap, squashed), fmaf(-squashed, squashed, 1.f)};
+    });
   }
 };
 
@@ -51,7 +55,9 @@ struct RunningSoftmax {
                    int column) {
     float factor = logits.scale, shift[2];
     if (!logits.are_plain()) {
-      repeat<STEP / 2>([&](int i) { scores[i] = logits.of(scores[i]).value; });
+      logits.with_formula([&](auto logit_of) {
+        repeat<STEP / 2>([&](int i) { scores[i] = logit_of(scores[i]).value; });
+      });
       factor = 1.f;
     }
     mask.hide(scores, column);
@@ -132,15 +138,17 @@ DEVICE void recover_weights(float (&scores)[STEP / 2], Logits logits, const Stat
                             const Mask<BY_KEYS, STEP>& mask, int column, Keep keep) {
   if (ALWAYS_SUBTRACTS || stats.subtracts()) {
     const Seen seen = mask.hides_any(column) ? mask.seen(column) : Seen{{~0u, ~0u}};
-    repeat<STEP / 16>([&](int fragment) {
-      float weights[8];
-      repeat<8>([&](int within) {
-        const int i = 8 * fragment + within;
-        const Curve logit = logits.of(scores[i]);
-        weights[within] = exponential(seen[i] ? logit.value - stats.lse(i) : -INFINITY);
-        scores[i] = weights[within] * logit.slope;
+    logits.with_formula([&](auto logit_of) {
+      repeat<STEP / 16>([&](int fragment) {
+        float weights[8];
+        repeat<8>([&](int within) {
+          const int i = 8 * fragment + within;
+          const Curve logit = logit_of(scores[i]);
+          weights[within] = exponential(seen[i] ? logit.value - stats.lse(i) : -INFINITY);
+          scores[i] = weights[within] * logit.slope;
+        });
+        keep(fragment, weights);
       });
-      keep(fragment, weights);
     });
   } else {
     mask.hide(scores, column);

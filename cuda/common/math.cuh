@@ -28,6 +28,16 @@ DEVICE float power_of_two(float v) {
 // e^v. Scaling the argument adds as much error as rounding it would.
 DEVICE float exponential(float v) { return power_of_two(v * LOG2_E); }
 
+// To some four units in the last place, and unlike `tanhf` without a branch, so that many overlap.
+// The polynomial is a minimax fit with a relative error of 8e-8.
+DEVICE float hyperbolic_tangent(float v) {
+  const float square = v * v;
+  const float rest =
+      ((0.015612414f * square - 0.052211676f) * square + 0.13313115f) * square - 0.33332598f;
+  const float far = fmaf(-2.f, reciprocal(1.f + power_of_two(v * (2.f * LOG2_E))), 1.f);
+  return square < 0.36f ? fmaf(v * square, rest, v) : far;
+}
+
 // A distribution function and its derivative at one point.
 struct Curve {
   float value, slope;

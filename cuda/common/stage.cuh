@@ -17,6 +17,18 @@ DEVICE void copy_chunk(void* shared, const void* global) {
 #endif
 }
 
+// The same, or zeros in its place.
+DEVICE void copy_chunk_if(bool exists, void* shared, const void* global) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(unsigned(__cvta_generic_to_shared(shared))), "l"(global), "r"(exists ? 16 : 0)
+               : "memory");
+#else
+  *static_cast<uint4*>(shared) = exists ? *static_cast<const uint4*>(global) : uint4{};
+#endif
+}
+
 // The same for a chunk that may reach past the end of its allocation. That part is left undefined.
 DEVICE void copy_chunk(void* shared, const void* global, const char* allocation_end) {
   const char* source = static_cast<const char*>(global);

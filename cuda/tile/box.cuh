@@ -45,12 +45,8 @@ DEVICE void start_box_copy(char* box, const Window& from) {
 #pragma unroll
   for (int i = 0; i < BOX * 8 / THREADS; ++i) {
     const int row = threadIdx.x / 8 + i * (THREADS / 8);
-    char* to = box + chunk_offset(row, chunk);
-    if (row < from.rows && chunk * PACK < from.columns) {
-      copy_chunk(to, from.first + row * from.stride + chunk * PACK);
-    } else {
-      *reinterpret_cast<uint4*>(to) = {};
-    }
+    copy_chunk_if(row < from.rows && chunk * PACK < from.columns, box + chunk_offset(row, chunk),
+                  from.first + row * from.stride + chunk * PACK);
   }
 }
 
@@ -60,21 +56,27 @@ struct Fragment {
   unsigned words[4];
 };
 
-template <bool TRANSPOSED>
+// `line` and `depth` are multiples of 16, so a lane's own part of the address has only four values.
+// A RIGHT factor has its middle words swapped, so that those of one line are neighbours.
+template <bool TRANSPOSED, bool RIGHT = false>
 DEVICE Fragment load_fragment(const char* box, int line, int depth) {
-  const int lane = threadIdx.x % WARP;
-  line += lane & 8, depth += lane / 16 * 8;
+  const unsigned lane = threadIdx.x % WARP, row = TRANSPOSED ? depth : line,
+                 column = TRANSPOSED ? line : depth;
+  const unsigned own = TRANSPOSED != RIGHT ? chunk_offset(lane / 16 * 8 + lane % 8, lane / 8 % 2)
+                                           : chunk_offset(lane % 16, lane / 16);
+  const unsigned address =
+      shared_address(box) + (own ^ column * sizeof(Element)) + row * BOX_ROW_BYTES;
   Fragment fragment;
   auto& w = fragment.words;
   if (TRANSPOSED) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
-                 : "r"(shared_address(box + chunk_offset(depth + lane % 8, line / 8)))
+                 : "r"(address)
                  : "memory");
   } else {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
-                 : "r"(shared_address(box + chunk_offset(line + lane % 8, depth / 8)))
+                 : "r"(address)
                  : "memory");
   }
   return fragment;

@@ -2,7 +2,7 @@
 #pragma once
 #include "box.cuh"
 
-// Adds `a b^T` to eight `products`, which are in a fragment's order.
+// Adds `a b^T` to eight `products`, which are in a fragment's order. `b` was loaded as RIGHT.
 DEVICE void multiply_fragments(float* products, const Fragment& a, const Fragment& b) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -10,8 +10,8 @@ DEVICE void multiply_fragments(float* products, const Fragment& a, const Fragmen
     asm("mma.sync.aligned.m16n8k16.row.col.f32" TENSOR_TYPES
         ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-        : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "r"(b.words[half]),
-          "r"(b.words[half + 2]));
+        : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]),
+          "r"(b.words[2 * half]), "r"(b.words[2 * half + 1]));
   }
 }
 

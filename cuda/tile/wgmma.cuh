@@ -30,40 +30,39 @@ DEVICE uint64_t describe(const char* boxes, int depth) {
 #define SUMS_32 THIRTY_TWO_FROM(0)
 #define SUMS_64 SUMS_32, THIRTY_TWO_FROM(32)
 #define SUMS_128 SUMS_64, THIRTY_TWO_FROM(64), THIRTY_TWO_FROM(96)
-#define TEN(tens)                                                                         \
-  "%" #tens "0, %" #tens "1, %" #tens "2, %" #tens "3, %" #tens "4, %" #tens "5, %" #tens \
-  "6, %" #tens "7, %" #tens "8, %" #tens "9, "
+// clang-format off
+#define TEN(tens)                                                       \
+  "%" #tens "0, %" #tens "1, %" #tens "2, %" #tens "3, %" #tens "4, " \
+  "%" #tens "5, %" #tens "6, %" #tens "7, %" #tens "8, %" #tens "9, "
 #define NAMES_32 TEN() TEN(1) TEN(2) "%30, %31"
 #define NAMES_64 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60, %61, %62, %63"
-#define NAMES_128                                                 \
-  TEN()                                                           \
-  TEN(1)                                                          \
-  TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) \
-      TEN(11) "%120, %121, %122, %123, %124, %125, %126, %127"
+#define NAMES_128                                                                     \
+  TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) \
+  "%120, %121, %122, %123, %124, %125, %126, %127"
 
 // Defines two functions for 64 rows, `columns` and a depth of 16. Each warp has 16 rows of `d`, as
 // fragments from left to right. One starts `d = a b^T`, or `d += a b^T`. The other always adds, and
 // takes `a` from registers. The last six arguments number the operands that follow `d`.
-#define DEFINE_PRODUCTS(columns, N, n0, n1, n2, n3, n4, n5)                                    \
-  template <bool A_TRANSPOSED, bool B_TRANSPOSED>                                              \
-  DEVICE void start_product(float (&d)[N], uint64_t a, uint64_t b, bool adds) {                \
-    asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %" #n2                                  \
-                 ", 0;"                                                                        \
-                 "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32" TENSOR_TYPES           \
-                 " {" NAMES_##N "}, %" #n0 ", %" #n1 ", adds, 1, 1, %" #n3 ", %" #n4 "; }"     \
-                 : SUMS_##N                                                                    \
-                 : "l"(a), "l"(b), "r"(int(adds)), "n"(int(A_TRANSPOSED)),                     \
-                   "n"(int(B_TRANSPOSED)));                                                    \
-  }                                                                                            \
-  template <bool B_TRANSPOSED>                                                                 \
-  DEVICE void start_product(float (&d)[N], const Fragment& a, uint64_t b) {                    \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32" TENSOR_TYPES           \
-                 " {" NAMES_##N "}, {%" #n0 ", %" #n1 ", %" #n2 ", %" #n3 "}, %" #n4           \
-                                ", 1, 1, 1, %" #n5 ";"                                         \
-                 : SUMS_##N                                                                    \
-                 : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "l"(b), \
-                   "n"(int(B_TRANSPOSED)));                                                    \
+#define DEFINE_PRODUCTS(columns, N, n0, n1, n2, n3, n4, n5)                                  \
+  template <bool A_TRANSPOSED, bool B_TRANSPOSED>                                            \
+  DEVICE void start_product(float (&d)[N], uint64_t a, uint64_t b, bool adds) {              \
+    asm volatile(                                                                            \
+        "{ .reg .pred adds; setp.ne.b32 adds, %" #n2 ", 0;"                                  \
+        "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32" TENSOR_TYPES                  \
+        " {" NAMES_##N "}, %" #n0 ", %" #n1 ", adds, 1, 1, %" #n3 ", %" #n4 "; }"            \
+        : SUMS_##N                                                                           \
+        : "l"(a), "l"(b), "r"(int(adds)), "n"(int(A_TRANSPOSED)), "n"(int(B_TRANSPOSED)));   \
+  }                                                                                          \
+  template <bool B_TRANSPOSED>                                                               \
+  DEVICE void start_product(float (&d)[N], const Fragment& a, uint64_t b) {                  \
+    const auto& w = a.words;                                                                 \
+    asm volatile(                                                                            \
+        "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32" TENSOR_TYPES " {" NAMES_##N   \
+        "}, {%" #n0 ", %" #n1 ", %" #n2 ", %" #n3 "}, %" #n4 ", 1, 1, 1, %" #n5 ";"          \
+        : SUMS_##N                                                                           \
+        : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(b), "n"(int(B_TRANSPOSED)));       \
   }
+// clang-format on
 
 DEFINE_PRODUCTS(64, 32, 32, 33, 34, 35, 36, 37)
 DEFINE_PRODUCTS(128, 64, 64, 65, 66, 67, 68, 69)

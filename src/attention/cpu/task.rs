@@ -155,6 +155,10 @@ impl<'a, T: Element> Tasks<'a, T> {
                 (None, _) => {}
             }
         }
+        // Otherwise a small call would start rayon's threads.
+        if heads.is_empty() {
+            return Ok(());
+        }
         heads
             .into_par_iter()
             .try_for_each(|(task, mut sums, later)| {

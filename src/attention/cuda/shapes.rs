@@ -52,18 +52,11 @@ impl Shape {
             ["forward", "dq", "dkv", "dqkv"][pass as usize]
         );
         let splits_width = pass.is_by_keys() && width > 128;
-        let [warps, strips, step, stages] = match (instruction, pass, width) {
-            (Instruction::Fma, _, 64) => [4, 1, 32, 1],
-            (Instruction::Fma, _, 128) => [2, 1, 16, 1],
-            (Instruction::Fma, ..) => [1, 1, 16, 1],
-            (Instruction::Mma, Pass::Forward, 64) => [4, 2, 64, 2],
-            (Instruction::Mma, Pass::Forward, 128) | (Instruction::Mma, Pass::Dq, 64) => {
-                [4, 2, 32, 2]
-            }
-            (Instruction::Mma, Pass::Forward, _) => [8, 1, 16, 2],
-            (Instruction::Mma, _, 64) => [4, 1, 64, 2],
-            (Instruction::Mma, _, 128) => [4, 1, 32, 2],
-            (Instruction::Mma, ..) => [4, 1, 16, 2],
+        let [warps, step, stages] = match (instruction, pass, width) {
+            (Instruction::Fma, _, 64) => [4, 32, 1],
+            (Instruction::Fma, ..) => [256 / width, 16, 1],
+            (Instruction::Mma, Pass::Forward, _) => [4, (8192 / width).min(64), 2],
+            (Instruction::Mma, ..) => [4, 4096 / width, 2],
             #[cfg(hopper)]
             (Instruction::Wgmma, ..) => {
                 let (groups, step) = match (pass, width) {
@@ -84,10 +77,7 @@ impl Shape {
                 };
             }
         };
-        let (rows, held) = (
-            16 * warps * strips,
-            if pass == Pass::Forward { 1 } else { 2 },
-        );
+        let (rows, held) = (16 * warps, if pass == Pass::Forward { 1 } else { 2 });
         Self {
             name,
             threads: 32 * warps,

@@ -1,4 +1,4 @@
-"""Times PyTorch's attention backends on the workloads that `cargo bench --bench attention` timed."""
+"""Times PyTorch's backends on the workloads that `cargo bench --bench attention` timed."""
 
 import argparse
 import json

@@ -1,7 +1,7 @@
 """Merges docs/measurements/*.json into the tables of docs/benchmarks.md, and draws its plot.
 
 Each machine has MACHINE.json from `cargo bench` and MACHINE-peers.json from peers.py, and the
-same for MACHINE-grouped and MACHINE-training.
+same for MACHINE-grouped, MACHINE-training and MACHINE-attention.
 """
 
 import json
@@ -252,6 +252,55 @@ def training_tables() -> dict[str, str]:
     }
 
 
+class Attention:
+    """Every figure for attention on one machine."""
+
+    def __init__(self, machine: str, *ends: str) -> None:
+        self.facts: dict[str, Record] = {}
+        self.times: dict[tuple[str, str, str], float] = {}
+        self.peaks: dict[tuple[str, str], float] = {}
+        for end in ("", "-peers", *ends):
+            for r in json.loads(
+                (DOCS / "measurements" / f"{machine}-attention{end}.json").read_text()
+            ):
+                name, by = r["workload"], end[1:] if end in ends else r.get("by", "fused")
+                self.facts.setdefault(name, r)
+                if "ms" in r:
+                    self.times[name, by, r["pass"].replace("with backward", "both")] = r["ms"]
+                elif r["peak_bytes"]:
+                    self.peaks[name, by] = r["peak_bytes"] / 1e9
+
+    def table(self, columns: dict[str, str]) -> str:
+        def times(name: str, by: str, *passes: str) -> str:
+            return " / ".join(
+                map(number, filter(None, (self.times.get((name, by, p)) for p in passes)))
+            )
+
+        def row(name: str) -> list[str]:
+            ours, *others = (
+                times(name, by, "forward", "both", "sustained") for by in ["fused", *columns]
+            )
+            rate = self.facts[name]["flops"] / self.times[name, "fused", "both"] / 1e9
+            return [name, ours, number(rate), times(name, "fused", "graph"), *others]
+
+        header = ["Workload", "This crate", "TFLOP/s", "In the graph", *columns.values()]
+        return table(header, map(row, self.facts))
+
+    def memory_table(self, columns: dict[str, str], names: list[str]) -> str:
+        rows = ([name, *(number(self.peaks[name, by]) for by in columns)] for name in names)
+        return table(["Workload", *columns.values()], rows)
+
+
+def attention_tables() -> dict[str, str]:
+    h100, peers = Attention("h100", "-mma"), {"cudnn": "cuDNN", "flash": "FlashAttention-2"}
+    long = ["causal bf16 1x32768x32x8x128", "causal bf16 16x1024x9x3x64"]
+    return {
+        "h100-attention": h100.table(peers | {"efficient": "PyTorch, f32", "mma": "`mma.sync`"}),
+        "h100-attention-memory": h100.memory_table({"fused": "This crate"} | peers, long),
+        "cpu-attention": Attention("cpu").table({"flash": "PyTorch"}),
+    }
+
+
 def plot(machines: dict[str, Results], path: Path) -> None:
     figure, panels = pyplot.subplots(
         1, len(machines), figsize=(13, 12), layout="constrained", sharey=True
@@ -284,7 +333,7 @@ def main() -> None:
     tables |= {"skew": skew_table(machines), "one-row": one_row_table(machines)}
     for key, results in {"h100": h100, "cpu-f32": cpu_f32, "cpu-bf16": cpu_bf16}.items():
         tables |= {key: results.passes_table(), f"{key}-peers": results.peers_table()}
-    tables |= grouped_tables() | training_tables()
+    tables |= grouped_tables() | training_tables() | attention_tables()
 
     page = DOCS / "benchmarks.md"
     region = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)

@@ -32,10 +32,10 @@ impl From<BadIndex> for Error {
 /// Returns an error if a kernel on `device` has met an index out of range since the last call.
 ///
 /// On CUDA such an index reads and writes nothing, and selects NaN. Groups' ends that decrease or
-/// pass the rows count too: their products are NaN, and nothing is accumulated. This call waits for
-/// the GPU and names one such index with its position; the device stays usable. Make it wherever
-/// you wait anyway, such as after reading the loss. On other devices the operator itself returns
-/// the error, and this does nothing.
+/// pass the rows count too, as do attention's offsets: the results are NaN, and nothing is
+/// accumulated. This call waits for the GPU and names one such index with its position; the device
+/// stays usable. Make it wherever you wait anyway, such as after reading the loss. On other devices
+/// the operator itself returns the error, and this does nothing.
 pub fn check_indices(device: &Device) -> Result<()> {
     match device {
         #[cfg(feature = "cuda")]

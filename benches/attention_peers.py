@@ -1,15 +1,13 @@
 """Times PyTorch's backends on the workloads that `cargo bench --bench attention` timed."""
 
-import argparse
-import json
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 from bursts import Run, in_bursts, replayed, sustained
 from peers import retain_freed_memory
+from records import read_arguments, save
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -79,22 +77,19 @@ def measure(workload: str, our_passes: list[str]) -> Iterator[dict[str, Any]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("ours", type=Path, help="the JSON file that cargo bench wrote")
-    parser.add_argument("output", type=Path, help="the JSON file to write")
-    arguments = parser.parse_args()
+    our_records, output = read_arguments(__doc__)
     retain_freed_memory()
     print(f"PyTorch {torch.__version__}, {torch.cuda.get_device_name() if ON_GPU else 'CPU'}; ms")
     workloads: dict[str, list[str]] = {}
-    for ours in json.loads(arguments.ours.read_text()):
+    for ours in our_records:
         if "ms" in ours and ours["workload"].startswith(("causal", "full")):
             workloads.setdefault(ours["workload"], []).append(ours["pass"])
-    lines = []
+    records = []
     for workload, our_passes in workloads.items():
         for record in measure(workload, our_passes):
             print(*record.values())
-            lines.append(json.dumps(record))
-    arguments.output.write_text("[\n" + ",\n".join(lines) + "\n]\n")
+            records.append(record)
+    save(records, output)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,11 @@
 """Times torch._grouped_mm and a loop of cuBLAS calls, on the groups that `cargo bench` timed."""
 
-import argparse
-import json
 import time
 from itertools import accumulate
-from pathlib import Path
 
 import torch
 from bursts import Run, in_bursts, replayed, sustained
+from records import read_arguments, save
 
 
 def contenders(sizes: list[int], k: int, n: int) -> dict[str, tuple[Run, Run]]:
@@ -43,13 +41,10 @@ def in_turn(first: Run, second: Run) -> Run:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("ours", type=Path, help="the JSON file that cargo bench wrote")
-    parser.add_argument("output", type=Path, help="the JSON file to write")
-    arguments = parser.parse_args()
+    our_records, output = read_arguments(__doc__)
     print(f"PyTorch {torch.__version__}, {torch.cuda.get_device_name()}; ms")
-    lines = []
-    for ours in (r for r in json.loads(arguments.ours.read_text()) if "sizes" in r):
+    records = []
+    for ours in (r for r in our_records if "sizes" in r):
         for by, (forward, backward) in contenders(ours["sizes"], ours["k"], ours["n"]).items():
             both = in_turn(forward, backward)
             # The rest lets the clock recover from the last sustained run.
@@ -58,8 +53,8 @@ def main() -> None:
             for pass_name, ms in (times | {"sustained": sustained(both)}).items():
                 labels = {"workload": ours["workload"], "by": by, "pass": pass_name}
                 print(*(f"{label:16}" for label in labels.values()), f"{ms:9.4f}")
-                lines.append(json.dumps({**labels, "ms": round(ms, 4)}))
-    arguments.output.write_text("[\n" + ",\n".join(lines) + "\n]\n")
+                records.append({**labels, "ms": round(ms, 4)})
+    save(records, output)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,14 @@
 """Times PyTorch and Liger-Kernel on the workloads that `cargo bench --bench training` timed."""
 
-import argparse
-import json
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from bursts import Run, in_bursts, replayed, sustained
 from peers import kernel_ms, retain_freed_memory
+from records import read_arguments, save
 from torch import Tensor
 from torch.nn import functional
 
@@ -134,13 +132,10 @@ def contenders(ours: dict[str, Any]) -> Contenders:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("ours", type=Path, help="the JSON file that cargo bench wrote")
-    parser.add_argument("output", type=Path, help="the JSON file to write")
-    arguments = parser.parse_args()
+    our_records, output = read_arguments(__doc__)
     retain_freed_memory()
     print(f"PyTorch {torch.__version__}, {torch.cuda.get_device_name() if ON_GPU else 'CPU'}; ms")
-    workloads = [r for r in json.loads(arguments.ours.read_text()) if "ms" not in r]
+    workloads = [r for r in our_records if "ms" not in r]
     times: dict[tuple[str, str, str], float] = {}
     for ours in workloads:
         # The rest lets the clock recover from the last workload.
@@ -157,13 +152,11 @@ def main() -> None:
                 key = ours["workload"], by, pass_name
                 run()
                 times[key] = min(times[key], kernel_ms(run))
-    lines = []
+    records = []
     for (workload, by, pass_name), ms in times.items():
         print(f"{workload:42} {by:8} {pass_name:22} {ms:9.4f}")
-        lines.append(
-            json.dumps({"workload": workload, "by": by, "pass": pass_name, "ms": round(ms, 4)})
-        )
-    arguments.output.write_text("[\n" + ",\n".join(lines) + "\n]\n")
+        records.append({"workload": workload, "by": by, "pass": pass_name, "ms": round(ms, 4)})
+    save(records, output)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use candle_core::{Device, Error, Result};
+use candle_core::{Device, Error, Result, Tensor};
 
 pub(crate) struct BadIndex {
     pub operator: &'static str,
@@ -27,6 +27,33 @@ impl From<BadIndex> for Error {
         );
         Self::Msg(message).bt()
     }
+}
+
+/// Fetches u32 `ends`, which must neither decrease nor pass `most`.
+pub(crate) fn read_ends(
+    operator: &'static str,
+    argument: &'static str,
+    ends: &Tensor,
+    most: usize,
+) -> Result<Vec<usize>> {
+    let mut lowest = 0;
+    let check = |(position, end): (usize, u32)| {
+        let allowed = lowest..most + 1;
+        lowest = end as usize;
+        if allowed.contains(&lowest) {
+            return Ok(lowest);
+        }
+        Err(BadIndex {
+            operator,
+            argument,
+            index: end.into(),
+            position,
+            allowed,
+        }
+        .into())
+    };
+    let ends = ends.detach().contiguous()?.to_vec1()?;
+    ends.into_iter().enumerate().map(check).collect()
 }
 
 /// Returns an error if a kernel on `device` has met an index out of range since the last call.

@@ -34,7 +34,6 @@ impl Sizes {
     }
 }
 
-#[derive(Clone)]
 pub(crate) struct Call {
     pub(super) name: &'static str,
     pub(super) form: Form,
@@ -126,13 +125,7 @@ impl Call {
             return check.fail("soft_cap", "be between 1e-30 and 1e30", cap);
         }
         if let Some(mask) = &options.key_mask {
-            if ![DType::U8, DType::U32, DType::I64].contains(&mask.dtype()) {
-                return check.fail(
-                    "key_mask",
-                    "have dtype u8, u32 or i64",
-                    mask.dtype().as_str(),
-                );
-            }
+            check.integers("key_mask", mask)?;
             let dims = [sizes.batch, sizes.keys];
             check.tensor("key_mask", Some(mask), &dims, [mask.dtype(); 2])?;
         }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use candle_core::{Result, Tensor};
 
 use super::options::AttentionOptions;
-use crate::faults::BadIndex;
+use crate::faults::read_ends;
 
 pub(super) const OFFSETS_NAMES: [&str; 2] = ["the queries' offsets", "the keys' offsets"];
 
@@ -47,8 +47,8 @@ impl Sequence {
         let Some((queries, keys)) = offsets else {
             return Ok(vec![new(0..tokens[0], 0..tokens[1])]);
         };
-        let queries = read_offsets([name, OFFSETS_NAMES[0]], queries, tokens[0])?;
-        let keys = read_offsets([name, OFFSETS_NAMES[1]], keys, tokens[1])?;
+        let queries = read_ends(name, OFFSETS_NAMES[0], queries, tokens[0])?;
+        let keys = read_ends(name, OFFSETS_NAMES[1], keys, tokens[1])?;
         let last = queries.len() - 1;
         let mut all = vec![new(0..queries[0], 0..0), new(0..0, 0..keys[0])];
         all.extend((0..last).map(|s| new(queries[s]..queries[s + 1], keys[s]..keys[s + 1])));
@@ -63,33 +63,4 @@ impl Sequence {
         let clip = |key: i64| key.clamp(self.keys.start as i64, self.keys.end as i64) as usize;
         clip(aligned - band.before)..clip(aligned + band.after + 1)
     }
-}
-
-fn read_offsets(
-    [operator, argument]: [&'static str; 2],
-    offsets: &Tensor,
-    tokens: usize,
-) -> Result<Vec<usize>> {
-    let mut lowest = 0;
-    let check = |(position, offset): (usize, u32)| {
-        let allowed = lowest..tokens + 1;
-        lowest = offset as usize;
-        if allowed.contains(&lowest) {
-            return Ok(lowest);
-        }
-        Err(BadIndex {
-            operator,
-            argument,
-            index: offset.into(),
-            position,
-            allowed,
-        }
-        .into())
-    };
-    offsets
-        .to_vec1()?
-        .into_iter()
-        .enumerate()
-        .map(check)
-        .collect()
 }

@@ -9,7 +9,7 @@ use super::cuda;
 use super::options::{GemmLayout, GroupedGemmOptions, Groups, Splits};
 use super::{composed, cpu};
 use crate::activation::operator::Function;
-use crate::faults::BadIndex;
+use crate::faults::read_ends;
 use crate::plumbing::output::Output;
 use crate::plumbing::route::has_kernel;
 
@@ -157,26 +157,10 @@ impl Call<'_> {
     pub(super) fn ranges(self) -> Result<Vec<Range<usize>>> {
         let ends = match self.splits {
             Splits::Sizes(sizes) => return Ok(ranges_of(sizes)),
-            Splits::Ends(ends) => ends.detach().contiguous()?.to_vec1::<u32>()?,
+            Splits::Ends(ends) => read_ends(self.name, "ends", ends, self.rows)?,
         };
-        let mut start = 0;
-        let range = |(position, end): (usize, u32)| {
-            let allowed = start..self.rows + 1;
-            if !allowed.contains(&(end as usize)) {
-                let (operator, argument, index) = (self.name, "ends", end.into());
-                return Err(BadIndex {
-                    operator,
-                    argument,
-                    index,
-                    position,
-                    allowed,
-                }
-                .into());
-            }
-            start = end as usize;
-            Ok(allowed.start..start)
-        };
-        ends.into_iter().enumerate().map(range).collect()
+        let starts = std::iter::once(&0).chain(&ends);
+        Ok(starts.zip(&ends).map(|(&start, &end)| start..end).collect())
     }
 }
 

@@ -8,7 +8,8 @@ use super::check::Checked;
 use super::options::{GemmLayout, GroupedGemmOptions, Groups, Splits};
 use crate::activation::operator::Function;
 use crate::plumbing::cuda::{
-    Address, Buffer, Gpu, Ids, Instruction, Matrices, Module, WARP, config, include_module,
+    Address, Buffer, Gpu, Ids, Instruction, Matrices, Module, ORIGIN_WORDS, WARP, config,
+    include_module,
 };
 
 static GROUPS: Module = include_module!("gemm_groups");
@@ -17,9 +18,8 @@ static MMA: Module = include_module!("gemm_mma");
 
 const TILE_ROWS: usize = 128;
 const STRIP_ROWS: usize = 16;
+/// The origin of the copy engine's maps follows the plan.
 const PLAN_WORDS: usize = (4 + 4 * (MAX_GROUPS + 1)).next_multiple_of(ORIGIN_WORDS);
-/// These follow the plan, for the copy engine's maps.
-const ORIGIN_WORDS: usize = 64;
 
 #[repr(C)]
 struct Division {

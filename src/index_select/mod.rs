@@ -6,7 +6,7 @@ mod cpu;
 mod cuda;
 
 use candle_core::shape::Dim;
-use candle_core::{DType, Result, Tensor};
+use candle_core::{Result, Tensor};
 
 use crate::plumbing::check::{Check, fail};
 use crate::plumbing::graph::attach;
@@ -105,13 +105,7 @@ impl<'a> Select<'a> {
     }
 
     fn checked(self) -> Result<Self> {
-        if !matches!(self.ids.dtype(), DType::U8 | DType::U32 | DType::I64) {
-            return self.check().fail(
-                "ids",
-                "have dtype u8, u32 or i64",
-                self.ids.dtype().as_str(),
-            );
-        }
+        self.check().integers("ids", self.ids)?;
         self.check().device("ids", self.ids)?;
         Ok(self)
     }

@@ -1,6 +1,6 @@
 //! Checked targets and options, and what the kernels of both devices share.
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{Result, Tensor};
 
 use super::{CrossEntropyOptions, Reduction};
 use crate::plumbing::check::{Check, fail};
@@ -73,13 +73,7 @@ impl<'a> Objective<'a> {
         targets: &'a Tensor,
         options: &'a CrossEntropyOptions,
     ) -> Result<Self> {
-        if !matches!(targets.dtype(), DType::U8 | DType::U32 | DType::I64) {
-            return check.fail(
-                "targets",
-                "have dtype u8, u32 or i64",
-                targets.dtype().as_str(),
-            );
-        }
+        check.integers("targets", targets)?;
         check.tensor("targets", Some(targets), &[rows], [targets.dtype(); 2])?;
         if classes == 0 && rows > 0 {
             return check.fail("the number of classes", "be at least 1", classes);

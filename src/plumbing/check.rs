@@ -74,6 +74,14 @@ impl<'a> Check<'a> {
         check_eps(self.operator, eps)
     }
 
+    /// Has one of the dtypes of indices.
+    pub fn integers(&self, name: &str, tensor: &Tensor) -> Result<()> {
+        match tensor.dtype() {
+            DType::U8 | DType::U32 | DType::I64 => Ok(()),
+            other => self.fail(name, "have dtype u8, u32 or i64", other.as_str()),
+        }
+    }
+
     /// The shape, dtype and device of `x`.
     pub fn like_x(&self, name: &str, tensor: Option<&Tensor>) -> Result<()> {
         self.tensor(name, tensor, self.x.dims(), [self.x.dtype(); 2])

@@ -63,14 +63,18 @@ impl<'a> FloatRows<'a> {
         {
             return Ok((&values[columns.start..], stride));
         }
-        // Rows a power of two apart would share cache sets.
-        let stride = columns.len().next_multiple_of(32) + 16;
+        let stride = padded_stride(columns.len());
         scratch.resize(scratch.len().max(rows.len() * stride), 0.0);
         for (row, to) in rows.zip(scratch.chunks_exact_mut(stride)) {
             self.read(row, columns.start, &mut to[..columns.len()])?;
         }
         Ok((scratch, stride))
     }
+}
+
+/// For f32 rows of `columns`. Rows a power of two apart would share cache sets.
+pub(crate) fn padded_stride(columns: usize) -> usize {
+    columns.next_multiple_of(32) + 16
 }
 
 fn convert_slice<A: Element, B: Element>(from: &[A], to: &mut [B]) -> Result<()> {

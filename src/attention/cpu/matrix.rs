@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use crate::plumbing::floats::padded_stride;
+
 #[derive(Default)]
 pub(super) struct Matrix {
     values: Vec<f32>,
@@ -20,9 +22,8 @@ pub(super) struct View<'a> {
 impl Matrix {
     /// Leaves any values in it.
     pub fn reshape(&mut self, rows: usize, columns: usize) {
-        // Long rows a power of two apart would share cache sets.
         let stride = if columns > 128 {
-            columns.next_multiple_of(32) + 16
+            padded_stride(columns)
         } else {
             columns
         };

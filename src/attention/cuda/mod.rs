@@ -6,7 +6,9 @@ mod shapes;
 use candle_core::{DType, Result};
 
 use super::call::{Call, Saved};
-use crate::plumbing::cuda::{Address, Buffer, Gpu, Instruction, Module, config, include_module};
+use crate::plumbing::cuda::{
+    Address, Buffer, Gpu, Instruction, Module, ORIGIN_WORDS, config, include_module,
+};
 use crate::plumbing::output::Output;
 use job::{Heads, Job, PADDED_STATS_ROWS, STATS_ROWS, STATS_WORDS};
 use shapes::{Cut, Pass, Shape, padded_width};
@@ -14,9 +16,6 @@ use shapes::{Cut, Pass, Shape, padded_width};
 static ROWS: Module = include_module!("attention_rows");
 static FMA: Module = include_module!("attention_fma");
 static MMA: Module = include_module!("attention_mma");
-
-/// These come before the plan, for the copy engine's maps.
-const ORIGIN_WORDS: usize = 64;
 
 pub(super) fn forward(call: &Call, saves_lse: bool) -> Result<(Output, Option<Output>)> {
     let mut launcher = Launcher::new(call)?;
@@ -61,7 +60,6 @@ struct Launcher<'a> {
     job: Job,
     instruction: Instruction,
     sms: usize,
-    scratch: Vec<Buffer>,
 }
 
 impl<'a> Launcher<'a> {
@@ -76,16 +74,7 @@ impl<'a> Launcher<'a> {
             },
             sms: gpu.sm_count()?,
             gpu,
-            scratch: Vec::new(),
         })
-    }
-
-    /// Memory that lasts as long as the launcher.
-    fn scratch(&mut self, words: usize) -> Result<Address> {
-        let buffer = self.gpu.buffer(&[words], DType::U32)?;
-        let address = buffer.address;
-        self.scratch.push(buffer);
-        Ok(address)
     }
 
     /// `kernel` is in cuda/attention_rows.cu.
@@ -98,7 +87,9 @@ impl<'a> Launcher<'a> {
 
     fn plan(&mut self) -> Result<()> {
         let samples = self.job.padded_samples();
-        self.job.plan = self.scratch(ORIGIN_WORDS + 3 + 3 * samples)? + 4 * ORIGIN_WORDS as Address;
+        // The origin comes before the plan.
+        self.job.plan =
+            self.gpu.scratch(4 * (ORIGIN_WORDS + 3 + 3 * samples))? + 4 * ORIGIN_WORDS as Address;
         let offsets = self.job.offsets(&self.gpu, self.call.name)?;
         self.launch("plan_attention", [samples.max(1), 1], 256, &offsets)
     }
@@ -109,17 +100,17 @@ impl<'a> Launcher<'a> {
         let slots = self.job.slots(sizes.queries, PADDED_STATS_ROWS);
         let tiles = slots * (PADDED_STATS_ROWS / STATS_ROWS);
         self.job.stats_tiles = tiles as i32;
-        self.job.stats = self.scratch(lines * tiles * STATS_WORDS)?;
+        self.job.stats = self.gpu.scratch(4 * lines * tiles * STATS_WORDS)?;
         let key_elements = self.call.views[1].elem_count();
         let parts = if dk || dv { self.parts() } else { 1 };
         if parts > 1 {
             self.job.parts = parts as i32;
-            self.job.key_parts = self.scratch(2 * parts * key_elements)?;
+            self.job.key_parts = self.gpu.scratch(4 * 2 * parts * key_elements)?;
         }
         let relays = dq && (dk || dv) && self.suits_relay();
         if relays {
-            self.job.dq_sums = self.scratch(lines * tiles * STATS_ROWS * 128)?;
-            self.job.dq_turns = self.scratch(lines * tiles)?;
+            self.job.dq_sums = self.gpu.scratch(4 * lines * tiles * STATS_ROWS * 128)?;
+            self.job.dq_turns = self.gpu.scratch(4 * lines * tiles)?;
         }
 
         self.plan()?;

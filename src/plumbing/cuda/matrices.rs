@@ -177,9 +177,7 @@ impl Gpu<'_> {
     pub fn upload<T>(&self, values: &[T]) -> Result<Address> {
         /// This much travels with the stream's commands, so the host does not wait.
         const PIECE_BYTES: usize = 64 << 10;
-        let buffer = self.buffer(&[size_of_val(values)], DType::U8)?;
-        let address = buffer.address;
-        self.uploads.borrow_mut().push(buffer);
+        let address = self.scratch(size_of_val(values))?;
         let mut to = address;
         for piece in values.chunks(PIECE_BYTES / size_of::<T>()) {
             // SAFETY: the buffer has their size, and the driver has read them when it returns.

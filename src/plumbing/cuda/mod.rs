@@ -45,6 +45,9 @@ pub(crate) use sets::{Format, SetKernel, Sets, Summary};
 const PACK_BYTES: usize = 16;
 pub(crate) const WARP: usize = 32;
 
+/// The memory that the origin of a copy engine's map needs.
+pub(crate) const ORIGIN_WORDS: usize = 64;
+
 /// A device address; 0 stands for an absent tensor.
 pub(crate) type Address = u64;
 
@@ -157,7 +160,7 @@ pub(crate) struct Gpu<'a> {
     operands: Operands,
     /// Tensors that launches write in place.
     updates: RefCell<Vec<Tensor>>,
-    uploads: RefCell<Vec<Buffer>>,
+    scratch: RefCell<Vec<Buffer>>,
     /// Whether every row and parameter so far starts on a 16-byte boundary.
     aligned: Cell<bool>,
     skews: Cell<sets::Skews>,
@@ -179,7 +182,7 @@ impl<'a> Gpu<'a> {
             dtype,
             operands: Operands::default(),
             updates: RefCell::default(),
-            uploads: RefCell::default(),
+            scratch: RefCell::default(),
             aligned: Cell::new(true),
             skews: Cell::default(),
         })
@@ -276,6 +279,14 @@ impl<'a> Gpu<'a> {
         let shape = Shape::from(dims);
         // SAFETY: the memory is only ever read after a kernel has written it.
         Buffer::new(unsafe { self.device.alloc_uninit(&shape, dtype)? }, shape)
+    }
+
+    /// Uninitialised memory that lasts as long as this call.
+    pub fn scratch(&self, bytes: usize) -> Result<Address> {
+        let buffer = self.buffer(&[bytes], DType::U8)?;
+        let address = buffer.address;
+        self.scratch.borrow_mut().push(buffer);
+        Ok(address)
     }
 
     pub fn zeros(&self, dims: &[usize], dtype: DType) -> Result<Buffer> {

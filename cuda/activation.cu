@@ -22,8 +22,8 @@ struct Forward {
 
 template <class Formula, bool GATED>
 struct Backward {
-  Rows inputs[3];  // dy, saved, up
-  Rows dx, dup;    // either's data is null if it is not wanted
+  Rows inputs[3];   // dy, saved, up
+  Rows dx, dup, y;  // the data is null if it is not wanted; y is a gate's output again
   Formula formula;
 
   static constexpr int INPUTS = 2 + GATED;
@@ -34,9 +34,10 @@ struct Backward {
     // Both come before either branch, so that they share the formula's exponential.
     const Pack through_x =
         pack_of([&](int i) { return formula.gradient(GATED ? dy[i] * up[i] : dy[i], saved[i]); });
-    const Pack through_up = pack_of([&](int i) { return dy[i] * formula.value(saved[i]); });
+    const Pack value = pack_of([&](int i) { return formula.value(saved[i]); });
     if (!GATED || dx.data) span.store(dx, through_x);
-    if (GATED && dup.data) span.store(dup, through_up);
+    if (GATED && dup.data) span.store(dup, pack_of([&](int i) { return dy[i] * value[i]; }));
+    if (GATED && y.data) span.store(y, pack_of([&](int i) { return value[i] * up[i]; }));
   }
 };
 

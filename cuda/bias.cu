@@ -35,7 +35,7 @@ struct Biased {
   const Element* bias;
   Element* result;
   size_t count;
-  int adds;  // to what the result holds
+  const Element* addend;  // or null; it may be the result
 };
 
 DEVICE void add_and_round(const Biased& op, const size_t& width) {
@@ -45,7 +45,7 @@ DEVICE void add_and_round(const Biased& op, const size_t& width) {
   for_pack([&](int i) {
     const size_t at = first + i * blockDim.x;
     if (at >= op.count) return;
-    const float before = op.adds ? float(op.result[at]) : 0.f;
+    const float before = op.addend ? float(op.addend[at]) : 0.f;
     op.result[at] = Element(op.products[at] + float(op.bias[column]) + before);
     column += step, column -= column >= width ? width : 0;
   });

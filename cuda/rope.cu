@@ -23,7 +23,8 @@ struct Table {
 struct Rotation {
   const Element* x;
   size_t strides[3];
-  Element* y;  // contiguous
+  Element* y;  // it may be x
+  size_t y_strides[3];
   Table cos, sin;
   float sign;  // of the angle
 };
@@ -55,13 +56,13 @@ DEVICE void rotate(const Rotation& op, const Geometry& geometry) {
   const size_t head = first ? middle : inner, position = first ? inner : middle;
   const size_t heads = first ? geometry.sizes[0] : geometry.sizes[1];
   const size_t head_step = first ? geometry.groups[0] : geometry.groups[1];
-  const size_t width = 2 * geometry.pairs, column = INTERLEAVED ? 2 * pair : pair;
+  const size_t column = INTERLEAVED ? 2 * pair : pair;
   const Element* x =
       op.x + batch * op.strides[0] + middle * op.strides[1] + inner * op.strides[2] + column;
   Element* y =
-      op.y + ((batch * geometry.sizes[0] + middle) * geometry.sizes[1] + inner) * width + column;
+      op.y + batch * op.y_strides[0] + middle * op.y_strides[1] + inner * op.y_strides[2] + column;
   const size_t x_step = head_step * (first ? op.strides[1] : op.strides[2]);
-  const size_t y_step = head_step * width * (first ? geometry.sizes[1] : 1);
+  const size_t y_step = head_step * (first ? op.y_strides[1] : op.y_strides[2]);
 
   // Adjacent pairs are one access, and the two halves of a row one each.
   constexpr int PARTS = INTERLEAVED && N > 1 ? 1 : 2, LENGTH = 2 * N / PARTS;

@@ -191,6 +191,10 @@ impl RmsNorm {
         self.0.eps()
     }
 
+    pub(crate) fn options(&self) -> RmsNormOptions {
+        self.0.rms_options()
+    }
+
     /// The same as `forward`, which is differentiable here.
     pub fn forward_diff(&self, xs: &Tensor) -> Result<Tensor> {
         self.forward(xs)

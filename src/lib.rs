@@ -39,6 +39,7 @@ pub mod forward;
 pub mod gemm;
 pub mod group_norm;
 mod index_select;
+mod join;
 pub mod kv_cache;
 pub mod layer_norm;
 pub mod linear;
@@ -57,6 +58,7 @@ mod replay;
 pub mod rotary_emb;
 mod simd;
 mod softmax;
+pub mod sublayer;
 
 /// The older path of [`attention::varlen`].
 pub mod varlen_attention {
@@ -78,13 +80,14 @@ pub use layer_norm::{
 };
 pub use linear::{Linear, linear, linear_b, linear_no_bias};
 pub use lora::Lora;
-pub use memory::retain_freed_memory;
+pub use memory::{peak_memory, reset_peak_memory, retain_freed_memory};
 pub use moe::{Moe, MoeConfig, moe};
 pub use ops::{
     AttentionOptions, BatchNormOptions, Dropout, EmbeddingOptions, GeluOptions, GroupNormOptions,
     GroupedLinearOptions, LayerNormOptions, RmsNormOptions, SoftmaxOptions,
 };
 pub use optim::{AdamW, without_gradient};
+pub use plumbing::shortcut::gradients;
 pub use poly_norm::{PolyNorm, poly_norm};
 pub use pretrained::{LoraConfig, Pretrained};
 pub use random::{RandomKey, set_seed};

@@ -148,8 +148,7 @@ impl Lora {
 
     /// The adapter that `vb` has for the layer at its prefix.
     pub(crate) fn offered_by(vb: &VarBuilder) -> Result<Option<Self>> {
-        // Some builders, such as `VarBuilder::zeros`, claim to have every name.
-        if !vb.contains_tensor(SCALE_NAME) || vb.contains_tensor("__absent__") {
+        if !really_contains(vb, SCALE_NAME) {
             return Ok(None);
         }
         let dtype = compute_dtype(vb.dtype());
@@ -161,4 +160,9 @@ impl Lora {
         let [a, b] = MATRIX_NAMES.map(|name| vb.get_unchecked_dtype(name, dtype));
         Self::new(a?, b?, scale).map(Some)
     }
+}
+
+/// Some builders, such as `VarBuilder::zeros`, claim to have every name.
+pub(crate) fn really_contains(vb: &VarBuilder, name: &str) -> bool {
+    vb.contains_tensor(name) && !vb.contains_tensor("__absent__")
 }

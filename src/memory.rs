@@ -13,7 +13,7 @@ use candle_core::{Device, Result};
 pub fn retain_freed_memory(device: &Device) -> Result<()> {
     match device {
         #[cfg(feature = "cuda")]
-        Device::Cuda(device) => raise_release_threshold(device),
+        Device::Cuda(device) => pool::set(device, pool::RELEASE_THRESHOLD, u64::MAX),
         #[cfg(all(target_os = "linux", target_env = "gnu"))]
         Device::Cpu => {
             // SAFETY: both only set malloc's policy. A refusal only costs speed.
@@ -27,26 +27,72 @@ pub fn retain_freed_memory(device: &Device) -> Result<()> {
     }
 }
 
-#[cfg(feature = "cuda")]
-fn raise_release_threshold(device: &candle_core::CudaDevice) -> Result<()> {
-    use candle_core::cuda::WrapErr;
-    use candle_core::cuda::cudarc::driver::sys;
-
-    let stream = device.cuda_stream();
-    let context = stream.context();
-    let has_pools = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED;
-    if context.attribute(has_pools).w()? == 0 {
-        return Ok(());
+/// The most bytes that tensors have taken at once on a CUDA GPU, like PyTorch's
+/// `max_memory_allocated`. It counts all devices of this process on that GPU, and is `None` elsewhere.
+pub fn peak_memory(device: &Device) -> Result<Option<usize>> {
+    match device {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(device) => pool::peak(device),
+        _ => Ok(None),
     }
-    let (mut pool, mut threshold) = (std::ptr::null_mut(), u64::MAX);
-    let attribute = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
-    // SAFETY: both calls get pointers to live values of the types that the driver documents.
-    unsafe {
-        sys::cuDeviceGetMemPool(&mut pool, context.cu_device())
+}
+
+/// Starts [`peak_memory`] again, from what is in use now.
+pub fn reset_peak_memory(device: &Device) -> Result<()> {
+    match device {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(device) => pool::set(device, pool::MOST_IN_USE, 0),
+        _ => Ok(()),
+    }
+}
+
+/// The driver's pool, from which candle allocates.
+#[cfg(feature = "cuda")]
+mod pool {
+    use candle_core::cuda::WrapErr;
+    use candle_core::cuda::cudarc::driver::sys::{self, CUmemPool_attribute as Attribute};
+    use candle_core::{CudaDevice, Result};
+
+    pub const RELEASE_THRESHOLD: Attribute = Attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+    pub const MOST_IN_USE: Attribute = Attribute::CU_MEMPOOL_ATTR_USED_MEM_HIGH;
+    const IN_USE: Attribute = Attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT;
+
+    fn of(device: &CudaDevice) -> Result<Option<sys::CUmemoryPool>> {
+        let (stream, mut pool) = (device.cuda_stream(), std::ptr::null_mut());
+        let has_pools = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED;
+        if stream.context().attribute(has_pools).w()? == 0 {
+            return Ok(None);
+        }
+        // SAFETY: it gets a pointer to a live handle.
+        unsafe { sys::cuDeviceGetMemPool(&mut pool, stream.context().cu_device()) }
             .result()
             .w()?;
-        sys::cuMemPoolSetAttribute(pool, attribute, (&raw mut threshold).cast())
+        Ok(Some(pool))
+    }
+
+    pub fn set(device: &CudaDevice, attribute: Attribute, mut value: u64) -> Result<()> {
+        let Some(pool) = of(device)? else {
+            return Ok(());
+        };
+        // SAFETY: this module's attributes are all u64.
+        unsafe { sys::cuMemPoolSetAttribute(pool, attribute, (&raw mut value).cast()) }
             .result()
             .w()
+    }
+
+    fn get(device: &CudaDevice, attribute: Attribute) -> Result<Option<usize>> {
+        let (Some(pool), mut value) = (of(device)?, 0u64) else {
+            return Ok(None);
+        };
+        // SAFETY: as in `set`.
+        unsafe { sys::cuMemPoolGetAttribute(pool, attribute, (&raw mut value).cast()) }
+            .result()
+            .w()?;
+        Ok(Some(value as usize))
+    }
+
+    /// A mark that has been reset stays zero until the next allocation.
+    pub fn peak(device: &CudaDevice) -> Result<Option<usize>> {
+        Ok(get(device, MOST_IN_USE)?.max(get(device, IN_USE)?))
     }
 }

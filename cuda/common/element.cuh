@@ -110,3 +110,5 @@ DEVICE void store_bits(void* to, uint4 bits) {
                :
                : "l"(to), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w));
 }
+
+DEVICE void prefetch(const void* data) { asm volatile("prefetch.global.L2 [%0];" ::"l"(data)); }

@@ -76,6 +76,7 @@ struct NormBackward {
   Parameter weight;    // [width]
   const float* stats;  // as the forward wrote them
   Element* dx;         // [rows, width], or null
+  Element* y;          // the same: the output again, with dsum and dx alone
   float* partials;     // [groups, (dweight, dbias if centred), width]
   float weight_offset;
 
@@ -132,6 +133,10 @@ struct NormBackward {
   DEVICE void write(const Row& state, const Span& span, const Pack (&in)[INPUTS],
                     size_t offset) const {
     if (!dx) return;
+    if (RESIDUAL && y) {
+      const Pack w = weights_of(*this, span);
+      span.store(y + offset, pack_of([&](int i) { return state.normalised(in[0][i]) * w[i]; }));
+    }
     const Pack g = weighted(span, in[1]);
     span.store(dx + offset, pack_of([&](int i) {
                  float projected = g[i] - state.normalised(in[0][i]) * state.mean_gn;

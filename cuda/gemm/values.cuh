@@ -40,8 +40,6 @@ DEVICE void with_type(Kind kind, Body body) {
 
 DEVICE int bytes_of(Kind kind) { return kind == Kind::F32 ? 4 : 2; }
 
-DEVICE void prefetch(const char* data) { asm volatile("prefetch.global.L2 [%0];" ::"l"(data)); }
-
 DEVICE float load_value(const char* data, Kind kind, size_t i) {
   float value;
   with_type(kind, [&](auto* type) {

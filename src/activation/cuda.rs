@@ -54,10 +54,21 @@ pub(super) fn backward(
     dy: &Tensor,
     [wants_dx, wants_dup]: [bool; 2],
 ) -> Result<[Option<Output>; 2]> {
+    let [dx, dup, _] = backward_and_output(call, dy, [wants_dx, wants_dup, false])?;
+    Ok([dx, dup])
+}
+
+/// A gate can also write its output again.
+pub(super) fn backward_and_output(
+    call: Call,
+    dy: &Tensor,
+    [wants_dx, wants_dup, wants_y]: [bool; 3],
+) -> Result<[Option<Output>; 3]> {
     let (x, axes) = (call.x, call.axes(Some(dy)));
     let (gpu, shape) = (Gpu::of(x)?, RowShape::of(x, axes));
     let dx = gpu.buffer_when(wants_dx, &call.dx_dims(), x.dtype())?;
     let dup = gpu.buffer_when(wants_dup && !call.packed, x.dims(), x.dtype())?;
+    let y = gpu.buffer_when(wants_y, x.dims(), x.dtype())?;
     let [to_dx, to_dup] = match &dx {
         Some(both) if call.packed => {
             [0, 1].map(|half| gpu.target_in_packed(both, shape.width, half, 2))
@@ -70,8 +81,13 @@ pub(super) fn backward(
         gpu.rows(call.up, axes)?,
         to_dx,
         to_dup,
+        gpu.target(y.as_ref(), shape.width),
     ];
     // SAFETY: the operands were checked against `x`, and the buffers sized from it.
     unsafe { launch(&gpu, call, "backward", shape, tensors)? };
-    Ok([Buffer::finish_optional(dx)?, Buffer::finish_optional(dup)?])
+    Ok([
+        Buffer::finish_optional(dx)?,
+        Buffer::finish_optional(dup)?,
+        Buffer::finish_optional(y)?,
+    ])
 }

@@ -33,7 +33,7 @@ impl Function {
         }
     }
 
-    pub(super) fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Self::Gelu => "gelu",
             Self::GeluErf => "gelu_erf",
@@ -102,7 +102,7 @@ impl Function {
 }
 
 /// `f(gate) * up`, under an operator's name.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Gate(pub &'static str, pub Function);
 
 impl Gate {
@@ -140,6 +140,31 @@ impl Gate {
     ) -> Result<[Option<Tensor>; 2]> {
         self.check(gate, up)?.like_x("dy", Some(dy))?;
         Call::new(self.1, gate, Some(up)).backward(dy, wanted)
+    }
+
+    /// Of the two halves of an untracked `x`, which has a kernel.
+    pub fn packed_forward(self, x: &Tensor) -> Result<Output> {
+        let (_, gate, up) = halves(x, x)?;
+        Call::new(self.1, &gate, Some(&up)).packed().forward()
+    }
+
+    /// `dx` of that, and on request its output again.
+    pub fn packed_backward(
+        self,
+        dy: &Tensor,
+        x: &Tensor,
+        wants_output: bool,
+    ) -> Result<[Option<Tensor>; 2]> {
+        let (_, gate, up) = halves(x, x)?;
+        let call = Call::new(self.1, &gate, Some(&up)).packed();
+        #[cfg(feature = "cuda")]
+        if x.device().is_cuda() {
+            let [dx, _, y] = cuda::backward_and_output(call, dy, [true, true, wants_output])?;
+            return Ok([dx, y].map(|result| result.map(Output::into_tensor)));
+        }
+        let y = wants_output.then(|| call.forward()).transpose()?;
+        let [dx, _] = call.backward(dy, [true; 2])?;
+        Ok([dx, y.map(Output::into_tensor)])
     }
 }
 
@@ -183,10 +208,7 @@ pub(crate) fn swiglu(x: &Tensor) -> Result<Tensor> {
         return composed::forward(Function::Silu, &gate, Some(&up));
     }
     let saved = x.detach();
-    let (_, gate, up) = halves(x, &saved)?;
-    let y = Call::new(Function::Silu, &gate, Some(&up))
-        .packed()
-        .forward()?;
+    let y = Gate::SILU.packed_forward(&saved)?;
     attach("swiglu", y, [Some(x)], move |dy, _| {
         Ok([Some(swiglu_backward(dy, &saved)?)])
     })

@@ -29,6 +29,7 @@ pub(super) fn multiply(product: &Product, place: Place) -> Result<Output> {
             (FloatBuffer::new(&dims, dtype)?, false)
         }
         Place::Onto(output) => (FloatBuffer::reopen(output)?, true),
+        Place::Over(addend) => (FloatBuffer::reopen(Output::copy_of(&addend)?)?, true),
     };
     let a = FloatRows::of(&operands, &product.a.tensor)?;
     let b = FloatRows::of(&operands, &product.b.tensor)?;

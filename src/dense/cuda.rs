@@ -12,9 +12,17 @@ static MODULE: Module = include_module!("bias");
 
 pub(super) fn multiply(product: &Product, place: Place) -> Result<Output> {
     let gpu = Gpu::of(&product.a.tensor)?;
-    let (result, adds) = match place {
-        Place::New(dims, dtype) => (gpu.buffer(&dims, dtype)?, false),
-        Place::Onto(output) => (Buffer::reopen(output)?, true),
+    let (result, addend) = match place {
+        Place::New(dims, dtype) => (gpu.buffer(&dims, dtype)?, 0),
+        Place::Onto(output) => {
+            let result = Buffer::reopen(output)?;
+            let addend = result.address;
+            (result, addend)
+        }
+        Place::Over(addend) => (
+            gpu.buffer(addend.dims(), addend.dtype())?,
+            gpu.contiguous(&addend)?,
+        ),
     };
     let matrix = |factor: &Factor| -> Result<Matrix> {
         Ok(Matrix {
@@ -29,7 +37,7 @@ pub(super) fn multiply(product: &Product, place: Place) -> Result<Output> {
         shape: product.shape(),
         scale: product.scale as f32,
         bias: product.bias.map_or(Ok(0), |bias| gpu.contiguous(bias))?,
-        adds,
+        addend,
     };
     // SAFETY: the factors describe their tensors, and the callers size the place from them.
     unsafe {
@@ -48,7 +56,7 @@ struct Biased {
     bias: Address,
     result: Address,
     count: usize,
-    adds: i32,
+    addend: Address,
 }
 
 /// # Safety
@@ -62,7 +70,7 @@ unsafe fn add_bias_apart(gpu: &Gpu, gemm: Gemm, result: &Buffer) -> Result<()> {
         bias: gemm.bias,
         result: result.address,
         count: rows * width,
-        adds: gemm.adds.into(),
+        addend: gemm.addend,
     };
     let config = config(op.count.div_ceil(THREADS * gpu.pack()), (THREADS, 1))?;
     // SAFETY: the caller vouches for the product, and the struct mirrors the kernel's.
@@ -70,7 +78,7 @@ unsafe fn add_bias_apart(gpu: &Gpu, gemm: Gemm, result: &Buffer) -> Result<()> {
         gpu.gemm(
             &Gemm {
                 bias: 0,
-                adds: false,
+                addend: 0,
                 ..gemm
             },
             &products,

@@ -120,6 +120,8 @@ pub(crate) enum Place {
     New(Vec<usize>, DType),
     /// It is added to this.
     Onto(Output),
+    /// It is added to a copy of this, which has the result's dtype.
+    Over(Tensor),
 }
 
 impl Place {
@@ -168,6 +170,7 @@ impl<'a> Product<'a> {
         let start = match place {
             Place::New(dims, dtype) => Output::zeros(&dims, dtype, self.a.tensor.device())?,
             Place::Onto(output) => output,
+            Place::Over(addend) => Output::copy_of(&addend)?,
         };
         let [rows, columns, depth] = self.shape();
         if rows * columns == 0 || (depth == 0 && self.bias.is_none()) {

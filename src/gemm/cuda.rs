@@ -237,7 +237,7 @@ fn multiply(gpu: &Gpu, call: Call, job: &Job) -> Result<()> {
             Splits::Ends(ends) => gpu.ends(call.name, gpu.contiguous(ends)?, call.rows)?,
             Splits::Sizes(_) => {
                 let ends: Vec<u32> = call.ranges()?.iter().map(|rows| rows.end as u32).collect();
-                gpu.ends(call.name, gpu.upload(&ends)?, call.rows)?
+                gpu.ends(call.name, gpu.upload_words(&ends)?, call.rows)?
             }
         },
         groups: call.groups as u32,

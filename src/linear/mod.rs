@@ -1,12 +1,14 @@
 //! The Linear layer: candle-nn's, as one node of the graph, and with an optional LoRA adapter.
 
 pub(crate) mod operator;
+pub(crate) mod products;
 
 use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
 use crate::lora::Lora;
 use operator::Affine;
+use products::Map;
 
 /// `x weight^T + bias` over the last axis; see [`ops::linear`](crate::ops::linear).
 #[derive(Clone, Debug)]
@@ -57,6 +59,14 @@ impl Linear {
             None => self.weight.detach(),
         };
         Ok(Self::new(weight, self.bias.as_ref().map(Tensor::detach)))
+    }
+
+    pub(crate) fn map(&self) -> Map<'_> {
+        Map {
+            weight: &self.weight,
+            bias: self.bias(),
+            lora: self.lora(),
+        }
     }
 
     fn loaded(stock: &candle_nn::Linear, vb: &VarBuilder) -> Result<Self> {

@@ -2,7 +2,8 @@
 
 use candle_core::{Context, Result, Tensor};
 
-use crate::dense::{Factor, Place, bias_gradient};
+use super::products::{Map, Passed, dims_with};
+use crate::dense::Factor;
 use crate::lora::Lora;
 use crate::plumbing::check::Check;
 use crate::plumbing::graph::attach;
@@ -40,14 +41,17 @@ impl<'a> Affine<'a> {
         }
     }
 
-    fn inputs(self) -> [Option<&'a Tensor>; 5] {
-        let (a, b) = self.lora.map(|lora| (lora.a(), lora.b())).unzip();
-        [Some(self.x), Some(self.weight), self.bias, a, b]
+    fn map(self) -> Map<'a> {
+        Map {
+            weight: self.weight,
+            bias: self.bias,
+            lora: self.lora,
+        }
     }
 
-    /// The shape of `x`, with another last axis.
-    fn dims_with(self, columns: usize) -> Vec<usize> {
-        [&self.x.dims()[..self.x.rank() - 1], &[columns]].concat()
+    fn inputs(self) -> [Option<&'a Tensor>; 5] {
+        let [weight, bias, a, b] = self.map().parameters();
+        [Some(self.x), weight, bias, a, b]
     }
 
     fn check(self) -> Result<Check<'a>> {
@@ -98,32 +102,9 @@ impl<'a> Affine<'a> {
         Ok((y.into_tensor(), reduced.context("there is no adapter")?))
     }
 
-    fn factor(self, tensor: &Tensor) -> Result<Factor> {
-        Factor::new(tensor, self.x.dtype())
-    }
-
-    fn place(self, columns: usize) -> Place {
-        Place::New(self.dims_with(columns), self.x.dtype())
-    }
-
     fn launch(self) -> Result<(Output, Option<Tensor>)> {
-        let (x, mut y, mut reduced) = (self.factor(self.x)?, self.place(self.weight.dim(0)?), None);
-        // The small term goes first: the large product hides the time to add to it.
-        if let Some(lora) = self.lora {
-            let product = x.times(&self.factor(lora.a())?.t());
-            let reduced = reduced.insert(product.run(self.place(lora.rank()))?.into_tensor());
-            let product = self.factor(reduced)?.times(&self.factor(lora.b())?.t());
-            y = Place::Onto(product.scaled(lora.scale()).run(y)?);
-        }
-        let bias = self.bias.filter(|bias| bias.elem_count() > 0);
-        let bias = bias
-            .map(|bias| bias.detach().to_dtype(self.x.dtype()))
-            .transpose()?;
-        let y = x
-            .times(&self.factor(self.weight)?.t())
-            .plus(bias.as_ref())
-            .run(y)?;
-        Ok((y, reduced))
+        let reduced = self.map().reduce(self.x)?;
+        Ok((self.map().forward(self.x, reduced.as_ref(), None)?, reduced))
     }
 
     /// The gradients of `x`, the weight, the bias and the adapter's two matrices.
@@ -131,44 +112,23 @@ impl<'a> Affine<'a> {
         self,
         dy: &Tensor,
         reduced: Option<&Tensor>,
-        wanted: [bool; 5],
+        [wants_dx, of_parameters @ ..]: [bool; 5],
     ) -> Result<[Option<Tensor>; 5]> {
         let check = self.check()?;
-        check.like_x_but_shaped("dy", dy, &self.dims_with(self.weight.dim(0)?))?;
-        let [wants_dx, wants_dweight, wants_dbias, wants_da, wants_db] = wanted;
-        let (dy, mut dx) = (self.factor(dy)?, Place::like(self.x));
-        let x = (wants_dweight || wants_da)
-            .then(|| self.factor(self.x))
-            .transpose()?;
-        let mut gradients = [const { None }; 5];
-
+        check.like_x_but_shaped("dy", dy, &dims_with(self.x, self.weight.dim(0)?))?;
         if let Some((lora, reduced)) = self.lora.zip(reduced) {
-            check.like_x_but_shaped("reduced", reduced, &self.dims_with(lora.rank()))?;
-            if wants_db {
-                let product = dy.t().times(&self.factor(reduced)?).scaled(lora.scale());
-                gradients[4] = Some(product.run(Place::like(lora.b()))?);
-            }
-            if wants_dx || wants_da {
-                let product = dy.times(&self.factor(lora.b())?).scaled(lora.scale());
-                let dreduced = self.factor(&product.run(Place::like(reduced))?.into_tensor())?;
-                if let Some(x) = x.as_ref().filter(|_| wants_da) {
-                    gradients[3] = Some(dreduced.t().times(x).run(Place::like(lora.a()))?);
-                }
-                if wants_dx {
-                    dx = Place::Onto(dreduced.times(&self.factor(lora.a())?).run(dx)?);
-                }
-            }
+            check.like_x_but_shaped("reduced", reduced, &dims_with(self.x, lora.rank()))?;
         }
-        if let Some(bias) = self.bias.filter(|_| wants_dbias) {
-            gradients[2] = Some(bias_gradient(&dy, bias)?);
-        }
-        if wants_dx {
-            gradients[0] = Some(dy.times(&self.factor(self.weight)?).run(dx)?);
-        }
-        if let Some(x) = x.filter(|_| wants_dweight) {
-            gradients[1] = Some(dy.t().times(&x).run(Place::like(self.weight))?);
-        }
-        Ok(gradients.map(|gradient| gradient.map(Output::into_tensor)))
+        let (map, dy) = (self.map(), Factor::new(dy, self.x.dtype())?);
+        let [dx, dreduced] = map.input_gradients(&dy, self.x, [wants_dx, of_parameters[2]])?;
+        let passed = Passed {
+            dy: &dy,
+            x: Some(self.x),
+            reduced,
+            dreduced: dreduced.as_ref(),
+        };
+        let [dweight, dbias, da, db] = map.parameter_gradients(passed, of_parameters)?;
+        Ok([dx, dweight, dbias, da, db])
     }
 
     /// The specification, in plain candle ops.
@@ -191,6 +151,6 @@ impl<'a> Affine<'a> {
             y = y.broadcast_add(&operand(bias)?)?;
         }
         y.to_dtype(dtype)?
-            .reshape(self.dims_with(self.weight.dim(0)?))
+            .reshape(dims_with(self.x, self.weight.dim(0)?))
     }
 }

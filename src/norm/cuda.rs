@@ -70,6 +70,7 @@ struct Backward {
     weight: Parameter,
     stats: Address,
     dx: Address,
+    y: Address,
     partials: Address,
     weight_offset: f32,
 }
@@ -81,9 +82,23 @@ pub(super) fn backward(
     stats: &Tensor,
     [wants_dx, wants_dweight, wants_dbias]: [bool; 3],
 ) -> Result<[Option<Output>; 3]> {
+    let wanted = [wants_dx, wants_dweight, wants_dbias, false];
+    let [dx, dweight, dbias, _] = backward_and_output(norm, dy, inputs, stats, wanted)?;
+    Ok([dx, dweight, dbias])
+}
+
+/// The output comes only with a residual and with `dx`.
+pub(super) fn backward_and_output(
+    norm: Norm,
+    dy: &Tensor,
+    inputs: Inputs,
+    stats: &Tensor,
+    [wants_dx, wants_dweight, wants_dbias, wants_y]: [bool; 4],
+) -> Result<[Option<Output>; 4]> {
     let x = inputs.x;
     let gpu = Gpu::of(x)?;
     let dx = gpu.buffer_when(wants_dx, x.dims(), x.dtype())?;
+    let y = gpu.buffer_when(wants_y, x.dims(), x.dtype())?;
     let op = Backward {
         x: gpu.rows(Some(x), norm.axes)?,
         dy: gpu.rows(Some(dy), norm.axes)?,
@@ -91,6 +106,7 @@ pub(super) fn backward(
         weight: gpu.parameter(inputs.weight)?,
         stats: gpu.contiguous(stats)?,
         dx: Buffer::address_of(&dx),
+        y: Buffer::address_of(&y),
         partials: 0,
         weight_offset: norm.weight_offset,
     };
@@ -120,5 +136,10 @@ pub(super) fn backward(
         unsafe { gpu.reduce_rows(&kernel, &op)? };
         [None, None]
     };
-    Ok([Buffer::finish_optional(dx)?, dweight, dbias])
+    Ok([
+        Buffer::finish_optional(dx)?,
+        dweight,
+        dbias,
+        Buffer::finish_optional(y)?,
+    ])
 }

@@ -194,6 +194,31 @@ impl Norm {
         Ok(gradients.map(|gradient| gradient.map(Output::into_tensor)))
     }
 
+    /// For checked arguments of an RMSNorm with a residual: the gradients of `x` and the weight, and
+    /// the output again.
+    pub fn backward_and_output(
+        self,
+        dy: &Tensor,
+        inputs: Inputs,
+        stats: &Tensor,
+        [wants_dx, wants_dweight, wants_y]: [bool; 3],
+    ) -> Result<[Option<Tensor>; 3]> {
+        #[cfg(feature = "cuda")]
+        if dy.device().is_cuda() && wants_dx {
+            let wanted = [true, wants_dweight, false, wants_y];
+            let [dx, dweight, _, y] = cuda::backward_and_output(self, dy, inputs, stats, wanted)?;
+            return Ok([dx, dweight, y].map(|result| result.map(Output::into_tensor)));
+        }
+        let [dx, dweight, _] =
+            self.backward(dy, inputs, stats, [wants_dx, wants_dweight, false])?;
+        let y = wants_y.then(|| self.launch(inputs.with_residual(None), false));
+        Ok([
+            dx,
+            dweight,
+            y.transpose()?.map(|outputs| outputs.y.into_tensor()),
+        ])
+    }
+
     fn check<'a>(self, x_name: &'static str, inputs: Inputs<'a>) -> Result<Check<'a>> {
         let x = inputs.x;
         let check = Check::new(self.name, x_name, x, self.axes)?;

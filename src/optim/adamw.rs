@@ -127,9 +127,9 @@ impl Optimizer for AdamW {
         Ok(())
     }
 
-    /// Scales the loss first, if the options ask for it.
+    /// Takes [`gradients`](crate::gradients) of the loss, which is scaled if the options ask for it.
     fn backward_step(&mut self, loss: &Tensor) -> Result<()> {
-        self.step(&self.scale_loss(loss)?.backward()?)
+        self.step(&crate::gradients(&self.scale_loss(loss)?)?)
     }
 
     fn learning_rate(&self) -> f64 {

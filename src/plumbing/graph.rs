@@ -14,8 +14,8 @@ use candle_core::{
     MetalStorage, Result, Shape, Storage, Tensor, bail,
 };
 
-use super::lock;
 use super::output::Output;
+use super::{lock, shortcut};
 
 /// Makes `output` depend on `inputs`.
 ///
@@ -177,7 +177,7 @@ fn this_pass() -> (ThreadId, usize) {
 /// `start.backward()`, inside another's.
 pub(crate) fn nested_backward(start: &Tensor) -> Result<GradStore> {
     let outer = NESTING.replace(NESTING.get() + 1);
-    let gradients = start.backward();
+    let gradients = shortcut::gradients(start);
     NESTING.set(outer);
     gradients
 }
@@ -286,9 +286,17 @@ impl Node {
         }
     }
 
-    fn gradients<const N: usize>(&self, dy: &Tensor, y: &Tensor) -> Result<[Option<Tensor>; N]> {
-        let mut gradients = (self.backward)(dy, y)?.into_iter();
-        Ok(std::array::from_fn(|_| gradients.next().flatten()))
+    fn gradients<const N: usize>(
+        &self,
+        inputs: [&Tensor; N],
+        y: &Tensor,
+        dy: &Tensor,
+    ) -> Result<[Option<Tensor>; N]> {
+        let mut left = [const { None }; N];
+        for ((left, input), gradient) in left.iter_mut().zip(inputs).zip((self.backward)(dy, y)?) {
+            *left = gradient.map_or(Ok(None), |gradient| shortcut::offer(y, input, gradient))?;
+        }
+        Ok(left)
     }
 }
 
@@ -315,8 +323,8 @@ macro_rules! forward_methods {
 impl CustomOp1 for Node {
     forward_methods!(_a);
 
-    fn bwd(&self, _: &Tensor, y: &Tensor, dy: &Tensor) -> Result<Option<Tensor>> {
-        self.gradients(dy, y).map(|[a]| a)
+    fn bwd(&self, a: &Tensor, y: &Tensor, dy: &Tensor) -> Result<Option<Tensor>> {
+        self.gradients([a], y, dy).map(|[da]| da)
     }
 }
 
@@ -325,12 +333,12 @@ impl CustomOp2 for Node {
 
     fn bwd(
         &self,
-        _: &Tensor,
-        _: &Tensor,
+        a: &Tensor,
+        b: &Tensor,
         y: &Tensor,
         dy: &Tensor,
     ) -> Result<(Option<Tensor>, Option<Tensor>)> {
-        self.gradients::<2>(dy, y).map(Into::into)
+        self.gradients([a, b], y, dy).map(Into::into)
     }
 }
 
@@ -339,13 +347,13 @@ impl CustomOp3 for Node {
 
     fn bwd(
         &self,
-        _: &Tensor,
-        _: &Tensor,
-        _: &Tensor,
+        a: &Tensor,
+        b: &Tensor,
+        c: &Tensor,
         y: &Tensor,
         dy: &Tensor,
     ) -> Result<(Option<Tensor>, Option<Tensor>, Option<Tensor>)> {
-        self.gradients::<3>(dy, y).map(Into::into)
+        self.gradients([a, b, c], y, dy).map(Into::into)
     }
 }
 

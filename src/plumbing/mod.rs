@@ -12,6 +12,7 @@ pub(crate) mod output;
 pub(crate) mod route;
 pub(crate) mod rows;
 pub(crate) mod sets;
+pub(crate) mod shortcut;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

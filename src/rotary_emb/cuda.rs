@@ -1,6 +1,6 @@
 //! Launches the kernels of cuda/rope.cu, whose structs this mirrors.
 
-use candle_core::{Result, Tensor};
+use candle_core::{Layout, Result, Tensor};
 
 use super::operator::Call;
 use crate::plumbing::cuda::{Address, Gpu, Module, Parameter, config, include_module, variant};
@@ -24,6 +24,7 @@ struct Rotation {
     x: Address,
     strides: [usize; 3],
     y: Address,
+    y_strides: [usize; 3],
     cos: Table,
     sin: Table,
     sign: f32,
@@ -54,12 +55,28 @@ fn starts_on(tensor: &Tensor, run: usize) -> bool {
 }
 
 pub(super) fn rotate(call: Call) -> Result<Output> {
-    let (gpu, rotation) = (Gpu::of(call.x)?, call.rotation);
-    let (x, cos, sin) = (
-        in_rows(call.x)?,
-        in_rows(&call.tables[0])?,
-        in_rows(&call.tables[1])?,
-    );
+    let gpu = Gpu::of(call.x)?;
+    let y = gpu.buffer(call.x.dims(), call.x.dtype())?;
+    let x = in_rows(call.x)?;
+    let to = (y.address, &Layout::contiguous(x.shape()));
+    // SAFETY: the output was sized from the input.
+    unsafe { launch(&gpu, Call { x: &x, ..call }, gpu.address(&x)?, to)? };
+    y.finish()
+}
+
+/// The last axis of the input must be adjacent elements.
+pub(super) fn rotate_in_place(call: Call) -> Result<()> {
+    let gpu = Gpu::of(call.x)?;
+    let address = gpu.updated(call.x)?;
+    // SAFETY: each thread writes only what it has read.
+    unsafe { launch(&gpu, call, address, (address, call.x.layout())) }
+}
+
+/// # Safety
+/// `from` must be the input's address, and `to` a place of its shape that is aligned if the input is.
+unsafe fn launch(gpu: &Gpu, call: Call, from: Address, to: (Address, &Layout)) -> Result<()> {
+    let (x, rotation) = (call.x, call.rotation);
+    let (cos, sin) = (in_rows(&call.tables[0])?, in_rows(&call.tables[1])?);
     let (batch, middle, inner, width) = x.dims4()?;
     let (sizes, pairs, heads_axis) = ([middle, inner], width / 2, 2 - rotation.sequence_axis);
     let mut groups = sizes;
@@ -72,7 +89,7 @@ pub(super) fn rotate(call: Call) -> Result<Output> {
         gpu.pack()
     };
     let aligned = pairs.is_multiple_of(run)
-        && starts_on(&x, gpu.pack())
+        && starts_on(x, gpu.pack())
         && [&cos, &sin].iter().all(|table| starts_on(table, run))
         && u32::try_from(thread_pairs / run).is_ok();
     let table = |table: &Tensor| -> Result<Table> {
@@ -86,11 +103,11 @@ pub(super) fn rotate(call: Call) -> Result<Output> {
             position_stride: table.stride()[table.rank() - 2],
         })
     };
-    let y = gpu.buffer(x.dims(), x.dtype())?;
     let op = Rotation {
-        x: gpu.address(&x)?,
+        x: from,
         strides: [0, 1, 2].map(|axis| x.stride()[axis]),
-        y: y.address,
+        y: to.0,
+        y_strides: [0, 1, 2].map(|axis| to.1.stride()[axis]),
         cos: table(&cos)?,
         sin: table(&sin)?,
         sign: call.sign,
@@ -117,7 +134,6 @@ pub(super) fn rotate(call: Call) -> Result<Output> {
     ]
     .concat();
     let config = config(threads.div_ceil(THREADS), (THREADS, 1))?;
-    // SAFETY: the tables were checked against the input, and the output sized from it.
-    unsafe { gpu.launch(&MODULE, &name, config, (&op, &geometry))? };
-    y.finish()
+    // SAFETY: the tables were checked against the input, and the caller vouches for the rest.
+    unsafe { gpu.launch(&MODULE, &name, config, (&op, &geometry)) }
 }

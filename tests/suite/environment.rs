@@ -160,6 +160,7 @@ fn second_order_gradients() {
         &[
             "environment::match_finite_differences",
             "attention::hard_inputs::second_order_gradients",
+            "sublayer::second_order_gradients",
         ],
         &[("CANDLE_GRAD_DO_NOT_DETACH", "1")],
     );

@@ -9,6 +9,7 @@ mod dropout;
 mod environment;
 mod errors;
 mod gemm;
+mod gradients;
 mod hard_inputs;
 mod harness;
 mod indexing;
@@ -29,6 +30,7 @@ mod sizes;
 mod softmax;
 #[cfg(feature = "cuda")]
 mod streams;
+mod sublayer;
 mod support;
 #[cfg(feature = "cuda")]
 mod thread_exit;

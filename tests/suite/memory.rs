@@ -13,6 +13,7 @@ use crate::support::{KERNEL_DTYPES, random, variable};
 
 thread_local! {
     static ALLOCATED: Cell<usize> = const { Cell::new(0) };
+    static FREED: Cell<usize> = const { Cell::new(0) };
     static LARGEST: Cell<usize> = const { Cell::new(0) };
 }
 
@@ -36,6 +37,7 @@ unsafe impl GlobalAlloc for Counting {
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        FREED.set(FREED.get() + layout.size());
         unsafe { System.dealloc(pointer, layout) }
     }
 }
@@ -187,5 +189,65 @@ fn the_gpu_keeps_freed_memory_on_request() -> candle_core::Result<()> {
             .unwrap();
     }
     assert_eq!(threshold, u64::MAX);
+    Ok(())
+}
+
+#[test]
+fn sublayers_keep_little_and_free_it_in_the_backward_pass() -> candle_core::Result<()> {
+    use crate::sublayer::case::{Case, LLAMA, Spec};
+
+    const TOKENS: usize = 512;
+    let (dtype, hidden, queries, keys, inner) = (candle_core::DType::F32, 48, 64, 32, 72);
+    let one_thread = ThreadPoolBuilder::new().num_threads(1).build().unwrap();
+    for checkpointing in [false, true] {
+        let spec = Spec {
+            dims: [1, TOKENS, hidden],
+            checkpointing,
+            ..LLAMA
+        };
+        let case = Case::new(spec, dtype, dtype, &Device::Cpu);
+        one_thread.install(|| {
+            // `gemm` keeps the buffer of its first call.
+            case.stacked()?.backward()?;
+            let live = || ALLOCATED.get().wrapping_sub(FREED.get());
+            let before = live();
+            let per_token_and_layer = || live().wrapping_sub(before) / (4 * TOKENS * spec.layers);
+            let y = case.stacked()?;
+            let inside = 2 * (queries + keys + inner) * usize::from(!checkpointing);
+            // Statistics and the graph itself take the rest.
+            let assert_holds = |least: usize| {
+                let got = per_token_and_layer();
+                assert!((least..least + 12).contains(&got), "{got}, not {least}");
+            };
+            assert_holds(2 * hidden + inside);
+            y.backward()?;
+            assert_holds(2 * hidden);
+            candle_core::Result::Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+/// Alone, because all threads share the GPU's pool.
+#[test]
+fn peak_memory() {
+    crate::environment::rerun(&["memory::counts_tensors_on_a_gpu"], &[]);
+}
+
+#[test]
+#[ignore = "run by peak_memory"]
+fn counts_tensors_on_a_gpu() -> candle_core::Result<()> {
+    use candle_fused::{peak_memory, reset_peak_memory};
+
+    for device in crate::support::devices() {
+        let megabytes = |count: usize| Tensor::zeros(count << 20, candle_core::DType::U8, device);
+        let peak = || peak_memory(device).unwrap().map(|bytes| bytes >> 20);
+        let _kept = megabytes(3)?;
+        drop(megabytes(40)?);
+        device.synchronize()?;
+        assert_eq!(peak(), device.is_cuda().then_some(43));
+        reset_peak_memory(device)?;
+        assert_eq!(peak(), device.is_cuda().then_some(3));
+    }
     Ok(())
 }

@@ -210,3 +210,24 @@ fn attention_copies_no_view() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn sublayers_never_wait_for_the_host() {
+    rerun(&["streams::the_engine_launches_nothing_for_a_stack"], &[]);
+}
+
+#[test]
+#[ignore = "run by sublayers_never_wait_for_the_host"]
+fn the_engine_launches_nothing_for_a_stack() -> Result<()> {
+    use crate::sublayer::case::{Case, LLAMA, Spec};
+
+    let device = &Device::new_cuda(0)?;
+    let count = |layers, backward: fn(&Tensor) -> Result<_>| {
+        let case = Case::new(Spec { layers, ..LLAMA }, DType::BF16, DType::BF16, device);
+        launches(device, || backward(&case.stacked()?))
+    };
+    let spared = |layers| count(layers, Tensor::backward) - count(layers, candle_fused::gradients);
+    // One for the input, and one for each of a layer's nine weights.
+    assert_eq!([spared(1), spared(3)], [10, 28]);
+    Ok(())
+}

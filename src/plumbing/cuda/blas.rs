@@ -39,8 +39,9 @@ pub(crate) struct Gemm {
     pub scale: f32,
     /// Of the result's dtype; see [`Gpu::fuses_bias`].
     pub bias: Address,
-    /// Whether it is added to what the result holds. It may be rounded before that.
-    pub adds: bool,
+    /// What it is added to, if anything: the result itself, or a matrix like it. It may be rounded
+    /// before that.
+    pub addend: Address,
 }
 
 /// All that the choice of a kernel depends on. The choice is cuBLAS's own rule and never a timing,
@@ -244,7 +245,7 @@ impl Gpu<'_> {
                 gemm.b.stride,
                 result.dims()[result.dims().len() - 1],
             ],
-            alignments: [gemm.a.data, gemm.b.data, result.address]
+            alignments: [gemm.a.data, gemm.b.data, result.address | gemm.addend]
                 .map(|at| 1 << at.trailing_zeros().min(4)),
             transposed: [gemm.a.transposed, gemm.b.transposed],
             dtypes: [self.dtype, result.dtype()],
@@ -269,8 +270,15 @@ impl Gpu<'_> {
             }
             let bytes = plan.choice.workspaceSize;
             let workspace = self.buffer_when(bytes > 0, &[bytes], DType::U8)?;
-            let ([a, b, layout], kept) =
-                (plan.layouts.each_ref().map(|l| l.0), f32::from(gemm.adds));
+            let ([a, b, layout], kept) = (
+                plan.layouts.each_ref().map(|l| l.0),
+                f32::from(gemm.addend != 0),
+            );
+            let addend = if gemm.addend == 0 {
+                result.address
+            } else {
+                gemm.addend
+            };
             let pointer = |address: Address| address as *mut c_void;
             // SAFETY: the caller vouches for the operands, and the plan was made for them.
             #[rustfmt::skip]
@@ -279,7 +287,7 @@ impl Gpu<'_> {
                     problem.handle as _, plan.operation.0,
                     ptr::from_ref(&gemm.scale).cast(), ptr::from_ref(&kept).cast(),
                     pointer(gemm.b.data), b, pointer(gemm.a.data), a,
-                    pointer(result.address), layout, pointer(result.address), layout,
+                    pointer(addend), layout, pointer(result.address), layout,
                     &raw const plan.choice.algo, pointer(Buffer::address_of(&workspace)), bytes,
                     self.stream.cu_stream().cast(),
                 )

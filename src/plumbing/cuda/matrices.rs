@@ -2,7 +2,7 @@
 
 use candle_core::backend::BackendStorage;
 use candle_core::cuda::WrapErr;
-use candle_core::cuda::cudarc::driver::result::memcpy_htod_async;
+use candle_core::cuda::cudarc::driver::{result::memcpy_htod_async, sys};
 use candle_core::{DType, Layout, Result, Tensor};
 
 use super::{Address, Buffer, Gpu, PACK_BYTES, address_to_update};
@@ -171,6 +171,19 @@ impl Gpu<'_> {
         }
         self.updates.borrow_mut().push(tensor.clone());
         mark_updated(tensor)
+    }
+
+    /// As [`Self::upload`]. A single word travels inside its command, so a CUDA graph can record it.
+    pub fn upload_words(&self, words: &[u32]) -> Result<Address> {
+        let &[word] = words else {
+            return self.upload(words);
+        };
+        let address = self.scratch(size_of_val(words))?;
+        // SAFETY: the buffer has one word.
+        unsafe { sys::cuMemsetD32Async(address, word, 1, self.stream.cu_stream()) }
+            .result()
+            .w()?;
+        Ok(address)
     }
 
     /// A copy of `values` that lasts as long as this call.

@@ -101,6 +101,10 @@ pub(crate) struct Parameter {
 }
 
 impl Parameter {
+    pub fn address(&self) -> Address {
+        self.data
+    }
+
     /// Where a kernel writes `buffer`, if there is one.
     pub fn to_buffer(buffer: Option<&Buffer>) -> Self {
         buffer.map_or_else(Self::default, |buffer| Self {

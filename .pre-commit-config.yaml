@@ -4,7 +4,7 @@ repos:
     hooks:
       - id: rustfmt
         name: rustfmt
-        entry: cargo fmt --check
+        entry: cargo fmt --all --check
         language: system
         types: [rust]
         pass_filenames: false
@@ -49,4 +49,4 @@ repos:
         entry: mypy
         language: system
         types: [python]
-        exclude: ^tests/
+        exclude: (^|/)tests/

@@ -1,0 +1,106 @@
+"""What finetune does, in transformers."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+
+IGNORED = -100
+WEIGHT_DECAY, CLIP, VALIDATION = 0.01, 1.0, 4
+
+
+@dataclass
+class Run:
+    model: str
+    data: Path
+    device: str
+    steps: int
+    batch: int
+    sequence: int
+    lr: float
+
+    def __post_init__(self) -> None:
+        lines = self.data.read_text().splitlines()
+        text = "".join(line + "\n" for line in lines if line.strip())
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(self.model)
+        tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
+        padding = (0, -(len(tokens) - 1) % self.sequence)
+        inputs = torch.nn.functional.pad(tokens[:-1], padding)
+        targets = torch.nn.functional.pad(tokens[1:], padding, value=IGNORED)
+        pairs = torch.stack([inputs, targets]).view(2, -1, self.sequence).to(self.device)
+        self.training, self.validation = pairs[:, :-VALIDATION], pairs[:, -VALIDATION:]
+
+    def flags(self) -> list[str]:
+        """For the same run in finetune."""
+        names = ("data", "device", "steps", "batch", "sequence", "lr")
+        fixed = [f"--weight-decay={WEIGHT_DECAY}", f"--clip={CLIP}", f"--validation={VALIDATION}"]
+        return [*(f"--{name}={getattr(self, name)}" for name in names), *fixed, "--in-order"]
+
+    def load(self, folder: str | Path, dtype: torch.dtype) -> Any:
+        """A whole model, or an adapter on this run's."""
+        if Path(folder, "adapter_config.json").exists():
+            base = self.load(self.model, dtype)
+            return PeftModel.from_pretrained(base, folder, is_trainable=True)
+        model, found = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, output_loading_info=True
+        )
+        if any(found.values()):
+            raise ValueError(f"{folder} does not fit its configuration: {found}")
+        return model.to(self.device).train()
+
+    def training_batch(self, step: int) -> torch.Tensor:
+        rows = torch.arange(step * self.batch, (step + 1) * self.batch)
+        return self.training[:, rows % self.training.shape[1]]
+
+    def gradients(
+        self, model: Any, loss_dtype: torch.dtype = torch.float64
+    ) -> tuple[float, dict[str, torch.Tensor]]:
+        """The first batch's loss, and its gradients under finetune's names.
+
+        PyTorch's f32 cross entropy on the CPU alone puts errors of 1e-3 into a trained model's.
+        """
+        first = loss(model, self.training_batch(0), loss_dtype)
+        first.backward()
+        return first.item(), {
+            name.removeprefix("base_model.model.").replace(".default.", "."): parameter.grad
+            for name, parameter in model.named_parameters()
+            if parameter.requires_grad
+        }
+
+    def learning_rate(self, step: int) -> float:
+        warmup = self.steps // 20
+        if step < warmup:
+            return self.lr * (step + 1) / warmup
+        return self.lr * (1 + math.cos(math.pi * (step - warmup) / (self.steps - warmup))) / 2
+
+    def train(self, model: Any) -> list[float]:
+        """AdamW updates f32 master weights, as in finetune, whatever the model's dtype."""
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        masters = [parameter.detach().float() for parameter in trained]
+        groups = [
+            {"params": [p for p in masters if p.ndim == 2], "weight_decay": WEIGHT_DECAY},
+            {"params": [p for p in masters if p.ndim != 2], "weight_decay": 0.0},
+        ]
+        optimizer, losses = torch.optim.AdamW(groups), []
+        for step in range(self.steps):
+            for group in optimizer.param_groups:
+                group["lr"] = self.learning_rate(step)
+            value = loss(model, self.training_batch(step))
+            for master, gradient in zip(masters, torch.autograd.grad(value, trained), strict=True):
+                master.grad = gradient.float()
+            torch.nn.utils.clip_grad_norm_(masters, CLIP)
+            optimizer.step()
+            for parameter, master in zip(trained, masters, strict=True):
+                parameter.data.copy_(master)
+            losses.append(value.item())
+        return losses
+
+
+def loss(model: Any, batch: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    inputs, targets = batch
+    logits = model(inputs, use_cache=False).logits.to(dtype)
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())

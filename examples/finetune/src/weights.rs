@@ -1,0 +1,136 @@
+//! Where the model's weights come from: a checkpoint, or a seed.
+
+use std::hash::Hasher;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use candle_core::{DType, Device, Shape, Tensor, Var};
+use candle_fused::var_builder::SimpleBackend;
+use candle_fused::{Init, LoraConfig, Pretrained, VarBuilder, VarMap};
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+use rand_distr::StandardNormal;
+use rayon::prelude::*;
+
+use crate::model::{EMBEDDING, HEAD};
+use crate::options::Options;
+use crate::source::Source;
+
+pub struct Weights {
+    /// What is trained.
+    pub variables: VarMap,
+    /// `None` for new weights.
+    pretrained: Option<Pretrained>,
+}
+
+impl Weights {
+    pub fn open(source: &Source, options: &Options) -> Result<Self> {
+        let open = |folder: &Path| {
+            let all = Pretrained::open(folder)?;
+            if source.config.is_tied {
+                check_tied(&all)?;
+            }
+            let Some(rank) = options.lora else {
+                return Ok(all.with_trainable(|_| true));
+            };
+            let lora = LoraConfig::new(rank.get(), &options.lora_targets);
+            anyhow::Ok(all.with_lora(lora.with_alpha(options.lora_alpha()))?)
+        };
+        let folder = source.folder.as_deref().filter(|_| !options.random_init);
+        Ok(Self {
+            variables: VarMap::new(),
+            pretrained: folder.map(open).transpose()?,
+        })
+    }
+
+    pub fn builder(
+        &self,
+        source: &Source,
+        options: &Options,
+        device: &Device,
+    ) -> Result<VarBuilder<'static>> {
+        let dtype = options.dtype();
+        candle_fused::set_seed(options.seed);
+        if let Some(pretrained) = &self.pretrained {
+            return Ok(pretrained.var_builder(&self.variables, dtype, device)?);
+        }
+        let deviation = source.config.deviation;
+        ensure!(deviation > 0.0, "`initializer_range` must be positive");
+        let drawn = Box::new(Drawn {
+            variables: self.variables.clone(),
+            seed: options.seed,
+            deviation,
+        });
+        Ok(VarBuilder::from_backend(drawn, dtype, device.clone()))
+    }
+
+    /// PEFT's two files.
+    pub fn save_adapter(&self, folder: &Path) -> Result<()> {
+        let save = |base: &Pretrained| base.save_adapter(&self.variables, folder);
+        Ok(self.pretrained.iter().try_for_each(save)?)
+    }
+
+    /// The variables alone: a checkpoint's second copy of a tied weight would be stale.
+    pub fn save_whole(&self, file: &Path) -> Result<()> {
+        Ok(Pretrained::from_files(&[] as &[&Path])?.save_merged(&self.variables, file)?)
+    }
+}
+
+/// Some checkpoints store a tied weight twice.
+fn check_tied(frozen: &Pretrained) -> Result<()> {
+    let vb = frozen.var_builder(&VarMap::new(), DType::F32, &Device::Cpu)?;
+    if vb.contains_tensor(HEAD) {
+        let values = |name: &str| vb.get_unchecked(name)?.to_vec2::<f32>();
+        ensure!(
+            values(HEAD)? == values(&format!("{EMBEDDING}.weight"))?,
+            "`tie_word_embeddings` is true, but {HEAD} differs from the embedding"
+        );
+    }
+    Ok(())
+}
+
+/// Starts a model as transformers does, from a seed. candle's own CPU generator has none.
+struct Drawn {
+    variables: VarMap,
+    seed: u64,
+    deviation: f32,
+}
+
+impl SimpleBackend for Drawn {
+    fn get(
+        &self,
+        shape: Shape,
+        name: &str,
+        _: Init,
+        dtype: DType,
+        device: &Device,
+    ) -> candle_core::Result<Tensor> {
+        let mut values = vec![f32::from(name.ends_with("norm.weight")); shape.elem_count()];
+        if let &[_, width] = shape.dims() {
+            let rows = values.par_chunks_mut(width).enumerate();
+            rows.for_each(|(row, values)| {
+                let mut hasher = fnv::FnvHasher::default();
+                hasher.write(format!("{} {name} {row}", self.seed).as_bytes());
+                let mut rng = SmallRng::seed_from_u64(hasher.finish());
+                values.fill_with(|| self.deviation * rng.sample::<f32, _>(StandardNormal));
+            });
+        }
+        let variable =
+            Var::from_tensor(&Tensor::from_vec(values, shape, device)?.to_dtype(dtype)?)?;
+        let mut variables = self
+            .variables
+            .data()
+            .lock()
+            .expect("no thread has panicked");
+        variables.insert(name.into(), variable.clone());
+        Ok(variable.into_inner())
+    }
+
+    fn get_unchecked(&self, name: &str, _: DType, _: &Device) -> candle_core::Result<Tensor> {
+        candle_core::bail!("{name} has no known shape")
+    }
+
+    fn contains_tensor(&self, _: &str) -> bool {
+        false
+    }
+}

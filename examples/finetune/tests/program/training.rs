@@ -1,0 +1,146 @@
+//! The losses that a run goes through.
+
+use std::fs;
+
+use serde_json::Value;
+
+use crate::support::{Desk, FAMILIES, FIXTURES, assert_close};
+
+/// As proof/compare.py runs it.
+const AS_IN_TRANSFORMERS: &str = "--steps 20 --validation 4 --in-order";
+
+fn curve_of_transformers(name: &str) -> Vec<f64> {
+    let curves = fs::read(format!("{FIXTURES}/losses.json")).unwrap();
+    let mut curves: Value = serde_json::from_slice(&curves).unwrap();
+    serde_json::from_value(curves[name].take()).unwrap()
+}
+
+#[test]
+fn each_family_follows_transformers() {
+    for family in FAMILIES {
+        let (desk, expected) = (Desk::new(family), curve_of_transformers(family));
+        assert_close(&desk.run(AS_IN_TRANSFORMERS).losses, &expected, 1e-5);
+        let in_bf16 = desk.run(&format!("{AS_IN_TRANSFORMERS} --dtype bf16"));
+        assert_close(&in_bf16.losses, &expected, 1e-2);
+    }
+}
+
+#[test]
+fn adapters_follow_peft() {
+    let report = Desk::new("qwen2").run(&format!("{AS_IN_TRANSFORMERS} --lora 4"));
+    assert_close(&report.losses, &curve_of_transformers("qwen2 lora"), 1e-5);
+}
+
+#[test]
+fn checkpointing_and_the_plain_backward_change_nothing() {
+    let desk = Desk::new("llama3");
+    for usual in ["", "--dtype bf16", "--lora 2"] {
+        let expected = desk.run(usual);
+        for flag in ["--checkpointing", "--plain-backward"] {
+            assert_eq!(desk.run(&format!("{usual} {flag}")), expected);
+        }
+    }
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+fn a_replayed_graph_changes_nothing() {
+    for (family, flags) in [
+        ("llama3", "--dtype bf16 --batch 5"),
+        (
+            "mistral",
+            "--dtype bf16 --batch 5 --accumulate 3 --checkpointing",
+        ),
+        (
+            "qwen2",
+            "--dtype bf16 --lora 2 --lora-targets q_proj,v_proj,down_proj",
+        ),
+        ("qwen2", "--plain-backward"),
+    ] {
+        let desk = Desk::new(family);
+        let [replayed, launched] = [("", true), ("--no-replay", false)].map(|(flag, expected)| {
+            let report = desk.run(&format!("{flags} {flag} --steps 8 --save-every 4"));
+            assert_eq!(desk.json("report.json")["is_replayed"], expected, "{flags}");
+            report
+        });
+        assert_eq!(replayed, launched, "{flags}");
+    }
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+fn passes_that_upload_are_not_replayed() {
+    let desk = Desk::new("mistral");
+    // Such heads take the composed attention, whose mask comes from the host.
+    desk.configure(serde_json::json!({"head_dim": 4}));
+    let report = desk.run("--random-init");
+    assert_eq!(desk.json("report.json")["is_replayed"], false);
+    assert_eq!(report, desk.run("--random-init --no-replay"));
+}
+
+#[test]
+fn accumulated_batches_are_one_large_batch() {
+    let desk = Desk::new("mistral");
+    // Their counts of targets differ.
+    let record = |i: usize| {
+        let [prompt, completion] = ["ab".repeat(i % 7), "xyz".repeat(1 + i % 5)];
+        format!("{{\"prompt\": \"{prompt}\", \"completion\": \"{completion}\"}}\n")
+    };
+    desk.write("pairs.jsonl", (0..60).map(record).collect::<String>());
+    let whole = desk.run("--data pairs.jsonl --batch 6");
+    let in_parts = desk.run("--data pairs.jsonl --batch 2 --accumulate 3");
+    assert_close(&in_parts.losses, &whole.losses, 1e-5);
+}
+
+#[test]
+fn schedules_and_the_warm_up_set_the_rate() {
+    let desk = Desk::new("llama3");
+    // The third loss shows the rates of the first two steps.
+    let third = |flags: &str| desk.run(&format!("--until 3 {flags}")).losses[2];
+    let second = |flags: &str| desk.run(&format!("--until 2 {flags}")).losses[1];
+    assert_eq!(second("--warmup 4 --lr 0.04"), second("--lr 0.01"));
+    // Both fall to three quarters.
+    let linear = third("--schedule linear --steps 4");
+    assert_close(&[third("--schedule cosine --steps 3")], &[linear], 1e-7);
+    let constant = third("--schedule constant --steps 4");
+    assert_eq!(third("--schedule constant --steps 9"), constant);
+    assert!((constant - linear).abs() > 1e-3);
+}
+
+#[test]
+fn a_configuration_alone_learns_bytes_from_its_seed() {
+    let desk = Desk::new("llama3");
+    let flags = "--random-init --model model/config.json --steps 40";
+    let report = desk.run(&format!("{flags} --output new"));
+    let [(0, before), (40, after)] = report.validation_losses[..] else {
+        panic!("{report:?}");
+    };
+    assert!(after < 0.7 * before, "{report:?}");
+    assert!(report.samples.iter().all(|s| s.starts_with("A tensor")));
+    assert_eq!(desk.run(flags), report);
+    assert_ne!(desk.run(&format!("{flags} --seed 1")).losses, report.losses);
+    let reloaded = desk.run("--model new --steps 0");
+    assert_eq!(reloaded.validation_losses, [(0, after)]);
+}
+
+#[test]
+fn bad_flags_are_named() {
+    let desk = Desk::new("llama3");
+    for (flags, expected) in [
+        ("--lr nan", "--lr must be finite"),
+        ("--batch 0", "--batch"),
+        ("--sequence 300", "`max_position_embeddings` is 256"),
+        ("--validation 1000", "text.txt is too short"),
+        ("--lora 2 --lora-targets q_proj,w_proj", "w_proj"),
+        ("--lora 2 --lora-targets embed_tokens", "embed_tokens"),
+        ("--data absent.txt", "there is no file absent.txt"),
+        (
+            "--model ./absent",
+            "neither a folder nor a Hugging Face name",
+        ),
+        ("--model model/config.json", "--random-init"),
+        ("--gradients text.txt", "cannot write over text.txt"),
+    ] {
+        desk.fails(flags, expected);
+    }
+}

@@ -1,31 +1,20 @@
-"""Merges docs/measurements/*.json into the tables of docs/benchmarks.md, and draws its plot.
+"""Merges docs/measurements/*.json into the tables of the README and docs/, and draws their plots.
 
 Each machine has MACHINE.json from `cargo bench` and MACHINE-peers.json from peers.py, and the
-same for MACHINE-grouped, MACHINE-training and MACHINE-attention.
+same for MACHINE-grouped, MACHINE-training and MACHINE-attention. step_report.py reads the rest.
 """
 
-import json
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import starmap
 from pathlib import Path
-from typing import Any
 
 from matplotlib import pyplot
+from records import Record
+from step_report import plot_step, step_tables
+from tables import DOCS, distinct, fill, load, matching, number, table
 
-DOCS = Path(__file__).resolve().parent.parent / "docs"
 PEERS = {"eager": "PyTorch eager", "compile": "torch.compile", "liger": "Liger-Kernel"}
-
-Record = dict[str, Any]
-
-
-def matching(records: list[Record], **labels: object) -> list[Record]:
-    return [r for r in records if all(r[key] == value for key, value in labels.items())]
-
-
-def distinct(records: list[Record], key: str) -> list[Any]:
-    return [value for value in dict.fromkeys(r[key] for r in records) if value != "copy"]
 
 
 def label(name: str) -> str:
@@ -33,18 +22,9 @@ def label(name: str) -> str:
     return " ".join([f"`{function}`", *variant])
 
 
-def number(value: float) -> str:
-    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
-
-
 def speed(record: Record) -> float:
     """In GB/s."""
     return float(record["bytes"] / record["ms"] / 1e6)
-
-
-def table(header: list[str], rows: Iterable[list[str]]) -> str:
-    lines = [header, ["---"] + ["---:"] * (len(header) - 1), *rows]
-    return "\n".join("| " + " | ".join(line) + " |" for line in lines)
 
 
 @dataclass
@@ -56,8 +36,7 @@ class Results:
 
     @staticmethod
     def load(machine: str, dtype: str) -> "Results":
-        paths = (DOCS / "measurements" / f"{machine}{kind}.json" for kind in ("", "-peers"))
-        return Results(*(matching(json.loads(path.read_text()), dtype=dtype) for path in paths))
+        return Results(*(matching(load(machine + kind), dtype=dtype) for kind in ("", "-peers")))
 
     def find(self, operator: str, pass_name: str, section: str = "main", **more: object) -> Record:
         labels = {"operator": operator, "pass": pass_name, "section": section}
@@ -150,8 +129,7 @@ class Grouped:
     """Every figure for the grouped product on one machine."""
 
     def __init__(self, *names: str) -> None:
-        files = (DOCS / "measurements" / f"{name}.json" for name in names)
-        records = [record for file in files for record in json.loads(file.read_text())]
+        records = [record for name in names for record in load(name)]
         self.workloads = [record for record in records if "sizes" in record]
         self.times = {(r["workload"], r["by"], r["pass"]): r["ms"] for r in records if "ms" in r}
 
@@ -200,8 +178,7 @@ class Training:
     """Every figure for the parts of a training step on one machine."""
 
     def __init__(self, machine: str) -> None:
-        files = (DOCS / "measurements" / f"{machine}-training{end}.json" for end in ("", "-peers"))
-        records = [record for file in files for record in json.loads(file.read_text())]
+        records = load(f"{machine}-training") + load(f"{machine}-training-peers")
         self.facts = {r["workload"]: r for r in records if "ms" not in r}
         self.times = {(r["workload"], r["by"], r["pass"]): r["ms"] for r in records if "ms" in r}
 
@@ -260,9 +237,7 @@ class Attention:
         self.times: dict[tuple[str, str, str], float] = {}
         self.peaks: dict[tuple[str, str], float] = {}
         for end in ("", "-peers", *ends):
-            for r in json.loads(
-                (DOCS / "measurements" / f"{machine}-attention{end}.json").read_text()
-            ):
+            for r in load(f"{machine}-attention{end}"):
                 name, by = r["workload"], end[1:] if end in ends else r.get("by", "fused")
                 self.facts.setdefault(name, r)
                 if "ms" in r:
@@ -333,11 +308,11 @@ def main() -> None:
     tables |= {"skew": skew_table(machines), "one-row": one_row_table(machines)}
     for key, results in {"h100": h100, "cpu-f32": cpu_f32, "cpu-bf16": cpu_bf16}.items():
         tables |= {key: results.passes_table(), f"{key}-peers": results.peers_table()}
-    tables |= grouped_tables() | training_tables() | attention_tables()
+    tables |= grouped_tables() | training_tables() | attention_tables() | step_tables()
 
-    page = DOCS / "benchmarks.md"
-    region = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
-    page.write_text(region.sub(lambda m: f"{m[1]}\n{tables[m[2]]}\n\n{m[3]}", page.read_text()))
+    for page in (DOCS.parent / "README.md", DOCS / "benchmarks.md", DOCS / "finetune.md"):
+        fill(page, tables)
+    plot_step(DOCS / "step.png")
     plot(machines, DOCS / "speed-up.png")
 
 

@@ -1,0 +1,40 @@
+"""Times a whole training step in examples/finetune and in transformers, one after the other."""
+
+import argparse
+import json
+from pathlib import Path
+
+from records import save
+from step_peers import PEERS, run_peer
+from step_workloads import VARIANTS, WORKLOADS, run_finetune
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("finetune", type=Path, help="the built program")
+    parser.add_argument("output", type=Path, help="the JSON file to write")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--only", nargs="+", choices=[*VARIANTS, *PEERS], help="default: all")
+    parser.add_argument("--workload", default="", help="a part of its name")
+    arguments = parser.parse_args()
+
+    usual = [*VARIANTS, *PEERS] if arguments.device == "cuda" else ["fused", "eager"]
+    chosen = [by for by in [*VARIANTS, *PEERS] if by in (arguments.only or usual)]
+    workloads = [
+        w for w in WORKLOADS if w.device == arguments.device and arguments.workload in w.name
+    ]
+    if not workloads:
+        parser.error(f"no workload on {arguments.device} has {arguments.workload!r} in its name")
+    records = []
+    for by in chosen:
+        for workload in workloads:
+            if by in VARIANTS:
+                records.append(run_finetune(arguments.finetune, workload, by))
+            else:
+                records.append(run_peer(workload, by))
+            print(json.dumps(records[-1]), flush=True)
+            save(records, arguments.output)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""A training step in transformers: eager, compiled two ways, and with Liger-Kernel."""
+
+import gc
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from bursts import repeat
+from records import Record
+from step_workloads import UNTIMED_STEPS, Workload
+from transformers import LlamaConfig, LlamaForCausalLM
+
+Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+def eager(model: Any) -> Loss:
+    return lambda inputs, targets: model(inputs, labels=inputs, shift_labels=targets).loss
+
+
+def compiled_layers(model: Any) -> Loss:
+    def head(hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        logits = model.lm_head(hidden).float()
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+    for layer in model.model.layers:
+        layer.compile(dynamic=False)
+    loss = torch.compile(head, dynamic=False)
+    return lambda inputs, targets: loss(model.model(inputs).last_hidden_state, targets)
+
+
+def cuda_graphs(model: Any) -> Loss:
+    whole: Loss = torch.compile(eager(model), mode="reduce-overhead", fullgraph=True, dynamic=False)
+    return whole
+
+
+# Liger-Kernel patches transformers for good, so it comes last.
+PEERS = {"eager": eager, "compile": compiled_layers, "graphs": cuda_graphs, "liger": eager}
+
+
+def run_peer(workload: Workload, peer: str) -> Record:
+    is_on_gpu = workload.device == "cuda"
+    if peer == "liger":
+        from liger_kernel.transformers import apply_liger_kernel_to_llama  # noqa: PLC0415
+
+        apply_liger_kernel_to_llama()
+    torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
+    left_over = torch.cuda.memory_allocated() if is_on_gpu else 0
+
+    config = LlamaConfig.from_json_file(workload.config)
+    config.use_cache = False
+    dtype = torch.bfloat16 if is_on_gpu else torch.float32
+    with torch.device(workload.device):
+        model = LlamaForCausalLM._from_config(config, dtype=dtype, attn_implementation="sdpa")
+        tokens = torch.tensor(workload.tokens())
+    inputs, targets = (part.view(workload.batch, -1).clone() for part in (tokens[:-1], tokens[1:]))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    loss = PEERS[peer](model.train())
+
+    def step() -> None:
+        torch.compiler.cudagraph_mark_step_begin()
+        loss(inputs, targets).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    # The first step compiles and tunes. A graph allocates only in the second, which records it.
+    repeat(step, 1)
+    if is_on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    repeat(step, UNTIMED_STEPS - 1)
+    speed = 1e3 * inputs.numel() / repeat(step, workload.steps)
+    peak = torch.cuda.max_memory_allocated() - left_over if is_on_gpu else None
+    return workload.record(peer, speed, peak)

@@ -1,0 +1,86 @@
+"""Says which kernels a step of examples/finetune spends its GPU time in.
+
+It needs nvcc, and CUPTI from the toolkit or from PyTorch's nvidia-cuda-cupti package.
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sysconfig
+import tempfile
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+from records import Record, save
+from step_workloads import UNTIMED_STEPS, WORKLOADS, run_finetune
+
+# The start and end in ns, and the name.
+Span = tuple[int, int, str]
+
+
+def build_tracer(folder: Path) -> Path:
+    toolkit = Path(shutil.which("nvcc") or "nvcc").resolve().parent.parent
+    roots = [toolkit, Path(sysconfig.get_path("purelib"), "nvidia")]
+    header, library = (
+        next(path for root in roots for path in root.rglob(name))
+        for name in ("cupti.h", "libcupti.so.*")
+    )
+    source, tracer = Path(__file__).with_name("trace_kernels.cpp"), folder / "tracer.so"
+    flags = ["-shared", "-Xcompiler=-fPIC", "--cudart=none", f"-I{header.parent}"]
+    flags += [f"-Xlinker=--no-as-needed,{library},-rpath,{library.parent}", f"-o={tracer}"]
+    subprocess.run(["nvcc", *flags, source], check=True)
+    return tracer
+
+
+def read_steps(trace: Path) -> list[list[Span]]:
+    """A step ends with the optimizer's last kernel."""
+    lines = (line.split(maxsplit=2) for line in trace.read_text().splitlines())
+    steps: list[list[Span]] = [[]]
+    was_updating = False
+    for span in sorted((int(start), int(end), name) for start, end, name in lines):
+        is_updating = span[2] == "update"
+        if was_updating and not is_updating:
+            steps.append([])
+        steps[-1].append(span)
+        was_updating = is_updating
+    return steps[UNTIMED_STEPS:-1]
+
+
+def summarize(steps: list[list[Span]]) -> list[Record]:
+    """A kernel that starts early waits for the one before, so it counts from that one's end."""
+    times: Counter[str] = Counter()
+    launches: Counter[str] = Counter()
+    busy_until = steps[0][0][0]
+    for start, end, name in (span for step in steps for span in step):
+        times["idle"] += max(start - busy_until, 0)
+        times[name] += max(end - max(start, busy_until), 0)
+        launches[name] += 1
+        busy_until = max(busy_until, end)
+    return [
+        {"kernel": name, "launches": launches[name] / len(steps), "ms": ns / len(steps) / 1e6}
+        for name, ns in times.most_common()
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("finetune", type=Path, help="the built program")
+    parser.add_argument("output", type=Path, help="the JSON file to write")
+    arguments = parser.parse_args()
+    records: list[Record] = []
+    with tempfile.TemporaryDirectory() as folder:
+        tracer, trace = build_tracer(Path(folder)), Path(folder, "trace.txt")
+        environment = {**os.environ, "CUDA_INJECTION64_PATH": str(tracer), "TRACE_FILE": str(trace)}
+        for workload in (w for w in WORKLOADS if w.device == "cuda"):
+            for by in ("fused", "plain backward"):
+                shorter = replace(workload, steps=workload.steps // 2)
+                run_finetune(arguments.finetune, shorter, by, environment)
+                labels = {"workload": workload.name, "by": by}
+                records += [labels | kernel for kernel in summarize(read_steps(trace))]
+    save(records, arguments.output)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,134 @@
+"""The tables and the plot of a whole training step, and the table of its agreement."""
+
+import re
+from pathlib import Path
+
+from matplotlib import pyplot
+from records import Record
+from tables import distinct, load, matching, number, table
+
+WORKLOADS = {
+    "smollm2-135m 4x1024": "SmolLM2-135M, 4 x 1024",
+    "smollm2-135m 32x1024": "SmolLM2-135M, 32 x 1024",
+    "llama-3.2-1b 16x1024": "Llama-3.2-1B, 16 x 1024",
+    "smollm2-135m 4x256": "SmolLM2-135M, 4 x 256",
+}
+RIVALS = {
+    "fused": "candle-fused",
+    "graphs": "PyTorch, compiled whole, CUDA graphs",
+    "compile": "PyTorch, compiled by layer",
+    "liger": "PyTorch with Liger-Kernel",
+    "eager": "PyTorch eager",
+}
+VARIANTS = {
+    "clipped": "candle-fused, clipping",
+    "no replay": "candle-fused, `--no-replay`",
+    "checkpointing": "candle-fused, `--checkpointing`",
+    "plain backward": "candle-fused, `--plain-backward`",
+}
+ENGINE = "candle's kernels, and all fills and copies"
+# A kernel belongs to the first part whose pattern its name starts with.
+PARTS = {
+    "Products by cuBLASLt": "nvjet|.*(gemm|cublas|cutlass)",
+    "Products with the gate": "silu_(forward|backward)$",
+    "Logits and the loss": "powers|plan_groups|shifts|factors|(re)?scaled|both_|losses|roles",
+    "Attention": "(forward|dq|dkv)_64|row_stats|sum_key_parts|plan_attention",
+    "Norms": ".*rms_norm|sum_rows",
+    "RoPE": "halves_",
+    "Packing weights": "join_",
+    "AdamW": "update",
+    ENGINE: "memset|memcpy|.*_(bf16|f32|u32)$",
+    "Idle": "idle",
+    "Others": "",
+}
+CHECKS = {
+    "loss at the start": "The first loss",
+    "worst gradient at the start": "The worst gradient",
+    "transformers' worst gradient at the start": "The same for transformers in that dtype",
+    "worst ratio at the start": "The worst ratio of a gradient's error to transformers' own",
+    "worst step": "The worst step's loss, against transformers in that dtype",
+    "worst step against f32": "The same against f32",
+    "transformers' worst step": "Transformers' own bf16 against f32",
+    "worst gradient after training": "The worst gradient, after training",
+    "worst ratio after training": "The worst ratio, after training",
+    "validation loss of what was saved": "The validation loss of what was saved",
+}
+
+
+def speeds_table(records: list[Record], rows: dict[str, str], cell: str) -> str:
+    def fill(record: Record) -> str:
+        peak = number((record["peak_bytes"] or 0) / 1e9)
+        speed = f"{float(format(record['tokens_per_second'], '.3g')):,.0f}"
+        return cell.format(ms=number(record["ms"]), speed=speed, peak=peak)
+
+    header = ["", *(WORKLOADS[name] for name in distinct(records, "workload"))]
+    present = (by for by in rows if by in distinct(records, "by"))
+    return table(header, ([rows[by], *map(fill, matching(records, by=by))] for by in present))
+
+
+def part_of(kernel: str) -> str:
+    return next(part for part, pattern in PARTS.items() if re.match(pattern, kernel))
+
+
+def profile_table(records: list[Record]) -> str:
+    workloads = distinct(records, "workload")
+
+    def cell(workload: str, by: str, part: str) -> str:
+        kernels = matching(records, workload=workload, by=by)
+        ms = sum(r["ms"] for r in kernels if part_of(r["kernel"]) == part)
+        busy = sum(r["ms"] for r in kernels if r["kernel"] != "idle")
+        return f"{ms:.2f} ({ms / busy:.1%})" if part == ENGINE else f"{ms:.2f}"
+
+    rows = [[part, *(cell(name, "fused", part) for name in workloads)] for part in PARTS]
+    plain = (cell(name, "plain backward", ENGINE) for name in workloads)
+    rows.append(["candle's, with `--plain-backward`", *plain])
+    return table(["Part", *(WORKLOADS[name] for name in workloads)], rows)
+
+
+def proof_table() -> str:
+    runs = {"CPU, f32, real weights": load("cpu-proof"), "H100, bf16": load("h100-proof")}
+
+    def row(check: str) -> list[str]:
+        figures = (run.get(check) for run in runs.values())
+        return [CHECKS[check], *("" if figure is None else f"{figure:.3g}" for figure in figures)]
+
+    falls = (
+        f"{run['validation loss before']:.2f} to {run['validation loss after']:.2f}"
+        for run in runs.values()
+    )
+    return table(["Error of", *runs], [*map(row, CHECKS), ["(The validation loss itself)", *falls]])
+
+
+def step_tables() -> dict[str, str]:
+    h100 = load("h100-step")
+    return {
+        "headline": speeds_table(h100, RIVALS, "{speed} / {peak}"),
+        "h100-step": speeds_table(h100, RIVALS | VARIANTS, "{ms} / {peak}"),
+        "h100-step-profile": profile_table(load("h100-step-profile")),
+        "cpu-step": speeds_table(load("cpu-step"), RIVALS, "{ms}"),
+        "proof": proof_table(),
+    }
+
+
+def plot_step(path: Path) -> None:
+    records = load("h100-step")
+    workloads = distinct(records, "workload")
+    measures = {
+        "thousand tokens/s (more is better)": ("tokens_per_second", 1e3),
+        "peak GB (less is better)": ("peak_bytes", 1e9),
+    }
+    figure, grid = pyplot.subplots(
+        len(measures), len(workloads), figsize=(11, 4.4), layout="constrained", sharey=True
+    )
+    colors = ["C1" if by == "fused" else "silver" for by in RIVALS]
+    for panels, (label, (key, unit)) in zip(grid, measures.items(), strict=True):
+        for panel, workload in zip(panels, workloads, strict=True):
+            values = [matching(records, workload=workload, by=by)[0][key] / unit for by in RIVALS]
+            bars = panel.barh(list(RIVALS.values()), values, color=colors)
+            panel.bar_label(bars, list(map(number, values)), padding=3)
+            panel.set(xlabel=label, xlim=(0, 1.2 * max(values)), xticks=[])
+            panel.spines[["top", "right", "bottom"]].set_visible(False)
+    for panel, workload in zip(grid[0], workloads, strict=True):
+        panel.set_title(WORKLOADS[workload])
+    grid[0][0].invert_yaxis()
+    figure.savefig(path, dpi=100)

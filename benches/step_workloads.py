@@ -1,0 +1,82 @@
+"""The training steps that are timed, and how examples/finetune is run on them."""
+
+import json
+import random
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from records import Record
+
+SHAPES = Path(__file__).resolve().parent.parent / "examples" / "finetune" / "shapes"
+# As many as finetune leaves out of its speed.
+UNTIMED_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Workload:
+    shape: str
+    batch: int
+    sequence: int
+    steps: int
+    device: str = "cuda"
+
+    @property
+    def name(self) -> str:
+        return f"{self.shape} {self.batch}x{self.sequence}"
+
+    @property
+    def config(self) -> Path:
+        return SHAPES / f"{self.shape}.json"
+
+    def tokens(self) -> list[int]:
+        """A batch of them, and one more target."""
+        words = json.loads(self.config.read_text())["vocab_size"]
+        return random.Random(0).choices(range(words), k=self.batch * self.sequence + 1)
+
+    def record(self, by: str, tokens_per_second: float, peak_bytes: int | None) -> Record:
+        ms = 1e3 * self.batch * self.sequence / tokens_per_second
+        figures = {"ms": ms, "tokens_per_second": tokens_per_second, "peak_bytes": peak_bytes}
+        return {"workload": self.name, "by": by, **figures}
+
+
+WORKLOADS = [
+    Workload("smollm2-135m", 4, 1024, steps=60),
+    Workload("smollm2-135m", 32, 1024, steps=25),
+    Workload("llama-3.2-1b", 16, 1024, steps=10),
+    Workload("smollm2-135m", 4, 256, steps=5, device="cpu"),
+]
+
+# The peers do not clip.
+VARIANTS = {
+    "fused": ["--clip=0"],
+    "clipped": ["--clip=1"],
+    "no replay": ["--clip=0", "--no-replay"],
+    "plain backward": ["--clip=0", "--plain-backward"],
+    "checkpointing": ["--clip=0", "--checkpointing"],
+}
+
+
+def run_finetune(
+    program: Path,
+    workload: Workload,
+    variant: str,
+    environment: Mapping[str, str] | None = None,
+) -> Record:
+    with tempfile.TemporaryDirectory() as folder:
+        data, report = Path(folder, "tokens.jsonl"), Path(folder, "report.json")
+        data.write_text(json.dumps({"input_ids": workload.tokens()}))
+        flags: Sequence[str] = [
+            *(f"--model={workload.config}", "--random-init", f"--device={workload.device}"),
+            *(f"--data={data}", f"--batch={workload.batch}", f"--sequence={workload.sequence}"),
+            *(f"--steps={UNTIMED_STEPS + workload.steps}", "--validation=0", "--sample=0"),
+            *(f"--report={report}", *VARIANTS[variant]),
+        ]
+        command = [str(program.resolve()), *flags]
+        done = subprocess.run(command, capture_output=True, text=True, env=environment)
+        if done.returncode:
+            raise RuntimeError(f"{workload.name}, {variant}: {done.stderr}")
+        figures = json.loads(report.read_text())
+    return workload.record(variant, figures["tokens_per_second"], figures["peak_bytes"])

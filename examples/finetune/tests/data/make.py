@@ -61,7 +61,7 @@ def save_tokenizer(folder):
 
 def curve(model, *flags):
     record = model.with_suffix(".record")
-    flags += ("--sequence=32", "--lr=0.01", f"--model={model}", f"--record={record}")
+    flags += ("--sequence=32", "--lr=0.003", f"--model={model}", f"--record={record}")
     python("compare.py", sys.argv[1], HERE / "text.txt", *flags)
     return json.loads(record.read_text())["curves"]["f32"]
 

@@ -6,8 +6,8 @@ use serde_json::Value;
 
 use crate::support::{Desk, FAMILIES, FIXTURES, assert_close};
 
-/// As proof/compare.py runs it.
-const AS_IN_TRANSFORMERS: &str = "--steps 20 --validation 4 --in-order";
+/// As proof/compare.py runs it. At the usual rate, transformers' own bf16 strays by over 1%.
+const AS_IN_TRANSFORMERS: &str = "--steps 20 --lr 0.003 --validation 4 --in-order";
 
 fn curve_of_transformers(name: &str) -> Vec<f64> {
     let curves = fs::read(format!("{FIXTURES}/losses.json")).unwrap();
@@ -21,7 +21,7 @@ fn each_family_follows_transformers() {
         let (desk, expected) = (Desk::new(family), curve_of_transformers(family));
         assert_close(&desk.run(AS_IN_TRANSFORMERS).losses, &expected, 1e-5);
         let in_bf16 = desk.run(&format!("{AS_IN_TRANSFORMERS} --dtype bf16"));
-        assert_close(&in_bf16.losses, &expected, 1e-2);
+        assert_close(&in_bf16.losses, &expected, 5e-3);
     }
 }
 

@@ -4,22 +4,11 @@ use std::ops::Range;
 
 use candle_core::{Result, Tensor};
 
-use super::tile::{self, column_sums, even_ranges, for_tiles, sizes_for};
-use super::{Factor, Place, Product};
+use super::tile::{self, column_sums, cut, for_tiles, sizes_for};
+use super::{Factor, Place, Product, in_place};
 use crate::plumbing::floats::{FloatBuffer, FloatRows};
-use crate::plumbing::host::Rows;
 use crate::plumbing::operands::Operands;
 use crate::plumbing::output::Output;
-
-/// Rows and columns.
-type Tile = [Range<usize>; 2];
-
-fn cut([rows, columns]: [usize; 2], largest: [usize; 2]) -> Vec<Tile> {
-    let across = even_ranges(columns, largest[1]);
-    even_ranges(rows, largest[0])
-        .flat_map(|rows| across.clone().map(move |columns| [rows.clone(), columns]))
-        .collect()
-}
 
 pub(super) fn multiply(product: &Product, place: Place) -> Result<Output> {
     let ([height, width, depth], operands) = (product.shape(), Operands::default());
@@ -49,7 +38,7 @@ pub(super) fn multiply(product: &Product, place: Place) -> Result<Output> {
     {
         // SAFETY: the factors and the result have the product's shape, and it writes all of that.
         unsafe {
-            multiply_whole(product, [a, b], &bias, whole.part(0, height * width), adds);
+            in_place::multiply(product, [a, b], &bias, whole, adds);
             return Ok(result.finish());
         }
     }
@@ -93,50 +82,6 @@ pub(super) fn multiply(product: &Product, place: Place) -> Result<Output> {
     })?;
     // SAFETY: the tiles cover it.
     Ok(unsafe { result.finish() })
-}
-
-/// `gemm`'s threads share rows and columns but never the depth, so their number changes no bit.
-///
-/// # Safety
-/// `result` must have room for the product, and hold values if it `adds`.
-unsafe fn multiply_whole(
-    product: &Product,
-    [a, b]: [Rows<f32>; 2],
-    bias: &[f32],
-    result: *mut f32,
-    adds: bool,
-) {
-    let [height, width, depth] = product.shape();
-    let strided = |rows: Rows<f32>, factor: &Factor| {
-        let (values, stride) = rows.strided_from(0);
-        let steps = if factor.transposed {
-            [1, stride]
-        } else {
-            [stride, 1]
-        };
-        (values.as_ptr(), steps.map(|step| step as isize))
-    };
-    let ((a, [a_down, a_across]), (b, [b_down, b_across])) =
-        (strided(a, &product.a), strided(b, &product.b));
-    // SAFETY: the caller vouches for the result, and the strides are the factors' own.
-    #[rustfmt::skip]
-    let result = unsafe {
-        gemm::gemm(
-            height, width, depth,
-            result, 1, width as isize, adds,
-            a, a_across, a_down,
-            b, b_across, b_down,
-            1.0, product.scale as f32, false, false, false, gemm::Parallelism::Rayon(0),
-        );
-        std::slice::from_raw_parts_mut(result, height * width)
-    };
-    if !bias.is_empty() {
-        for row in result.chunks_exact_mut(width) {
-            row.iter_mut()
-                .zip(bias)
-                .for_each(|(value, bias)| *value += bias);
-        }
-    }
 }
 
 pub(super) fn bias_gradient(dy: &Factor, bias: &Tensor) -> Result<Output> {

@@ -3,6 +3,7 @@
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod in_place;
 pub(crate) mod tile;
 
 use candle_core::{DType, Result, Tensor};

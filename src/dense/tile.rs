@@ -43,6 +43,16 @@ pub(crate) fn even_ranges(
         .map(move |start| start..len.min(start + step))
 }
 
+/// Rows and columns.
+pub(super) type Tile = [Range<usize>; 2];
+
+pub(super) fn cut([rows, columns]: [usize; 2], largest: [usize; 2]) -> Vec<Tile> {
+    let across = even_ranges(columns, largest[1]);
+    even_ranges(rows, largest[0])
+        .flat_map(|rows| across.clone().map(move |columns| [rows.clone(), columns]))
+        .collect()
+}
+
 /// What `run` gives for each tile, in their order. It also gets memory that its thread keeps.
 pub(crate) fn for_tiles<T: Sync, R: Send>(
     tiles: &[T],

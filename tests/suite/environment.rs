@@ -110,24 +110,26 @@ fn the_number_of_threads_changes_no_bit() {
 
 #[test]
 fn threads_that_share_a_product_change_no_bit() {
-    for dtype in KERNEL_DTYPES {
-        let mut case = Case::new(
-            &records::training::LINEAR,
-            &[300, 1100],
-            dtype,
-            &Device::Cpu,
-        );
+    // The second's last tile of outputs is one column wide, and the third has several tiles down.
+    let shapes = [[300, 1100, 530], [40, 24, 2305], [1030, 20, 600]];
+    for (dtype, [rows, inputs, outputs]) in KERNEL_DTYPES
+        .into_iter()
+        .flat_map(|dtype| shapes.map(|shape| (dtype, shape)))
+    {
+        let linear = &records::training::LINEAR;
+        let mut case = Case::new(linear, &[rows, inputs], dtype, &Device::Cpu);
         let draw = |dims: &[usize]| random(1, dims, dtype, &Device::Cpu);
-        (case.arguments[1], case.arguments[2], case.dys[0]) =
-            (draw(&[530, 1100]), draw(&[530]), draw(&[300, 530]));
-        let [one, five] = [1, 5].map(|threads| {
+        case.arguments[1] = draw(&[outputs, inputs]);
+        case.arguments[2] = draw(&[outputs]);
+        case.dys[0] = draw(&[rows, outputs]);
+        let [one, two, five] = [1, 2, 5].map(|threads| {
             ThreadPoolBuilder::new()
                 .num_threads(threads)
                 .build()
                 .unwrap()
                 .install(|| results(&case))
         });
-        assert!(one == five, "{dtype:?}");
+        assert!(one == two && one == five, "{dtype:?}, {rows} rows");
         case.check(&case.everything());
     }
 }

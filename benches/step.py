@@ -16,6 +16,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--only", nargs="+", choices=[*VARIANTS, *PEERS], help="default: all")
     parser.add_argument("--workload", default="", help="a part of its name")
+    parser.add_argument("--rounds", type=int, default=1, help="to take turns on a noisy machine")
     arguments = parser.parse_args()
 
     usual = [*VARIANTS, *PEERS] if arguments.device == "cuda" else ["fused", "eager"]
@@ -25,8 +26,10 @@ def main() -> None:
     ]
     if not workloads:
         parser.error(f"no workload on {arguments.device} has {arguments.workload!r} in its name")
+    if arguments.rounds > 1 and "liger" in chosen:
+        parser.error("Liger-Kernel would stay patched into the later rounds; see --only")
     records = []
-    for by in chosen:
+    for by in chosen * arguments.rounds:
         for workload in workloads:
             if by in VARIANTS:
                 records.append(run_finetune(arguments.finetune, workload, by))

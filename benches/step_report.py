@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from statistics import median
 
 from matplotlib import pyplot
 from records import Record
@@ -11,7 +12,6 @@ WORKLOADS = {
     "smollm2-135m 4x1024": "SmolLM2-135M, 4 x 1024",
     "smollm2-135m 32x1024": "SmolLM2-135M, 32 x 1024",
     "llama-3.2-1b 16x1024": "Llama-3.2-1B, 16 x 1024",
-    "smollm2-135m 4x256": "SmolLM2-135M, 4 x 256",
 }
 RIVALS = {
     "fused": "candle-fused",
@@ -31,13 +31,14 @@ ENGINE = "candle's kernels, and all fills and copies"
 PARTS = {
     "Products by cuBLASLt": "nvjet|.*(gemm|cublas|cutlass)",
     "Products with the gate": "silu_(forward|backward)$",
-    "Logits and the loss": "powers|plan_groups|shifts|factors|(re)?scaled|both_|losses|roles",
+    "Logits and the loss": "powers|plan_groups|shifts|factors|(re)?scaled|both_|neither_|losses",
     "Attention": "(forward|dq|dkv)_64|row_stats|sum_key_parts|plan_attention",
     "Norms": ".*rms_norm|sum_rows",
     "RoPE": "halves_",
     "Packing weights": "join_",
-    "AdamW": "update",
+    "AdamW": "update|decide",
     ENGINE: "memset|memcpy|.*_(bf16|f32|u32)$",
+    "Embedding": "select_rows|(count|scatter)_digits|find_starts|sum_(selected|nodes)",
     "Idle": "idle",
     "Others": "",
 }
@@ -66,6 +67,14 @@ def speeds_table(records: list[Record], rows: dict[str, str], cell: str) -> str:
     return table(header, ([rows[by], *map(fill, matching(records, by=by))] for by in present))
 
 
+def rounds_table(records: list[Record]) -> str:
+    def row(by: str) -> list[str]:
+        times = [record["ms"] / 1e3 for record in matching(records, by=by)]
+        return [RIVALS[by], ", ".join(map(number, times)), number(median(times))]
+
+    return table(["", "Each round", "Median"], map(row, distinct(records, "by")))
+
+
 def part_of(kernel: str) -> str:
     return next(part for part, pattern in PARTS.items() if re.match(pattern, kernel))
 
@@ -79,7 +88,9 @@ def profile_table(records: list[Record]) -> str:
         busy = sum(r["ms"] for r in kernels if r["kernel"] != "idle")
         return f"{ms:.2f} ({ms / busy:.1%})" if part == ENGINE else f"{ms:.2f}"
 
-    rows = [[part, *(cell(name, "fused", part) for name in workloads)] for part in PARTS]
+    present = {part_of(record["kernel"]) for record in records}
+    parts = (part for part in PARTS if part in present)
+    rows = [[part, *(cell(name, "fused", part) for name in workloads)] for part in parts]
     plain = (cell(name, "plain backward", ENGINE) for name in workloads)
     rows.append(["candle's, with `--plain-backward`", *plain])
     return table(["Part", *(WORKLOADS[name] for name in workloads)], rows)
@@ -101,11 +112,12 @@ def proof_table() -> str:
 
 def step_tables() -> dict[str, str]:
     h100 = load("h100-step")
+    leanest = {"checkpointing": VARIANTS["checkpointing"]}
     return {
-        "headline": speeds_table(h100, RIVALS, "{speed} / {peak}"),
+        "headline": speeds_table(h100, RIVALS | leanest, "{speed} / {peak}"),
         "h100-step": speeds_table(h100, RIVALS | VARIANTS, "{ms} / {peak}"),
         "h100-step-profile": profile_table(load("h100-step-profile")),
-        "cpu-step": speeds_table(load("cpu-step"), RIVALS, "{ms}"),
+        "cpu-step": rounds_table(load("cpu-step")),
         "proof": proof_table(),
     }
 

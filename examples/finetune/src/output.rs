@@ -87,6 +87,7 @@ impl<'a> Output<'a> {
         weights: &'a Weights,
         batches: &Batches,
     ) -> Option<Self> {
+        let folder = options.output.clone()?;
         let mut config = fnv::FnvHasher::default();
         let mut fields: Vec<_> = source.config.json.iter().collect();
         fields.sort_by_key(|(name, _)| *name);
@@ -104,7 +105,7 @@ impl<'a> Output<'a> {
             .with_note("a configuration whose hash is", config.finish())
             .with_note("data whose hash is", batches.fingerprint());
         Some(Self {
-            folder: options.output.clone()?,
+            folder,
             options,
             source,
             weights,

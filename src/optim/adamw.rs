@@ -60,6 +60,17 @@ pub(super) struct Slot {
 }
 
 /// What [`AdamW::last_step`] returns.
+///
+/// ```
+/// # use candle_core::{Device, Var};
+/// # use candle_fused::{AdamW, AdamWOptions, Optimizer};
+/// let weight = Var::new(1f32, &Device::Cpu)?;
+/// let options = AdamWOptions::new().with_skip_non_finite(true);
+/// let mut optimizer = AdamW::new_with(vec![weight.clone()], Default::default(), options)?;
+/// optimizer.backward_step(&weight.affine(f64::NAN, 0.)?)?;
+/// assert!(optimizer.last_step()?.unwrap().skipped);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct StepReport {
@@ -89,19 +100,17 @@ impl Optimizer for AdamW {
             .iter()
             .map(|group| group.applied_to(&self.params));
         let params = params.collect::<Result<Vec<_>>>()?;
-        let gradients = if self.is_accumulating() {
+        let mut gradients = self.gradients(grads)?;
+        // The large allocations come first, so that running out of memory changes nothing.
+        for (slot, gradient) in self.slots_mut().zip(gradients.iter().flatten()) {
+            if slot.state.is_none() && (gradient.is_some() || slot.sum.is_some()) {
+                slot.state = Some(State::new(&slot.variable, slot.variable.device())?);
+            }
+        }
+        if self.is_accumulating() {
             self.accumulate(grads, 1.0)?;
             let sums = |bank: &Bank| bank.slots.iter().map(|slot| slot.sum.clone()).collect();
-            self.banks.iter().map(sums).collect()
-        } else {
-            self.gradients(grads)?
-        };
-        // The large allocations come first, so that running out of memory changes no variable.
-        for (slot, _) in self
-            .slots_with(&gradients)
-            .filter(|(slot, _)| slot.state.is_none())
-        {
-            slot.state = Some(State::new(&slot.variable, slot.variable.device())?);
+            gradients = self.banks.iter().map(sums).collect();
         }
         self.has_report = false;
         for (Bank { slots, status }, gradients) in self.banks.iter_mut().zip(gradients) {
@@ -109,7 +118,6 @@ impl Optimizer for AdamW {
                 .iter_mut()
                 .zip(gradients)
                 .filter_map(|(slot, gradient)| {
-                    slot.sum = None;
                     Some(Update {
                         variable: &slot.variable,
                         gradient: gradient?,
@@ -122,6 +130,7 @@ impl Optimizer for AdamW {
                 rule::step(&mut updates, status, self.options)?;
                 self.has_report = true;
             }
+            slots.iter_mut().for_each(|slot| slot.sum = None);
         }
         self.steps += 1;
         Ok(())
@@ -296,14 +305,6 @@ impl AdamW {
 
     pub(super) fn slots_mut(&mut self) -> impl Iterator<Item = &mut Slot> {
         self.banks.iter_mut().flat_map(|bank| &mut bank.slots)
-    }
-
-    fn slots_with<'a>(
-        &'a mut self,
-        gradients: &'a Gradients,
-    ) -> impl Iterator<Item = (&'a mut Slot, &'a Tensor)> {
-        let pairs = self.slots_mut().zip(gradients.iter().flatten());
-        pairs.filter_map(|(slot, gradient)| Some((slot, gradient.as_ref()?)))
     }
 
     pub(super) fn is_accumulating(&self) -> bool {

@@ -8,7 +8,7 @@ use candle_core::{DType, Device, Result, Tensor, Var};
 use candle_nn::{ParamsAdamW, VarMap};
 
 use super::adamw::{AdamW, NAME};
-use super::options::is_loss_scale;
+use super::options::{ParamGroup, is_loss_scale};
 use super::rule::{State, Status};
 use crate::files::{TensorFile, write_tensors};
 use crate::plumbing::check::fail;
@@ -23,6 +23,18 @@ const NOTE: &str = "note/";
 const PARTS: [&str; 4] = ["steps", "first_moment", "second_moment", "master"];
 
 /// Options for [`AdamW::save_with`].
+///
+/// ```
+/// # use candle_fused::{AdamW, SaveOptions, VarMap};
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("run.safetensors");
+/// let variables = VarMap::new();
+/// let mut optimizer = AdamW::new_lr(variables.all_vars(), 0.1)?;
+/// let options = SaveOptions::new().with_variables(true).with_note("epoch", 3);
+/// optimizer.save_with(&variables, &path, &options)?;
+/// assert_eq!(optimizer.load(&variables, &path)?["epoch"], "3");
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct SaveOptions {
@@ -78,6 +90,8 @@ impl AdamW {
         if self.is_accumulating() {
             return fail(NAME, "a save", "come after a step", "accumulated gradients");
         }
+        // `load` would refuse these.
+        ParamGroup::new().applied_to(&self.params)?;
         let (variables, mut tensors) = (sorted(variables), Vec::new());
         for (slot, name) in self.slots().zip(self.names(&variables)?) {
             let blank;
@@ -168,6 +182,9 @@ impl AdamW {
             eps: file.field("eps")?,
             weight_decay: file.field("weight_decay")?,
         };
+        if let Err(error) = ParamGroup::new().applied_to(&params) {
+            return file.0.fail(format!("is damaged: {error}"));
+        }
         let random = RandomKey::new(file.field("random_seed")?, file.field("random_stream")?);
         let (steps, mut status) = (file.field("steps")?, Status::initial(self.options));
         if self.options.growth_interval().is_some() && file.0.metadata().contains_key("loss_scale")

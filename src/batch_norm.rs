@@ -14,6 +14,18 @@ const NAME: &str = "batch_norm";
 
 /// Normalises each channel over the batch; see [`ops::batch_norm`]. Clones share their running
 /// statistics.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// # use candle_fused::{BatchNorm, ModuleT};
+/// let mean = Tensor::new(&[1f32], &Device::Cpu)?;
+/// let variance = Tensor::new(&[4f32], &Device::Cpu)?;
+/// let layer = BatchNorm::new_no_bias(1, mean, variance, 0.)?;
+/// let x = Tensor::new(&[[1f32], [3.]], &Device::Cpu)?;
+/// assert_eq!(layer.forward_t(&x, false)?.to_vec2::<f32>()?, [[0.], [1.]]);
+/// assert_eq!(layer.forward_t(&x, true)?.to_vec2::<f32>()?, [[-1.], [1.]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct BatchNorm {
     running_mean: Var,
@@ -176,6 +188,17 @@ impl ModuleT for BatchNorm {
 /// Loads `running_mean` (initially 0), `running_var` (1) and, if `config.affine`, `weight` (1) and
 /// `bias` (0). Running statistics that `vb` makes variables are f32 under half precision, which
 /// would lose small updates.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor, test_utils::to_vec1_round};
+/// # use candle_fused::{VarBuilder, VarMap};
+/// let variables = VarMap::new();
+/// let vb = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
+/// let layer = candle_fused::batch_norm(1, 1e-5, vb)?;
+/// layer.forward_train(&Tensor::new(&[[1f32], [3.]], &Device::Cpu)?)?;
+/// assert_eq!(to_vec1_round(&layer.running_mean(), 3)?, [0.2]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn batch_norm<C: Into<BatchNormConfig>>(
     num_features: usize,
     config: C,
@@ -194,6 +217,17 @@ pub fn batch_norm<C: Into<BatchNormConfig>>(
 }
 
 /// [`batch_norm`] without running statistics: evaluation uses the batch's too.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// # use candle_fused::{VarBuilder, VarMap, ModuleT};
+/// let variables = VarMap::new();
+/// let vb = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
+/// let layer = candle_fused::batch_norm_no_running_stats(1, 0., vb)?;
+/// let x = Tensor::new(&[[1f32], [3.]], &Device::Cpu)?;
+/// assert_eq!(layer.forward_t(&x, false)?.to_vec2::<f32>()?, [[-1.], [1.]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn batch_norm_no_running_stats(
     num_features: usize,
     config: impl Into<BatchNormConfig>,

@@ -44,6 +44,15 @@ pub fn checkpoint(
 ///
 /// Pass every activation as an input. One that `function` captures gets the right gradient too, but
 /// all that led to it is differentiated once more.
+///
+/// ```
+/// # use candle_core::{Device, Tensor, Var};
+/// let x = Var::new(&[-1f32, 2.], &Device::Cpu)?;
+/// let up = Tensor::new(&[2f32, 3.], &Device::Cpu)?;
+/// let y = candle_fused::checkpoint_many(&[&x, &up], |a| Ok(vec![(&a[0] * &a[1])?]))?;
+/// assert_eq!(y[0].backward()?.get(&x).unwrap().to_vec1::<f32>()?, [2., 3.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn checkpoint_many(
     inputs: &[&Tensor],
     function: impl Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync + 'static,
@@ -217,11 +226,29 @@ macro_rules! wrapper {
 
 wrapper! {
     /// A [`Module`] that runs under [`checkpoint`].
+    ///
+    /// ```
+    /// # use candle_core::{Device, Var};
+    /// # use candle_fused::{Activation, Checkpointed, Module};
+    /// let x = Var::new(&[-1f32, 2.], &Device::Cpu)?;
+    /// let y = Checkpointed::new(Activation::Relu).forward(&x)?;
+    /// assert_eq!(y.backward()?.get(&x).unwrap().to_vec1::<f32>()?, [0., 1.]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
     Checkpointed
 }
 
 wrapper! {
     /// A [`ModuleT`] that runs under [`checkpoint`].
+    ///
+    /// ```
+    /// # use candle_core::{Device, Var};
+    /// # use candle_fused::{CheckpointedT, Dropout, ModuleT};
+    /// let x = Var::new(&[-1f32, 2.], &Device::Cpu)?;
+    /// let y = CheckpointedT::new(Dropout::new(0.5)).forward_t(&x, false)?;
+    /// assert_eq!(y.backward()?.get(&x).unwrap().to_vec1::<f32>()?, [1., 1.]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
     CheckpointedT
 }
 

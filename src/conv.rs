@@ -10,6 +10,17 @@ use crate::plumbing::check::fail;
 use crate::plumbing::route::compute_dtype;
 
 /// [`candle_nn::Conv2d`], which does the work.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// # use candle_fused::{BatchNorm, Conv2d, Module};
+/// let x = Tensor::ones((1, 1, 2, 2), DType::F32, &Device::Cpu)?;
+/// let layer = Conv2d::new(x.clone(), None, Default::default());
+/// let bn =
+///     BatchNorm::new_no_bias(1, Tensor::new(&[2f32], &Device::Cpu)?, Tensor::new(&[4f32], &Device::Cpu)?, 0.)?;
+/// assert_eq!(layer.absorb_bn(&bn)?.forward(&x)?.flatten_all()?.to_vec1::<f32>()?, [1.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Conv2d(candle_nn::Conv2d);
 
@@ -76,6 +87,16 @@ impl Module for Conv2d {
 }
 
 /// [`candle_nn::conv2d`].
+///
+/// ```
+/// # use candle_core::{DType, Device};
+/// # use candle_fused::{VarBuilder, VarMap};
+/// let variables = VarMap::new();
+/// let vb = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
+/// let layer = candle_fused::conv2d(3, 8, 5, Default::default(), vb)?;
+/// assert_eq!(layer.weight().dims(), [8, 3, 5, 5]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn conv2d(
     in_channels: usize,
     out_channels: usize,
@@ -87,6 +108,16 @@ pub fn conv2d(
 }
 
 /// [`candle_nn::conv2d_no_bias`].
+///
+/// ```
+/// # use candle_core::{DType, Device};
+/// # use candle_fused::{VarBuilder, VarMap};
+/// let variables = VarMap::new();
+/// let vb = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
+/// let layer = candle_fused::conv2d_no_bias(3, 8, 5, Default::default(), vb)?;
+/// assert_eq!(layer.weight().dims(), [8, 3, 5, 5]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn conv2d_no_bias(
     in_channels: usize,
     out_channels: usize,

@@ -7,6 +7,15 @@ use crate::ops::{self, EmbeddingOptions};
 use crate::plumbing::check::fail;
 
 /// Looks up a row of a table for each index; see [`ops::embedding`].
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// # use candle_fused::{Embedding, Module};
+/// let layer = Embedding::new(Tensor::new(&[[10f32], [20.]], &Device::Cpu)?, 1);
+/// let ids = Tensor::new(&[1u32, 0], &Device::Cpu)?;
+/// assert_eq!(layer.forward(&ids)?.to_vec2::<f32>()?, [[20.], [10.]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Embedding {
     embeddings: Tensor,
@@ -61,11 +70,33 @@ impl Module for Embedding {
 }
 
 /// Loads `weight`, `[in_size, out_size]`, initially standard normal.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// # use candle_fused::{VarBuilder, VarMap, Module};
+/// let variables = VarMap::new();
+/// let vb = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
+/// let layer = candle_fused::embedding(100, 8, vb)?;
+/// let ids = Tensor::new(&[[5u32, 7, 5]], &Device::Cpu)?;
+/// assert_eq!(layer.forward(&ids)?.dims(), [1, 3, 8]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn embedding(in_size: usize, out_size: usize, vb: VarBuilder) -> Result<Embedding> {
     embedding_with(in_size, out_size, EmbeddingOptions::new(), vb)
 }
 
 /// [`embedding`] with options. In a new table the padding row starts as zeros.
+///
+/// ```
+/// # use candle_core::{DType, Device};
+/// # use candle_fused::{EmbeddingOptions, VarBuilder, VarMap};
+/// let variables = VarMap::new();
+/// let vb = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
+/// let layer =
+///     candle_fused::embedding_with(100, 2, EmbeddingOptions::new().with_padding_idx(0), vb)?;
+/// assert_eq!(layer.embeddings().get(0)?.to_vec1::<f32>()?, [0., 0.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn embedding_with(
     in_size: usize,
     out_size: usize,

@@ -63,6 +63,16 @@ pub(crate) fn read_ends(
 /// accumulated. This call waits for the GPU and names one such index with its position; the device
 /// stays usable. Make it wherever you wait anyway, such as after reading the loss. On other devices
 /// the operator itself returns the error, and this does nothing.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// # use candle_fused::ops;
+/// let device = &Device::cuda_if_available(0)?;
+/// let (x, ids) = (Tensor::new(&[1f32], device)?, Tensor::new(&[5u32], device)?);
+/// let outcome = ops::index_select(&x, &ids, 0).and_then(|_| candle_fused::check_indices(device));
+/// assert!(outcome.unwrap_err().to_string().contains("got 5 at position 0"));
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn check_indices(device: &Device) -> Result<()> {
     match device {
         #[cfg(feature = "cuda")]

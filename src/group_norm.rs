@@ -7,6 +7,15 @@ use crate::channel_norm::check_channels;
 use crate::ops::{self, GroupNormOptions};
 
 /// Normalises groups of channels; see [`ops::group_norm`].
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// # use candle_fused::{GroupNorm, Module};
+/// let layer = GroupNorm::new_no_affine(4, 2, 0.)?;
+/// let x = Tensor::new(&[[1f32, 3., 10., 30.]], &Device::Cpu)?;
+/// assert_eq!(layer.forward(&x)?.to_vec2::<f32>()?, [[-1., 1., -1., 1.]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct GroupNorm {
     weight_and_bias: Option<(Tensor, Tensor)>,
@@ -58,6 +67,17 @@ impl Module for GroupNorm {
 }
 
 /// Loads `weight` (initially 1) and `bias` (0).
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// # use candle_fused::{VarBuilder, VarMap, Module};
+/// let variables = VarMap::new();
+/// let vb = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
+/// let layer = candle_fused::group_norm(2, 4, 0., vb)?;
+/// let x = Tensor::new(&[[1f32, 3., 10., 30.]], &Device::Cpu)?;
+/// assert_eq!(layer.forward(&x)?.to_vec2::<f32>()?, [[-1., 1., -1., 1.]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn group_norm(
     num_groups: usize,
     num_channels: usize,

@@ -9,6 +9,17 @@ use crate::norm::options::{LayerNormOptions, RmsNormOptions};
 use crate::norm::{Inputs, Norm};
 
 /// Normalises the trailing axes to zero mean and unit variance, then scales and shifts them.
+///
+/// That is `(x - mean) / sqrt(variance + eps) * weight + bias`.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// # use candle_fused::{LayerNorm, Module};
+/// let x = Tensor::new(&[3f32, 4.], &Device::Cpu)?;
+/// let layer = LayerNorm::new(x.ones_like()?, x.zeros_like()?, 0.);
+/// assert_eq!(layer.forward(&x)?.to_vec1::<f32>()?, [-1., 1.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct LayerNorm {
     weight: Tensor,
@@ -115,6 +126,18 @@ impl Module for LayerNorm {
 
 /// Loads `weight` (initially 1) and, if `config.affine`, `bias` (0). Checkpoints may also call
 /// them `gamma` and `beta`.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// # use candle_fused::{VarBuilder, VarMap, Module};
+/// let variables = VarMap::new();
+/// let vb = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
+/// let layer = candle_fused::layer_norm(2, 0., vb)?;
+/// let x = Tensor::new(&[3f32, 4.], &Device::Cpu)?;
+/// assert_eq!(layer.forward(&x)?.to_vec1::<f32>()?, [-1., 1.]);
+/// assert_eq!(variables.all_vars().len(), 2);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn layer_norm<C: Into<LayerNormConfig>>(
     size: usize,
     config: C,
@@ -124,11 +147,34 @@ pub fn layer_norm<C: Into<LayerNormConfig>>(
 }
 
 /// [`layer_norm`] without a bias.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// # use candle_fused::{VarBuilder, VarMap, Module};
+/// let variables = VarMap::new();
+/// let vb = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
+/// let layer = candle_fused::layer_norm_no_bias(2, 0., vb)?;
+/// let x = Tensor::new(&[3f32, 4.], &Device::Cpu)?;
+/// assert_eq!(layer.forward(&x)?.to_vec1::<f32>()?, [-1., 1.]);
+/// assert_eq!(variables.all_vars().len(), 1);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn layer_norm_no_bias(size: usize, eps: f64, vb: VarBuilder) -> Result<LayerNorm> {
     Ok(LayerNorm::new_no_bias(load_weight(size, 1.0, &vb)?, eps))
 }
 
 /// [`layer_norm`] over several trailing axes, which have `shape`.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// # use candle_fused::{VarBuilder, VarMap, Module};
+/// let variables = VarMap::new();
+/// let vb = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
+/// let layer = candle_fused::layer_norm_over((2, 2), 0., vb)?;
+/// let x = Tensor::new(&[[0f32, 0.], [2., 2.]], &Device::Cpu)?;
+/// assert_eq!(layer.forward(&x)?.to_vec2::<f32>()?, [[-1., -1.], [1., 1.]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn layer_norm_over(
     shape: impl Into<Shape>,
     config: impl Into<LayerNormConfig>,
@@ -148,6 +194,18 @@ pub fn layer_norm_over(
 
 /// A layer with neither weight nor bias, over trailing axes of `shape`. It takes only its dtype
 /// and device from `vb`.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// # use candle_fused::{VarBuilder, VarMap, Module};
+/// let variables = VarMap::new();
+/// let vb = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
+/// let layer = candle_fused::layer_norm_no_affine(2, 0., vb)?;
+/// let x = Tensor::new(&[3f32, 4.], &Device::Cpu)?;
+/// assert_eq!(layer.forward(&x)?.to_vec1::<f32>()?, [-1., 1.]);
+/// assert_eq!(variables.all_vars().len(), 0);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn layer_norm_no_affine(
     shape: impl Into<Shape>,
     eps: f64,
@@ -159,6 +217,19 @@ pub fn layer_norm_no_affine(
 }
 
 /// Divides the last axis by its root mean square, then scales it.
+///
+/// That is `x / sqrt(mean(x^2) + eps) * weight`.
+///
+/// ```
+/// # use candle_core::{Device, Tensor, test_utils::to_vec1_round};
+/// # use candle_fused::{RmsNorm, Module};
+/// let x = Tensor::new(&[3f32, 4.], &Device::Cpu)?;
+/// let layer = RmsNorm::new(x.ones_like()?, 0.);
+/// assert_eq!(to_vec1_round(&layer.forward(&x)?, 3)?, [0.849, 1.131]);
+/// let (_, sum) = layer.forward_add(&x, &x)?;
+/// assert_eq!(sum.to_vec1::<f32>()?, [6., 8.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct RmsNorm(LayerNorm);
 
@@ -214,11 +285,33 @@ impl Module for RmsNorm {
 }
 
 /// Loads `weight` (initially 1), which checkpoints may also call `gamma`.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor, test_utils::to_vec1_round};
+/// # use candle_fused::{VarBuilder, VarMap, Module};
+/// let variables = VarMap::new();
+/// let vb = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
+/// let layer = candle_fused::rms_norm(2, 0., vb)?;
+/// let x = Tensor::new(&[3f32, 4.], &Device::Cpu)?;
+/// assert_eq!(to_vec1_round(&layer.forward(&x)?, 3)?, [0.849, 1.131]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn rms_norm(size: usize, eps: f64, vb: VarBuilder) -> Result<RmsNorm> {
     rms_norm_with(size, RmsNormOptions::new(eps), vb)
 }
 
 /// [`rms_norm`] with options. With a unit offset the weight starts at 0.
+///
+/// ```
+/// # use candle_core::{DType, Device};
+/// # use candle_fused::{RmsNormOptions, VarBuilder, VarMap};
+/// let variables = VarMap::new();
+/// let vb = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
+/// let layer =
+///     candle_fused::rms_norm_with(2, RmsNormOptions::new(1e-6).with_unit_offset(true), vb)?;
+/// assert_eq!(layer.weight().to_vec1::<f32>()?, [0., 0.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn rms_norm_with(size: usize, options: RmsNormOptions, vb: VarBuilder) -> Result<RmsNorm> {
     let weight = load_weight(size, if options.unit_offset { 0.0 } else { 1.0 }, &vb)?;
     Ok(RmsNorm::new_with(weight, options))

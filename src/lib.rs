@@ -20,7 +20,7 @@
 //!
 //! [`ops`] has the operators as functions. [`forward`] and [`backward`] offer their two passes
 //! outside the graph.
-#![warn(missing_docs)]
+#![warn(missing_docs, missing_debug_implementations, unnameable_types)]
 
 pub mod activation;
 pub mod attention;
@@ -73,6 +73,7 @@ pub use checkpoint::{Checkpointed, CheckpointedT, checkpoint, checkpoint_many};
 pub use conv::{Conv2d, conv2d, conv2d_no_bias};
 pub use embedding::{Embedding, embedding, embedding_with};
 pub use faults::check_indices;
+pub use gemm::GroupedGemmOptions;
 pub use group_norm::{GroupNorm, group_norm};
 pub use layer_norm::{
     LayerNorm, RmsNorm, layer_norm, layer_norm_no_affine, layer_norm_no_bias, layer_norm_over,
@@ -80,13 +81,14 @@ pub use layer_norm::{
 };
 pub use linear::{Linear, linear, linear_b, linear_no_bias};
 pub use lora::Lora;
+pub use loss::CrossEntropyOptions;
 pub use memory::{peak_memory, reset_peak_memory, retain_freed_memory};
 pub use moe::{Moe, MoeConfig, moe};
 pub use ops::{
     AttentionOptions, BatchNormOptions, Dropout, EmbeddingOptions, GeluOptions, GroupNormOptions,
     GroupedLinearOptions, LayerNormOptions, RmsNormOptions, SoftmaxOptions,
 };
-pub use optim::{AdamW, without_gradient};
+pub use optim::{AdamW, AdamWOptions, SaveOptions, without_gradient};
 pub use plumbing::shortcut::gradients;
 pub use poly_norm::{PolyNorm, poly_norm};
 pub use pretrained::{LoraConfig, Pretrained};

@@ -10,6 +10,13 @@ use candle_core::{Device, Result};
 ///
 /// For the CPU it changes `malloc` for the whole process. It does nothing for Metal, or for the
 /// CPU without glibc.
+///
+/// ```
+/// # use candle_core::Device;
+/// let device = Device::cuda_if_available(0)?;
+/// candle_fused::retain_freed_memory(&device)?;
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn retain_freed_memory(device: &Device) -> Result<()> {
     match device {
         #[cfg(feature = "cuda")]
@@ -29,6 +36,14 @@ pub fn retain_freed_memory(device: &Device) -> Result<()> {
 
 /// The most bytes that tensors have taken at once on a CUDA GPU, like PyTorch's
 /// `max_memory_allocated`. It counts all devices of this process on that GPU, and is `None` elsewhere.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// let device = Device::cuda_if_available(0)?;
+/// drop(Tensor::zeros(1000, DType::F32, &device)?);
+/// assert!(candle_fused::peak_memory(&device)?.is_none_or(|bytes| bytes >= 4000));
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn peak_memory(device: &Device) -> Result<Option<usize>> {
     match device {
         #[cfg(feature = "cuda")]
@@ -38,6 +53,16 @@ pub fn peak_memory(device: &Device) -> Result<Option<usize>> {
 }
 
 /// Starts [`peak_memory`] again, from what is in use now.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// let device = Device::cuda_if_available(0)?;
+/// drop(Tensor::zeros(1000, DType::F32, &device)?);
+/// device.synchronize()?;
+/// candle_fused::reset_peak_memory(&device)?;
+/// assert!(candle_fused::peak_memory(&device)?.is_none_or(|bytes| bytes < 4000));
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn reset_peak_memory(device: &Device) -> Result<()> {
     match device {
         #[cfg(feature = "cuda")]

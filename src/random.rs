@@ -10,6 +10,16 @@ use crate::replay;
 ///
 /// Word `i` of the stream is word `i % 4` of Philox4x32-10, with `seed` as its key, and `i / 4` and
 /// `stream` as the low and high halves of its counter.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// # use candle_fused::{ops, RandomKey};
+/// let x = Tensor::ones(64, DType::F32, &Device::Cpu)?;
+/// let draw = |key| ops::dropout_with_key(&x, 0.5, key)?.to_vec1::<f32>();
+/// assert_eq!(draw(RandomKey::new(7, 0))?, draw(RandomKey::new(7, 0))?);
+/// assert_ne!(draw(RandomKey::new(7, 0))?, draw(RandomKey::new(7, 1))?);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct RandomKey {
@@ -23,6 +33,15 @@ pub struct RandomKey {
 /// seed's streams in turn, from 0. Without it, each process has a seed of its own.
 ///
 /// It does not reach `Tensor::rand` or the initial values of other variables, which are candle's.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// # use candle_fused::{forward, RandomKey};
+/// candle_fused::set_seed(7);
+/// let (_, key) = forward::dropout(&Tensor::ones(4, DType::F32, &Device::Cpu)?, 0.5)?;
+/// assert_eq!(key, RandomKey::new(7, 0));
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn set_seed(seed: u64) {
     RandomKey::new(seed, 0).make_next();
 }

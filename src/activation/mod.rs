@@ -14,6 +14,14 @@ pub use candle_nn::activation::{PReLU, prelu};
 use crate::ops;
 
 /// An activation, under the name that model configurations give it.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// # use candle_fused::{Activation, Module};
+/// let x = Tensor::new(&[-1f32, 2.], &Device::Cpu)?;
+/// assert_eq!(Activation::Relu2.forward(&x)?.to_vec1::<f32>()?, [0., 4.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Deserialize, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Activation {

@@ -95,6 +95,16 @@ pub mod cpu_flash {
     use crate::plumbing::route::any_tracked;
 
     /// [`candle_nn::attention::flash_attn`], with gradients.
+    ///
+    /// ```
+    /// # use candle_core::{DType, Device, Tensor, Var, test_utils::to_vec1_round};
+    /// # use candle_fused::{attention::AttnMask, attention::flash_attn};
+    /// let q = Tensor::zeros((1, 2, 1, 1), DType::F32, &Device::Cpu)?;
+    /// let v = Var::ones(q.shape(), DType::F32, &Device::Cpu)?;
+    /// let y = flash_attn::<f32>(&q, &q, &v, 1., AttnMask::causal_with_offset(0), None, None)?;
+    /// assert_eq!(to_vec1_round(&y.backward()?.get(&v).unwrap().flatten_all()?, 3)?, [1.5, 0.5]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
     pub fn flash_attn<T: WithDType + Float>(
         q: &Tensor,
         k: &Tensor,

@@ -7,6 +7,18 @@ use candle_core::Tensor;
 ///
 /// A query sees a key if every option lets it. In a sequence of `Tq` queries and `Tk` keys, query
 /// `i` is *aligned* with key `i + Tk - Tq`: the last with the last.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// # use candle_fused::{ops, AttentionOptions};
+/// // Each token averages its own value and the one before.
+/// let q = Tensor::zeros((1, 3, 1, 1), DType::F32, &Device::Cpu)?;
+/// let v = Tensor::new(&[2f32, 4., 8.], &Device::Cpu)?.reshape(q.shape())?;
+/// let options = AttentionOptions::new(1.).with_window(1, 0);
+/// let y = ops::attention_with(&q, &q, &v, &options)?;
+/// assert_eq!(y.flatten_all()?.to_vec1::<f32>()?, [2., 3., 6.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct AttentionOptions {

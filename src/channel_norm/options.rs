@@ -5,6 +5,15 @@ use candle_core::Result;
 use crate::plumbing::check::{check_eps, fail};
 
 /// Options for [`group_norm`](crate::ops::group_norm).
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// # use candle_fused::{ops, GroupNormOptions};
+/// let x = Tensor::new(&[[1f32, 3., 10., 30.]], &Device::Cpu)?;
+/// let y = ops::group_norm(&x, None, None, GroupNormOptions::new(2, 0.))?;
+/// assert_eq!(y.to_vec2::<f32>()?, [[-1., 1., -1., 1.]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct GroupNormOptions {
@@ -34,6 +43,19 @@ impl GroupNormOptions {
 }
 
 /// Options for [`batch_norm`](crate::ops::batch_norm).
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// # use candle_fused::{ops, BatchNormOptions};
+/// let x = Tensor::new(&[[1f32], [3.]], &Device::Cpu)?;
+/// let mean = Tensor::new(&[0f32], &Device::Cpu)?;
+/// let variance = Tensor::new(&[1f32], &Device::Cpu)?;
+/// let options = BatchNormOptions::new(0., true).with_momentum(0.5);
+/// let y = ops::batch_norm(&x, Some((&mean, &variance)), None, None, options)?;
+/// assert_eq!(y.to_vec2::<f32>()?, [[-1.], [1.]]);
+/// assert_eq!(mean.to_vec1::<f32>()?, [1.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct BatchNormOptions {

@@ -15,6 +15,16 @@ use crate::plumbing::route::{
 use crate::random::RandomKey;
 
 /// [`ops::dropout`](crate::ops::dropout) as a layer.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// # use candle_fused::Dropout;
+/// let x = Tensor::new(&[3f32, 4.], &Device::Cpu)?;
+/// let layer = Dropout::new(1.);
+/// assert_eq!(layer.forward(&x, true)?.to_vec1::<f32>()?, [0., 0.]);
+/// assert_eq!(layer.forward(&x, false)?.to_vec1::<f32>()?, [3., 4.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Dropout {
     drop_p: f32,

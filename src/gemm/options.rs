@@ -6,6 +6,17 @@ use crate::ops::GeluOptions;
 
 /// Which product a call computes for each group, where `x` is `[rows, K]`, `weight` is `[N, K]` and
 /// `dy` is `[rows, N]`.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// # use candle_fused::{GroupedGemmOptions, gemm::GemmLayout, gemm::grouped_gemm};
+/// let x = Tensor::new(&[[1f32], [1.]], &Device::Cpu)?;
+/// let weight = Tensor::new(&[[[2f32]], [[3.]]], &Device::Cpu)?;
+/// let options = GroupedGemmOptions::new().with_sizes(&[1, 1]);
+/// let output = grouped_gemm(GemmLayout::Forward, &x, &weight, options)?;
+/// assert_eq!(output.product[0].to_vec2::<f32>()?, [[2.], [3.]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum GemmLayout {
@@ -18,6 +29,18 @@ pub enum GemmLayout {
 }
 
 /// A tensor for each group. Make it with `into()`, from a tensor or a list of them.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// # use candle_fused::{GroupedGemmOptions, gemm::GemmLayout, gemm::grouped_gemm};
+/// let x = Tensor::new(&[[1f32], [1.]], &Device::Cpu)?;
+/// let weight = Tensor::new(&[[[2f32]], [[3.]]], &Device::Cpu)?;
+/// let (rows, weights) = (x.chunk(2, 0)?, [weight.get(0)?, weight.get(1)?]);
+/// let output =
+///     grouped_gemm(GemmLayout::Forward, &rows[..], &weights[..], GroupedGemmOptions::new())?;
+/// assert_eq!(output.product[0].to_vec2::<f32>()?, [[2.], [3.]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Groups<'a> {
@@ -65,6 +88,18 @@ pub(super) enum Splits<'a> {
 }
 
 /// How packed rows are split, what happens to the products, and where they go.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// # use candle_fused::{GroupedGemmOptions, gemm::GemmLayout, gemm::grouped_gemm};
+/// let x = Tensor::new(&[[1f32], [1.]], &Device::Cpu)?;
+/// let weight = Tensor::new(&[[[2f32]], [[3.]]], &Device::Cpu)?;
+/// let ends = Tensor::new(&[1u32, 2], &Device::Cpu)?;
+/// let options = GroupedGemmOptions::new().with_ends(&ends).with_bias(&x);
+/// let output = grouped_gemm(GemmLayout::Forward, &x, &weight, options)?;
+/// assert_eq!(output.product[0].to_vec2::<f32>()?, [[3.], [4.]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 #[must_use]
@@ -164,6 +199,18 @@ impl<'a> GroupedGemmOptions<'a> {
 }
 
 /// Each result is one packed tensor, or a tensor for each group, or empty if it was not asked for.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// # use candle_fused::{GeluOptions, GroupedGemmOptions, gemm::GemmLayout, gemm::grouped_gemm};
+/// let x = Tensor::new(&[[1f32], [1.]], &Device::Cpu)?;
+/// let weight = Tensor::new(&[[[2f32]], [[3.]]], &Device::Cpu)?;
+/// let options = GroupedGemmOptions::new().with_sizes(&[1, 1]).with_gelu(GeluOptions::new());
+/// let output = grouped_gemm(GemmLayout::Forward, &x, &weight, options)?;
+/// assert_eq!(output.before_gelu[0].to_vec2::<f32>()?, [[2.], [3.]]);
+/// assert!(output.bias_gradient.is_empty());
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct GroupedGemmOutput {

@@ -14,6 +14,17 @@ use crate::plumbing::output::Output;
 use crate::plumbing::route::{composed_gradients, has_kernel, run_kernel, wants_second_order};
 
 /// Options for [`embedding`](crate::ops::embedding). They change only its gradient.
+///
+/// ```
+/// # use candle_core::{Device, Tensor, Var};
+/// # use candle_fused::{ops, EmbeddingOptions};
+/// let table = Var::new(&[[10f32], [20.]], &Device::Cpu)?;
+/// let ids = Tensor::new(&[0u32, 1, 1], &Device::Cpu)?;
+/// let y = ops::embedding(&table, &ids, EmbeddingOptions::new().with_padding_idx(0))?;
+/// assert_eq!(y.to_vec2::<f32>()?, [[10.], [20.], [20.]]);
+/// assert_eq!(y.backward()?.get(&table).unwrap().to_vec2::<f32>()?, [[0.], [2.]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct EmbeddingOptions {

@@ -5,6 +5,18 @@ use candle_core::{Result, Tensor};
 use super::{delegate, splice};
 
 /// Keys and values, each one tensor.
+///
+/// ```
+/// # use candle_core::{Device, Var};
+/// # use candle_fused::kv_cache::ConcatKvCache;
+/// let k = Var::new(&[1f32, 2.], &Device::Cpu)?;
+/// let mut cache = ConcatKvCache::new(0);
+/// cache.append(&k, &k)?;
+/// let (keys, _) = cache.append(&k, &k)?;
+/// assert_eq!(keys.to_vec1::<f32>()?, [1., 2., 1., 2.]);
+/// assert_eq!(keys.backward()?.get(&k).unwrap().to_vec1::<f32>()?, [1., 1.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct ConcatKvCache {
     stock: candle_nn::kv_cache::ConcatKvCache,
@@ -63,6 +75,14 @@ impl ConcatKvCache {
 }
 
 /// Keys and values side by side, as `[sequence, heads, 2 * head_dim]`.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// # use candle_fused::kv_cache::InterleavedKvCache;
+/// let k = Tensor::ones((1, 2, 3, 4), DType::F32, &Device::Cpu)?;
+/// assert_eq!(InterleavedKvCache::new(4).append(&k, &k)?.dims(), [3, 2, 8]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct InterleavedKvCache {
     stock: candle_nn::kv_cache::InterleavedKvCache,

@@ -7,6 +7,17 @@ use candle_core::{Context, Result, Tensor};
 use super::{delegate, key_value_pair, splice};
 
 /// One growing tensor.
+///
+/// ```
+/// # use candle_core::{Device, Var};
+/// # use candle_fused::kv_cache::Cache;
+/// let k = Var::new(&[1f32, 2.], &Device::Cpu)?;
+/// let mut cache = Cache::new(0, 16);
+/// cache.append(&k)?;
+/// let keys = cache.current_data()?.unwrap();
+/// assert_eq!(keys.backward()?.get(&k).unwrap().to_vec1::<f32>()?, [1., 1.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Cache {
     stock: candle_nn::kv_cache::Cache,
@@ -77,6 +88,18 @@ impl Cache {
 }
 
 /// A [`Cache`] each for keys and values.
+///
+/// ```
+/// # use candle_core::{Device, Var};
+/// # use candle_fused::kv_cache::KvCache;
+/// let k = Var::new(&[1f32, 2.], &Device::Cpu)?;
+/// let mut cache = KvCache::new(0, 16);
+/// cache.append(&k, &k)?;
+/// let (keys, _) = cache.append(&k, &k)?;
+/// assert_eq!(keys.to_vec1::<f32>()?, [1., 2., 1., 2.]);
+/// assert_eq!(keys.backward()?.get(&k).unwrap().to_vec1::<f32>()?, [1., 1.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct KvCache {
     k: Cache,

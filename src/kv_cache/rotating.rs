@@ -5,6 +5,16 @@ use candle_core::{Context, Device, Result, Tensor};
 use super::{delegate, key_value_pair, splice};
 
 /// The last `max_seq_len` positions of one tensor.
+///
+/// ```
+/// # use candle_core::{Device, Var};
+/// # use candle_fused::kv_cache::RotatingCache;
+/// let k = Var::new(&[1f32, 2.], &Device::Cpu)?;
+/// let mut cache = RotatingCache::new(0, 3);
+/// cache.append(&k)?;
+/// assert_eq!(cache.append(&k)?.to_vec1::<f32>()?, [2., 2., 1.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct RotatingCache {
     stock: candle_nn::kv_cache::RotatingCache,
@@ -87,6 +97,18 @@ impl RotatingCache {
 }
 
 /// A [`RotatingCache`] each for keys and values.
+///
+/// ```
+/// # use candle_core::{Device, Var};
+/// # use candle_fused::kv_cache::RotatingKvCache;
+/// let k = Var::new(&[1f32, 2.], &Device::Cpu)?;
+/// let mut cache = RotatingKvCache::new(0, 16);
+/// cache.append(&k, &k)?;
+/// let (keys, _) = cache.append(&k, &k)?;
+/// assert_eq!(keys.to_vec1::<f32>()?, [1., 2., 1., 2.]);
+/// assert_eq!(keys.backward()?.get(&k).unwrap().to_vec1::<f32>()?, [1., 1.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct RotatingKvCache {
     k: RotatingCache,

@@ -6,6 +6,17 @@ use candle_nn::kv_cache::{self as stock, IndicesAndMask};
 use super::delegate;
 
 /// Keys and values of shape `[batch, heads, context, head_dim]`.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// # use candle_fused::kv_cache::ScatteredCacheBuilder;
+/// let mut builder = ScatteredCacheBuilder::new(1, 4, DType::F32, &Device::Cpu)?;
+/// let k = Tensor::ones((1, 1, 2, 1), DType::F32, &Device::Cpu)?;
+/// let places = builder.indices_and_mask(2, &[true])?;
+/// let (keys, _) = builder.make_cache(1, 1)?.append(&k, &k, &places)?;
+/// assert_eq!(keys.flatten_all()?.to_vec1::<f32>()?, [1., 1., 0., 0.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct ScatteredKvCache {
     stock: stock::ScatteredKvCache,
@@ -64,6 +75,15 @@ impl ScatteredKvCache {
 }
 
 /// Makes [`ScatteredKvCache`]s, and keeps the positions that they share.
+///
+/// ```
+/// # use candle_core::{DType, Device};
+/// # use candle_fused::kv_cache::ScatteredCacheBuilder;
+/// let mut builder = ScatteredCacheBuilder::new(1, 4, DType::F32, &Device::Cpu)?;
+/// builder.indices_and_mask(2, &[true])?;
+/// assert_eq!(builder.positions(), [2]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct ScatteredCacheBuilder {
     stock: stock::ScatteredCacheBuilder,

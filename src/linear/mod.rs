@@ -11,6 +11,15 @@ use operator::Affine;
 use products::Map;
 
 /// `x weight^T + bias` over the last axis; see [`ops::linear`](crate::ops::linear).
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// # use candle_fused::{Linear, Module};
+/// let x = Tensor::new(&[[3f32, 4.]], &Device::Cpu)?;
+/// let weight = Tensor::new(&[[1f32, 10.]], &Device::Cpu)?;
+/// assert_eq!(Linear::new(weight, None).forward(&x)?.to_vec2::<f32>()?, [[43.]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Linear {
     weight: Tensor,
@@ -93,16 +102,49 @@ impl Module for Linear {
 
 /// Loads `weight` and `bias`, or initialises them as candle-nn does. If `vb` is from a
 /// [`Pretrained`](crate::Pretrained) that has an adapter for this layer, the layer gets it.
+///
+/// ```
+/// # use candle_core::{DType, Device};
+/// # use candle_fused::{VarBuilder, VarMap};
+/// let variables = VarMap::new();
+/// let vb = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
+/// let layer = candle_fused::linear(3, 2, vb)?;
+/// assert_eq!(layer.weight().dims(), [2, 3]);
+/// assert!(layer.bias().is_some());
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn linear(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<Linear> {
     linear_b(in_dim, out_dim, true, vb)
 }
 
 /// [`linear()`] without a bias.
+///
+/// ```
+/// # use candle_core::{DType, Device};
+/// # use candle_fused::{VarBuilder, VarMap};
+/// let variables = VarMap::new();
+/// let vb = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
+/// let layer = candle_fused::linear_no_bias(3, 2, vb)?;
+/// assert_eq!(layer.weight().dims(), [2, 3]);
+/// assert!(layer.bias().is_none());
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn linear_no_bias(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<Linear> {
     linear_b(in_dim, out_dim, false, vb)
 }
 
 /// [`linear()`], with a bias only if `bias` is true.
+///
+/// ```
+/// # use candle_core::{DType, Device};
+/// # use candle_fused::{VarBuilder, VarMap};
+/// let variables = VarMap::new();
+/// let vb = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
+/// let layer = candle_fused::linear_b(3, 2, true, vb)?;
+/// assert_eq!(layer.weight().dims(), [2, 3]);
+/// assert!(layer.bias().is_some());
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn linear_b(in_dim: usize, out_dim: usize, bias: bool, vb: VarBuilder) -> Result<Linear> {
     Linear::loaded(
         &candle_nn::linear_b(in_dim, out_dim, bias, vb.clone())?,

@@ -28,6 +28,23 @@ const NAME: &str = "linear_cross_entropy";
 
 /// What [`forward::linear_cross_entropy`](crate::forward::linear_cross_entropy) hands to the
 /// backward pass. It holds the wanted gradients in f32, so drop it after that.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// # use candle_fused::{forward, backward, CrossEntropyOptions};
+/// let hidden = Tensor::new(&[[4f32]], &Device::Cpu)?;
+/// let weight = Tensor::zeros((2, 1), DType::F32, &Device::Cpu)?;
+/// let targets = Tensor::new(&[1u32], &Device::Cpu)?;
+/// let options = CrossEntropyOptions::new();
+/// let wanted = [false, true];
+/// let (loss, saved) =
+///     forward::linear_cross_entropy(&hidden, &weight, &targets, &options, wanted)?;
+/// let dy = loss.ones_like()?;
+/// let [_, dweight] =
+///     backward::linear_cross_entropy(&dy, &hidden, &weight, &targets, &saved, &options, wanted)?;
+/// assert_eq!(dweight.unwrap().to_vec2::<f32>()?, [[2.], [-2.]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct LinearCrossEntropySaved {
     stats: Tensor,

@@ -3,6 +3,16 @@
 use candle_core::Tensor;
 
 /// How the rows' losses become the result.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor, test_utils::to_vec1_round};
+/// # use candle_fused::{loss, CrossEntropyOptions, loss::Reduction};
+/// let logits = Tensor::zeros((2, 2), DType::F32, &Device::Cpu)?;
+/// let targets = Tensor::new(&[1i64, -100], &Device::Cpu)?;
+/// let options = CrossEntropyOptions::new().with_reduction(Reduction::None);
+/// assert_eq!(to_vec1_round(&loss::cross_entropy_with(&logits, &targets, &options)?, 3)?, [0.693, 0.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Reduction {
@@ -17,6 +27,17 @@ pub enum Reduction {
 
 /// Options for [`cross_entropy_with`](super::cross_entropy_with) and
 /// [`linear_cross_entropy_with`](super::linear_cross_entropy_with).
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor, test_utils::to_vec0_round};
+/// # use candle_fused::{loss, CrossEntropyOptions};
+/// let logits = Tensor::zeros((1, 2), DType::F32, &Device::Cpu)?;
+/// let targets = Tensor::new(&[1u32], &Device::Cpu)?;
+/// let options = CrossEntropyOptions::new().with_label_smoothing(0.1).with_z_loss(1.);
+/// // ln(2) + ln(2)^2
+/// assert_eq!(to_vec0_round(&loss::cross_entropy_with(&logits, &targets, &options)?, 3)?, 1.174);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CrossEntropyOptions {

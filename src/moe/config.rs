@@ -6,6 +6,17 @@ use crate::gemm::MAX_GROUPS;
 use crate::plumbing::check::fail;
 
 /// Describes a [`Moe`](super::Moe).
+///
+/// ```
+/// # use candle_core::{DType, Device};
+/// # use candle_fused::{MoeConfig, VarBuilder, VarMap};
+/// let variables = VarMap::new();
+/// let vb = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
+/// let config = MoeConfig::qwen(8, 16, 4, 2).with_norm_topk_prob(true).with_shared_expert(32);
+/// candle_fused::moe(config, vb)?;
+/// assert!(variables.data().lock().unwrap().contains_key("shared_expert_gate.weight"));
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct MoeConfig {

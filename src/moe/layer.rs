@@ -43,6 +43,17 @@ pub struct Moe {
 }
 
 /// What [`Moe::forward_with_loss`] returns.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// # use candle_fused::{MoeConfig, VarBuilder, VarMap};
+/// let variables = VarMap::new();
+/// let vb = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
+/// let layer = candle_fused::moe(MoeConfig::qwen(8, 16, 4, 2), vb.pp("mlp"))?;
+/// let output = layer.forward_with_loss(&Tensor::ones((5, 8), DType::F32, &Device::Cpu)?)?;
+/// assert_eq!(output.tokens_per_expert.sum_all()?.to_scalar::<u32>()?, 5 * 2);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct MoeOutput {
@@ -56,6 +67,16 @@ pub struct MoeOutput {
 }
 
 /// Loads a [`Moe`], or initialises it as [`linear_no_bias`](crate::linear_no_bias) would.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// # use candle_fused::{Module, MoeConfig, VarBuilder, VarMap};
+/// let variables = VarMap::new();
+/// let vb = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
+/// let layer = candle_fused::moe(MoeConfig::qwen(8, 16, 4, 2), vb.pp("mlp"))?;
+/// assert_eq!(layer.forward(&Tensor::ones((5, 8), DType::F32, &Device::Cpu)?)?.dims(), [5, 8]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn moe(config: MoeConfig, vb: VarBuilder) -> Result<Moe> {
     config.check()?;
     let hidden = config.hidden_size;

@@ -1,6 +1,16 @@
 //! Options of RMSNorm and LayerNorm.
 
 /// Options for [`rms_norm_with`](crate::ops::rms_norm_with) and its relatives.
+///
+/// ```
+/// # use candle_core::{Device, Tensor, test_utils::to_vec1_round};
+/// # use candle_fused::{ops, RmsNormOptions};
+/// let x = Tensor::new(&[3f32, 4.], &Device::Cpu)?;
+/// let weight = Tensor::new(&[0f32, 0.], &Device::Cpu)?;
+/// let options = RmsNormOptions::new(0.).with_unit_offset(true);
+/// assert_eq!(to_vec1_round(&ops::rms_norm_with(&x, &weight, options)?, 3)?, [0.849, 1.131]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct RmsNormOptions {
@@ -28,6 +38,15 @@ impl RmsNormOptions {
 }
 
 /// Options for [`layer_norm_with`](crate::ops::layer_norm_with) and its relatives.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// # use candle_fused::{ops, LayerNormOptions};
+/// let x = Tensor::new(&[[0f32, 0.], [2., 2.]], &Device::Cpu)?;
+/// let y = ops::layer_norm_with(&x, None, None, LayerNormOptions::new(0.).with_axes(2))?;
+/// assert_eq!(y.to_vec2::<f32>()?, [[-1., -1.], [1., 1.]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct LayerNormOptions {

@@ -22,6 +22,17 @@ use crate::plumbing::lock;
 
 /// The names of the `variables` that got no gradient, in order. An optimizer leaves those alone, so
 /// check this once after the first `backward()`. BatchNorm's running statistics never get one.
+///
+/// ```
+/// # use candle_core::{DType, Device};
+/// # use candle_fused::{VarBuilder, VarMap};
+/// let variables = VarMap::new();
+/// let vb = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
+/// let (used, _unused) = (vb.get(2, "used")?, vb.get(2, "unused")?);
+/// let gradients = used.sum_all()?.backward()?;
+/// assert_eq!(candle_fused::without_gradient(&variables, &gradients), ["unused"]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn without_gradient(variables: &VarMap, gradients: &GradStore) -> Vec<String> {
     let variables = lock(variables.data());
     let missing = variables

@@ -7,6 +7,17 @@ use super::adamw::NAME;
 use crate::plumbing::check::{check_eps, fail};
 
 /// Guards on each step of [`AdamW`](super::AdamW). On a GPU none of them waits for the host.
+///
+/// ```
+/// # use candle_core::{Device, Var};
+/// # use candle_fused::{AdamW, AdamWOptions, Optimizer};
+/// let weight = Var::new(1f32, &Device::Cpu)?;
+/// let options = AdamWOptions::new().with_skip_non_finite(true);
+/// let mut optimizer = AdamW::new_with(vec![weight.clone()], Default::default(), options)?;
+/// optimizer.backward_step(&weight.affine(f64::NAN, 0.)?)?;
+/// assert_eq!(weight.to_vec0::<f32>()?, 1.);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct AdamWOptions {
@@ -90,6 +101,17 @@ pub(super) fn is_loss_scale(scale: f32) -> bool {
 }
 
 /// What the loss is multiplied by, and the gradients divided by again.
+///
+/// ```
+/// # use candle_core::{Device, Var};
+/// # use candle_fused::{AdamW, AdamWOptions, optim::LossScale, Optimizer};
+/// let weight = Var::new(1f32, &Device::Cpu)?;
+/// let options = AdamWOptions::new().with_loss_scale(LossScale::fixed(8.).with_growth_interval(1));
+/// let mut optimizer = AdamW::new_with(vec![weight.clone()], Default::default(), options)?;
+/// optimizer.backward_step(&weight.sqr()?)?;
+/// assert_eq!(optimizer.last_step()?.unwrap().loss_scale, 16.);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct LossScale {
@@ -123,6 +145,18 @@ impl LossScale {
 }
 
 /// How some variables' settings differ from the optimizer's, so that one schedule moves them all.
+///
+/// ```
+/// # use candle_core::{Device, Var, test_utils::to_vec0_round};
+/// # use candle_fused::{AdamW, optim::ParamGroup, Optimizer};
+/// let weight = Var::new(1f32, &Device::Cpu)?;
+/// let mut optimizer = AdamW::new_lr(Vec::new(), 0.1)?;
+/// let group = ParamGroup::new().with_lr_scale(2.).with_weight_decay(0.);
+/// optimizer.add_group(vec![weight.clone()], group)?;
+/// optimizer.backward_step(&weight.sqr()?)?;
+/// assert_eq!(to_vec0_round(&weight, 3)?, 0.8);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ParamGroup {

@@ -21,6 +21,15 @@ const TENSOR_FILE: &str = "adapter_model.safetensors";
 const PREFIX: &str = "base_model.model.";
 
 /// Which layers get new adapters, and of what size.
+///
+/// An adapter adds `alpha / rank * b a` to its weight. [`Pretrained`](crate::Pretrained) takes it.
+///
+/// ```
+/// # use candle_fused::LoraConfig;
+/// let config = LoraConfig::new(8, ["q_proj", "v_proj"]).with_alpha(16.);
+/// assert_eq!(config.alpha / config.rank as f64, 2.);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct LoraConfig {

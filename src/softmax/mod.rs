@@ -17,6 +17,15 @@ use crate::plumbing::route::{
 
 /// Options for [`softmax_with`](crate::ops::softmax_with) and
 /// [`log_softmax_with`](crate::ops::log_softmax_with).
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor, test_utils::to_vec1_round};
+/// # use candle_fused::{ops, SoftmaxOptions};
+/// let x = Tensor::zeros(2, DType::BF16, &Device::Cpu)?;
+/// let y = ops::softmax_with(&x, 0, SoftmaxOptions::new().with_f32_output(true))?;
+/// assert_eq!(to_vec1_round(&y, 3)?, [0.5, 0.5]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct SoftmaxOptions {

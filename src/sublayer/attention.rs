@@ -15,6 +15,17 @@ use crate::{AttentionOptions, Linear, RmsNorm, backward, forward, ops};
 const NAME: &str = "self_attention";
 
 /// Describes a [`SelfAttention`] for [`self_attention`].
+///
+/// ```
+/// # use candle_core::{DType, Device};
+/// # use candle_fused::{sublayer, VarBuilder, VarMap, sublayer::SelfAttentionConfig};
+/// let variables = VarMap::new();
+/// let vb = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
+/// let qwen2 = SelfAttentionConfig::new(8, 2, 1, 1e-6).with_qkv_bias(true);
+/// sublayer::self_attention(qwen2, vb)?;
+/// assert!(variables.data().lock().unwrap().contains_key("self_attn.k_proj.bias"));
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct SelfAttentionConfig {
@@ -71,12 +82,43 @@ impl SelfAttentionConfig {
 }
 
 /// `x + o(attention(rope(q(n)), rope(k(n)), v(n)))` with `n = norm(x)`, as one node of the graph.
-/// Attention is causal, and scaled by `1 / sqrt(head size)`. The [module](super) has an example.
+/// Attention is causal, and scaled by `1 / sqrt(head size)`.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// # use candle_fused::{sublayer, VarBuilder, VarMap, sublayer::SelfAttentionConfig};
+/// # use candle_fused::{sublayer::Sequences, kv_cache::ConcatKvCache};
+/// let variables = VarMap::new();
+/// let vb = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
+/// let layer = sublayer::self_attention(SelfAttentionConfig::new(8, 2, 1, 1e-5), vb)?;
+/// let angles = Tensor::zeros((3, 2), DType::F32, &Device::Cpu)?;
+/// let sequences = Sequences::new(angles.cos()?, angles.sin()?);
+/// let x = Tensor::ones((1, 3, 8), DType::F32, &Device::Cpu)?;
+/// let mut cache = ConcatKvCache::new(1);
+/// layer.forward_cached(&x.narrow(1, 0, 2)?, &sequences, &mut cache)?;
+/// let next = layer.forward_cached(&x.narrow(1, 2, 1)?, &sequences, &mut cache)?;
+/// assert_eq!(next.dims(), [1, 1, 8]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct SelfAttention(pub(super) Block);
 
 /// Loads `input_layernorm` and `self_attn.{q,k,v,o}_proj` from a decoder layer's `vb`, such as
 /// `model.layers.0`, with any adapters that it has for them.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// # use candle_fused::{sublayer, VarBuilder, VarMap, sublayer::SelfAttentionConfig};
+/// # use candle_fused::sublayer::Sequences;
+/// let variables = VarMap::new();
+/// let vb = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
+/// let layer = sublayer::self_attention(SelfAttentionConfig::new(8, 2, 1, 1e-5), vb)?;
+/// let angles = Tensor::zeros((3, 2), DType::F32, &Device::Cpu)?;
+/// let sequences = Sequences::new(angles.cos()?, angles.sin()?);
+/// let x = Tensor::ones((1, 3, 8), DType::F32, &Device::Cpu)?;
+/// assert_eq!(layer.forward(&x, &sequences)?.dims(), [1, 3, 8]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn self_attention(config: SelfAttentionConfig, vb: VarBuilder) -> Result<SelfAttention> {
     let core = Core::Attention(Heads::new(config.heads, config.kv_heads));
     let (inner, within) = (
@@ -216,7 +258,7 @@ impl Heads {
         sequences: &Sequences,
     ) -> Result<Tensor> {
         let options = self.options(self.head_size(qkv)?, sequences);
-        let dqkv = backward::attention_qkv(dy, qkv, self.heads, self.kv_heads, y, lse, &options)?;
+        let dqkv = backward::attention_qkv(dy, qkv, y, lse, self.heads, self.kv_heads, &options)?;
         self.rotate(&dqkv, sequences, -1.0)?;
         Ok(dqkv)
     }

@@ -13,6 +13,16 @@ const NAME: &str = "gated_mlp";
 const WITH_SILU: Core = Core::Gate(Gate(NAME, Function::Silu));
 
 /// Describes a [`GatedMlp`] for [`gated_mlp`].
+///
+/// ```
+/// # use candle_core::{DType, Device};
+/// # use candle_fused::{sublayer, VarBuilder, VarMap, sublayer::GatedMlpConfig};
+/// let variables = VarMap::new();
+/// let vb = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
+/// sublayer::gated_mlp(GatedMlpConfig::new(8, 16, 1e-5).with_bias(true), vb)?;
+/// assert!(variables.data().lock().unwrap().contains_key("mlp.up_proj.bias"));
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct GatedMlpConfig {
@@ -46,12 +56,34 @@ impl GatedMlpConfig {
 }
 
 /// `x + down(silu(gate(n)) * up(n))` with `n = norm(x)`, over the last axis, as one node of the graph.
-/// The [module](super) has an example.
+///
+/// ```
+/// # use candle_core::{Device, Tensor, test_utils::to_vec2_round};
+/// # use candle_fused::{Linear, RmsNorm, sublayer::GatedMlp, Module};
+/// let x = Tensor::new(&[[2f32]], &Device::Cpu)?;
+/// let one = Linear::new(x.ones_like()?, None);
+/// let norm = RmsNorm::new(Tensor::new(&[1f32], &Device::Cpu)?, 0.);
+/// let layer = GatedMlp::new(norm, [one.clone(), one.clone(), one])?;
+/// // 2 + silu(1)
+/// assert_eq!(to_vec2_round(&layer.forward(&x)?, 3)?, [[2.731]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct GatedMlp(pub(super) Block);
 
 /// Loads `post_attention_layernorm` and `mlp.{gate,up,down}_proj` from a decoder layer's `vb`, such as
 /// `model.layers.0`, with any adapters that it has for them.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// # use candle_fused::{sublayer, VarBuilder, VarMap, sublayer::GatedMlpConfig, Module};
+/// let variables = VarMap::new();
+/// let vb = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
+/// let layer = sublayer::gated_mlp(GatedMlpConfig::new(8, 16, 1e-5), vb)?;
+/// let x = Tensor::ones((1, 3, 8), DType::F32, &Device::Cpu)?;
+/// assert_eq!(layer.with_checkpointing(true).forward(&x)?.dims(), [1, 3, 8]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn gated_mlp(config: GatedMlpConfig, vb: VarBuilder) -> Result<GatedMlp> {
     let sizes = [config.hidden_size, config.intermediate_size];
     let projections = WITH_SILU.load(sizes, &[config.bias; 3], &vb.pp("mlp"))?;

@@ -3,6 +3,22 @@
 use candle_core::{Context, Result, Tensor};
 
 /// The positions of a batch's tokens, and which of them see each other. All layers share one.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// # use candle_fused::{sublayer, VarBuilder, VarMap, sublayer::SelfAttentionConfig};
+/// # use candle_fused::sublayer::Sequences;
+/// let variables = VarMap::new();
+/// let vb = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
+/// let layer = sublayer::self_attention(SelfAttentionConfig::new(8, 2, 1, 1e-5), vb)?;
+/// // Two sequences in one row: the second starts at position 0 again.
+/// let angles = Tensor::new(&[[0f32, 0.], [1., 0.1], [0., 0.]], &Device::Cpu)?;
+/// let offsets = Tensor::new(&[0u32, 2, 3], &Device::Cpu)?;
+/// let sequences = Sequences::new(angles.cos()?, angles.sin()?).with_offsets(offsets);
+/// let x = Tensor::ones((1, 3, 8), DType::F32, &Device::Cpu)?;
+/// assert_eq!(layer.forward(&x, &sequences)?.dims(), [1, 3, 8]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Sequences {
     pub(super) cos: Tensor,

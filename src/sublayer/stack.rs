@@ -8,7 +8,21 @@ use crate::kv_cache::ConcatKvCache;
 use crate::plumbing::check::fail;
 
 /// Sublayers in a row, as one node of the graph, so that the gradients between them cost nothing.
-/// The [module](super) has an example.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// # use candle_fused::{sublayer, VarBuilder, VarMap, sublayer::GatedMlpConfig};
+/// # use candle_fused::{sublayer::Sequences, sublayer::Stack};
+/// let variables = VarMap::new();
+/// let vb = VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu);
+/// let mut stack = Stack::new();
+/// stack.push_mlp(sublayer::gated_mlp(GatedMlpConfig::new(8, 16, 1e-5), vb)?);
+/// let angles = Tensor::zeros((3, 2), DType::F32, &Device::Cpu)?;
+/// let sequences = Sequences::new(angles.cos()?, angles.sin()?);
+/// let x = Tensor::ones((1, 3, 8), DType::F32, &Device::Cpu)?;
+/// assert_eq!(stack.forward(&x, &sequences)?.dims(), [1, 3, 8]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct Stack(Vec<Block>);
 

@@ -1,0 +1,66 @@
+//! Losses.
+
+use candle_core::{Result, Tensor};
+
+use crate::loss::classes::Classes;
+use crate::loss::head::Head;
+use crate::loss::{CrossEntropyOptions, LinearCrossEntropySaved};
+
+/// `dlogits` of [`loss::cross_entropy_with`](crate::loss::cross_entropy_with).
+///
+/// Without options, that is `dy (softmax(logits) - one_hot(targets)) / rows`.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor, test_utils::to_vec2_round};
+/// # use candle_fused::{forward, backward, CrossEntropyOptions};
+/// let logits = Tensor::zeros((1, 2), DType::F32, &Device::Cpu)?;
+/// let targets = Tensor::new(&[1u32], &Device::Cpu)?;
+/// let options = CrossEntropyOptions::new();
+/// let (loss, stats) = forward::cross_entropy(&logits, &targets, &options)?;
+/// let dlogits = backward::cross_entropy(&loss.ones_like()?, &logits, &targets, &stats, &options)?;
+/// assert_eq!(to_vec2_round(&dlogits, 3)?, [[0.5, -0.5]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn cross_entropy(
+    dy: &Tensor,
+    logits: &Tensor,
+    targets: &Tensor,
+    stats: &Tensor,
+    options: &CrossEntropyOptions,
+) -> Result<Tensor> {
+    Classes::new(logits, targets, options)?.backward(dy, stats)
+}
+
+/// `[dhidden, dweight]` of
+/// [`loss::linear_cross_entropy_with`](crate::loss::linear_cross_entropy_with). If the forward did
+/// not save a wanted gradient, the logits are computed again.
+///
+/// With the `dlogits` of [`cross_entropy`], they are `dlogits weight` and `dlogits^T hidden`.
+///
+/// ```
+/// # use candle_core::{DType, Device, Tensor};
+/// # use candle_fused::{forward, backward, CrossEntropyOptions};
+/// let hidden = Tensor::new(&[[4f32]], &Device::Cpu)?;
+/// let weight = Tensor::zeros((2, 1), DType::F32, &Device::Cpu)?;
+/// let targets = Tensor::new(&[1u32], &Device::Cpu)?;
+/// let options = CrossEntropyOptions::new();
+/// let wanted = [false, true];
+/// let (loss, saved) =
+///     forward::linear_cross_entropy(&hidden, &weight, &targets, &options, wanted)?;
+/// let dy = loss.ones_like()?;
+/// let [_, dweight] =
+///     backward::linear_cross_entropy(&dy, &hidden, &weight, &targets, &saved, &options, wanted)?;
+/// assert_eq!(dweight.unwrap().to_vec2::<f32>()?, [[2.], [-2.]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn linear_cross_entropy(
+    dy: &Tensor,
+    hidden: &Tensor,
+    weight: &Tensor,
+    targets: &Tensor,
+    saved: &LinearCrossEntropySaved,
+    options: &CrossEntropyOptions,
+    wanted: [bool; 2],
+) -> Result<[Option<Tensor>; 2]> {
+    Head::new(hidden, weight, targets, options)?.backward(dy, saved, wanted)
+}

@@ -93,7 +93,7 @@ fn measure(name: &str, (kind, dtype, dims): Workload, device: &Device) -> Result
     let forward = || forward::attention(&q, &k, &v, &options);
     let both = || {
         let (y, lse) = forward()?;
-        backward::attention(&dy, [&q, &k, &v], &y, &lse, &options, [true; 3])
+        backward::attention(&dy, &q, &k, &v, &y, &lse, &options, [true; 3])
     };
     let facts = json!({
         "workload": name,

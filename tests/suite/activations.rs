@@ -117,7 +117,7 @@ fn every_activation_means_what_it_does_in_candle_nn() -> anyhow::Result<()> {
             assert_close(&gradient(&got, &x), &values(&gradient(&expected, &x)), 1e-5);
         }
     }
-    let integers = Tensor::new(&[-2i64, 3], &devices()[0])?;
+    let integers = Tensor::new(&[-2i64, 3], &candle_core::Device::Cpu)?;
     assert_eq!(
         values(&Activation::Relu.forward(&integers)?),
         values(&candle_nn::Activation::Relu.forward(&integers)?)

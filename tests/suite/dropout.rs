@@ -57,7 +57,7 @@ fn calls_take_its_streams_in_turn() -> Result<()> {
             &y,
             &mask,
             &dx,
-            &backward::dropout_with_mask(&x, 0.5, &mask)?,
+            &backward::dropout_with_mask(&x, &mask, 0.5)?,
         ] {
             assert_close(result, &expected(2), 0.0);
         }
@@ -65,7 +65,7 @@ fn calls_take_its_streams_in_turn() -> Result<()> {
         let (y, key) = forward::dropout(&x, 0.5)?;
         assert!(key == RandomKey::new(42, 3) && !y.track_op());
         assert_close(&y, &expected(3), 0.0);
-        assert_close(&backward::dropout(&x, 0.5, key)?, &expected(3), 0.0);
+        assert_close(&backward::dropout(&x, key, 0.5)?, &expected(3), 0.0);
     }
     Ok(())
 }
@@ -104,7 +104,7 @@ fn masks_of_any_layout_and_size() -> Result<()> {
             ];
             for mask in masks {
                 assert_eq!(
-                    values(&backward::dropout_with_mask(&x, 0.3, &mask)?),
+                    values(&backward::dropout_with_mask(&x, &mask, 0.3)?),
                     values(&y)
                 );
             }
@@ -132,7 +132,7 @@ fn the_ends_of_the_range() -> Result<()> {
             &y,
             &mask,
             &gradient(&y, &x),
-            &backward::dropout_with_mask(&x, 1.0, &mask)?,
+            &backward::dropout_with_mask(&x, &mask, 1.0)?,
         ] {
             assert_close(zeros, &[0.0; 3], 0.0);
         }
@@ -146,15 +146,15 @@ fn bad_arguments() -> Result<()> {
     for p in [-0.1, 1.5, f32::NAN] {
         let message = format!("dropout: p must be between 0 and 1, got {p}");
         assert_error(Dropout::new(p).forward(&x, true), &[&message]);
-        assert_error(backward::dropout(&x, p, RandomKey::new(0, 0)), &[&message]);
+        assert_error(backward::dropout(&x, RandomKey::new(0, 0), p), &[&message]);
     }
     assert_error(
-        backward::dropout_with_mask(&x, 0.5, &x),
+        backward::dropout_with_mask(&x, &x, 0.5),
         &["dropout: mask must have dtype u8, got f32"],
     );
     let turned = x.t()?.to_dtype(DType::U8)?;
     assert_error(
-        backward::dropout_with_mask(&x, 0.5, &turned),
+        backward::dropout_with_mask(&x, &turned, 0.5),
         &["mask must have shape [2, 5], got [5, 2]"],
     );
     Ok(())

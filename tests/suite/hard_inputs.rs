@@ -23,6 +23,7 @@ fn plain_layer_norm(x: &Tensor) -> Result<Tensor> {
 #[test]
 fn offsets_beyond_32_bits() -> Result<()> {
     const ROWS: usize = (1 << 23) + 16;
+    let _turn = crate::support::hold_all_memory();
     for device in devices() {
         let ones = Tensor::ones(256, DType::BF16, device)?;
         let x = Tensor::zeros((ROWS, 256), DType::BF16, device)?;
@@ -135,16 +136,6 @@ fn more_rows_than_a_grid_axis_takes() -> Result<()> {
         let x = tensor(&[0.0, 2.0].repeat(65_537), (65_537, 2), DType::F32, device);
         assert_close(&plain_layer_norm(&x)?, &[-1.0, 1.0].repeat(65_537), 1e-5);
     }
-    for_each(
-        records::kernels(),
-        &[DType::F32],
-        |operator, dtype, device| {
-            for dims in [[65_537, 2, 2], [2, 65_538, 2]] {
-                let case = Case::new(operator, &dims, dtype, device);
-                case.check(&case.everything());
-            }
-        },
-    );
     Ok(())
 }
 

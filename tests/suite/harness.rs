@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use crate::bounded::Bounded;
 use crate::records::{Argument, Operator, Saved};
 use crate::reference::{Expected, Given, Row};
-use crate::support::{devices, random, values, variable};
+use crate::support::{devices, is_left_out, random, values, variable};
 
 /// How many roundings of the arithmetic's precision a result may be off, beyond its own one.
 pub const ROUNDINGS: f64 = 8.0;
@@ -27,6 +27,10 @@ pub fn for_each(
             combinations.extend(dtypes.iter().map(|&dtype| (operator, dtype, device)));
         }
     }
+    let thread = std::thread::current();
+    combinations.retain(|(operator, dtype, _)| {
+        !is_left_out((thread.name(), operator.name, dtype), dtypes.len() as u64)
+    });
     // The test runner does not show what panicked on rayon's threads, so failures are gathered.
     let failure = |(operator, dtype, device): (&'static Operator, DType, &Device)| {
         let panic = catch_unwind(AssertUnwindSafe(|| test(operator, dtype, device))).err()?;
@@ -121,8 +125,17 @@ impl Case {
         (outputs, stats, gradients)
     }
 
+    fn is_left_out(&self, mask: &[bool]) -> bool {
+        let tensors = self.arguments.iter().chain(&self.dys);
+        let layouts: Vec<_> = tensors.map(|t| (t.dims(), t.stride(), t.dtype())).collect();
+        is_left_out((self.operator.name, layouts, mask), 4)
+    }
+
     /// Checks `forward::*` and `backward::*`.
     pub fn check(&self, wanted: &[bool]) {
+        if self.is_left_out(wanted) {
+            return;
+        }
         let (outputs, stats, gradients) = self.run(wanted);
         let expected = self.expected(&self.exact_arguments(), Some(&outputs[0]));
         let x = &self.arguments[0];
@@ -144,6 +157,9 @@ impl Case {
 
     /// Checks the operator in the graph, with the `tracked` arguments as variables.
     pub fn check_graph(&self, tracked: &[bool]) {
+        if self.is_left_out(tracked) {
+            return;
+        }
         // One output's gradient at a time, so that candle's engine adds no rounding of its own.
         for output in 0..self.dys.len() {
             let mut case = self.clone();

@@ -295,7 +295,7 @@ fn bad_arguments() -> Result<()> {
     );
     let message = "embedding: weight must have rows of 5 elements, got shape [3, 2]";
     assert_error(Embedding::new(x.clone(), 5).forward(&ids), &[message]);
-    for gpu in &devices()[1..] {
+    for gpu in crate::support::gpus() {
         assert_error(
             ops::index_select(&x.to_device(gpu)?, &ids, 0),
             &["ids must be on the device of x"],

@@ -414,9 +414,10 @@ fn small_probabilities_and_many_chunks_lose_nothing_in_half_precision() -> Resul
 #[test]
 fn offsets_past_32_bits() -> Result<()> {
     const ROWS: usize = (1 << 16) + 2;
-    let Some(device) = devices().get(1) else {
+    let Some(device) = crate::support::gpus().next() else {
         return Ok(());
     };
+    let _turn = crate::support::hold_all_memory();
     let x = Tensor::zeros((ROWS, 1 << 16), DType::BF16, device)?;
     let (targets, options) = (
         Tensor::ones(ROWS, DType::U32, device)?,

@@ -22,22 +22,30 @@ fn count(layout: Layout) {
     LARGEST.set(LARGEST.get().max(layout.size()));
 }
 
+/// What this thread has allocated and not freed, modulo 2^64.
+pub fn live_bytes() -> usize {
+    ALLOCATED.get().wrapping_sub(FREED.get())
+}
+
 struct Counting;
 
 // SAFETY: every call goes on to the system's allocator unchanged.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         count(layout);
+        // SAFETY: as for the impl.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         count(layout);
+        // SAFETY: as for the impl.
         unsafe { System.alloc_zeroed(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
         FREED.set(FREED.get() + layout.size());
+        // SAFETY: as for the impl.
         unsafe { System.dealloc(pointer, layout) }
     }
 }
@@ -209,9 +217,9 @@ fn sublayers_keep_little_and_free_it_in_the_backward_pass() -> candle_core::Resu
         one_thread.install(|| {
             // `gemm` keeps the buffer of its first call.
             case.stacked()?.backward()?;
-            let live = || ALLOCATED.get().wrapping_sub(FREED.get());
-            let before = live();
-            let per_token_and_layer = || live().wrapping_sub(before) / (4 * TOKENS * spec.layers);
+            let before = live_bytes();
+            let per_token_and_layer =
+                || live_bytes().wrapping_sub(before) / (4 * TOKENS * spec.layers);
             let y = case.stacked()?;
             let inside = 2 * (queries + keys + inner) * usize::from(!checkpointing);
             // Statistics and the graph itself take the rest.

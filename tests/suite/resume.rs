@@ -15,7 +15,7 @@ use crate::support::{assert_close, assert_error, devices, random, tensor};
 
 const FOLDER: &str = "CANDLE_FUSED_TEST_FOLDER";
 /// Version 1 of the format, after one step of [`small`] on gradients of 2.
-const VERSION_1: &[u8] = include_bytes!("../fixtures/adamw-v1.safetensors");
+pub const VERSION_1: &[u8] = include_bytes!("../fixtures/adamw-v1.safetensors");
 
 fn named(tensors: impl IntoIterator<Item = (&'static str, Tensor)>) -> VarMap {
     let variables = VarMap::new();
@@ -146,7 +146,7 @@ fn resumed() -> Result<()> {
 }
 
 /// An f32 and a bf16 variable, both all ones.
-fn small(device: &Device) -> Result<(VarMap, AdamW)> {
+pub fn small(device: &Device) -> Result<(VarMap, AdamW)> {
     let variables = named([
         (
             "layer.weight",
@@ -170,7 +170,7 @@ fn small(device: &Device) -> Result<(VarMap, AdamW)> {
 }
 
 /// On gradients of `value`, at a loss scale of 4.
-fn step(variables: &VarMap, optimizer: &mut AdamW, value: f64) -> Result<()> {
+pub fn step(variables: &VarMap, optimizer: &mut AdamW, value: f64) -> Result<()> {
     let all = variables.all_vars();
     optimizer
         .step(&store(all.iter().map(|v| {
@@ -278,6 +278,10 @@ fn unusable_files_change_nothing() -> Result<()> {
         (
             edited(r#""random_stream":"0""#, r#""random_stream":"x""#),
             "is damaged: its random_stream is `x`",
+        ),
+        (
+            edited(r#""beta1":"0.5""#, r#""beta1":"1.5""#),
+            "is damaged: AdamW: beta1 must be at least 0 and below 1, got 1.5",
         ),
         (
             edited(r#""layer.weight":"#, r#""layer.wight2":"#),

@@ -199,11 +199,11 @@ fn attention_copies_no_view() -> Result<()> {
         let (q, k) = (&heads_first, &qkv.narrow(2, 2, 2)?);
         let apart = || {
             let (y, lse) = forward::attention(q, k, q, options)?;
-            backward::attention(k, [q, k, q], &y, &lse, options, [true; 3])
+            backward::attention(k, q, k, q, &y, &lse, options, [true; 3])
         };
         let packed = || {
             let (y, lse) = forward::attention_qkv(&qkv, 2, 2, options)?;
-            backward::attention_qkv(q, &qkv, 2, 2, &y, &lse, options)
+            backward::attention_qkv(q, &qkv, &y, &lse, 2, 2, options)
         };
         // Two plans, the rows' statistics and three passes.
         assert_eq!([launches(device, apart), launches(device, packed)], [6; 2]);

@@ -1,6 +1,7 @@
 //! Devices, data and comparisons for all tests.
 
-use std::sync::LazyLock;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use candle_core::{DType, Device, Shape, Tensor, Var};
 use rand::rngs::SmallRng;
@@ -12,12 +13,30 @@ pub const ALL_DTYPES: [DType; 4] = [DType::F32, DType::F16, DType::BF16, DType::
 
 /// Set for reruns that only vary the CPU's behaviour.
 pub const CPU_ONLY: &str = "CANDLE_FUSED_TEST_CPU_ONLY";
+/// Set for reruns that only vary the GPU's.
+const GPU_ONLY: &str = "CANDLE_FUSED_TEST_GPU_ONLY";
+
+/// Whether this is a run for compute-sanitizer: on the GPU alone, with a sample of each test's cases.
+pub fn is_small() -> bool {
+    static IS_SMALL: LazyLock<bool> =
+        LazyLock::new(|| std::env::var_os("CANDLE_FUSED_TEST_SMALL").is_some());
+    *IS_SMALL
+}
+
+/// Whether a small run leaves out this case, of which it takes one in `share`.
+pub fn is_left_out(case: impl Hash, share: u64) -> bool {
+    let hasher = BuildHasherDefault::<DefaultHasher>::new();
+    is_small() && !hasher.hash_one(case).is_multiple_of(share)
+}
 
 static DEVICES: LazyLock<Vec<Device>> = LazyLock::new(|| {
     let mut devices = vec![Device::Cpu];
     if cfg!(feature = "cuda") && std::env::var_os(CPU_ONLY).is_none() {
         let gpu = Device::new_cuda(0).expect("the tests of the cuda feature need a GPU");
         candle_fused::retain_freed_memory(&gpu).unwrap();
+        if is_small() || std::env::var_os(GPU_ONLY).is_some() {
+            devices.clear();
+        }
         devices.push(gpu);
     }
     devices
@@ -27,6 +46,16 @@ pub fn devices() -> &'static [Device] {
     let devices = &**DEVICES;
     FINISHER.with(|_| ());
     devices
+}
+
+pub fn gpus() -> impl Iterator<Item = &'static Device> {
+    devices().iter().filter(|device| device.is_cuda())
+}
+
+/// Tests that need tens of GB take turns.
+pub fn hold_all_memory() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Every device with every dtype.

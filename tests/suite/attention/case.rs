@@ -5,7 +5,7 @@ use candle_fused::{AttentionOptions, backward, forward, ops};
 
 use super::reference::{Expected, Given, Sum};
 use crate::harness::{ROUNDINGS, arithmetic, subnormal_step, unit_roundoff};
-use crate::support::{random, values, variable};
+use crate::support::{is_left_out, random, values, variable};
 
 #[derive(Clone, Debug)]
 pub struct Spec {
@@ -124,8 +124,7 @@ impl Case {
         self.poison_freed_memory();
         let (y, lse) = forward::attention(q, k, v, &self.options).unwrap();
         self.poison_freed_memory();
-        let gradients =
-            backward::attention(dy, [q, k, v], &y, &lse, &self.options, wanted).unwrap();
+        let gradients = backward::attention(dy, q, k, v, &y, &lse, &self.options, wanted).unwrap();
         (y, lse, gradients)
     }
 
@@ -140,6 +139,9 @@ impl Case {
     }
 
     pub fn check(&self, wanted: [bool; 3]) {
+        if is_left_out(format!("{:?} {:?}", self.spec, self.tensors[0].dtype()), 6) {
+            return;
+        }
         let (y, lse, gradients) = self.run(wanted);
         assert!(
             !gradients

@@ -59,7 +59,7 @@ fn tensors_that_do_not_fit() -> Result<()> {
 
         let options = AttentionOptions::new(1.0);
         let (y, lse) = forward::attention(&q, &k, &k, &options)?;
-        let backward = |dy, y, lse| backward::attention(dy, [&q, &k, &k], y, lse, &options, ALL);
+        let backward = |dy, y, lse| backward::attention(dy, &q, &k, &k, y, lse, &options, ALL);
         assert_error(backward(&k, &y, &lse), &["dy must have shape [2, 3, 4, 8]"]);
         assert_error(
             backward(&y, &k, &lse),

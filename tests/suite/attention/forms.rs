@@ -36,7 +36,7 @@ fn any_layout_of_any_tensor() -> Result<()> {
                     .collect::<Vec<_>>()
             };
             for (y, lse) in same(&y).iter().zip(same(&lse).iter().cycle()) {
-                let got = backward::attention(dy, [q, k, v], y, lse, &plain.options, ALL)?;
+                let got = backward::attention(dy, q, k, v, y, lse, &plain.options, ALL)?;
                 assert_eq!(
                     got.map(|g| values(&g.unwrap())),
                     expected.clone().map(|g| values(&g.unwrap()))
@@ -97,10 +97,10 @@ fn a_packed_projection_gets_one_gradient() -> Result<()> {
                 let dqkv = backward::attention_qkv(
                     &dy,
                     &qkv,
-                    count,
-                    kv_count,
                     &direct,
                     &lse,
+                    count,
+                    kv_count,
                     &case.options,
                 )?;
                 let tracked = ops::attention_qkv(&qkv, count, kv_count, &case.options)?;

@@ -49,7 +49,7 @@ fn a_huge_logit_takes_the_whole_weight() -> Result<()> {
             let (y, lse) = forward::attention(&q, &k, &v, &options)?;
             assert_close(&y, &[150.0; 24], 0.0);
             let gradients =
-                backward::attention(&y.ones_like()?, [&q, &k, &v], &y, &lse, &options, ALL)?;
+                backward::attention(&y.ones_like()?, &q, &k, &v, &y, &lse, &options, ALL)?;
             let [dq, dk, dv] = gradients.map(Option::unwrap);
             assert_close(&dq, &[0.0; 24], 0.0);
             assert_close(&dk, &[0.0; 1600], 0.0);
@@ -146,7 +146,8 @@ fn nothing_along_an_axis() -> Result<()> {
 #[test]
 fn offsets_past_32_bits() -> Result<()> {
     const BATCH: usize = (1 << 19) + 3;
-    for device in &crate::support::devices()[1..] {
+    let _turn = crate::support::hold_all_memory();
+    for device in crate::support::gpus() {
         let case = Spec::new([1, 64, 64], [1, 1, 64]).case(DType::BF16, device);
         let (expected_y, _, expected) = case.run(ALL);
         let [q, k, v, dy] = case
@@ -156,7 +157,9 @@ fn offsets_past_32_bits() -> Result<()> {
         let (y, lse) = forward::attention(&q, &k, &v, &case.options)?;
         let gradients = backward::attention(
             &dy,
-            [&q, &k, &v],
+            &q,
+            &k,
+            &v,
             &y,
             &lse,
             &case.options,

@@ -15,7 +15,8 @@ use rayon::ThreadPoolBuilder;
 
 use crate::harness::{arithmetic, unit_roundoff};
 use crate::support::{
-    ALL_DTYPES, KERNEL_DTYPES, devices, finite_differences, own_devices, random, values, variable,
+    ALL_DTYPES, KERNEL_DTYPES, devices, finite_differences, gpus, own_devices, random, values,
+    variable,
 };
 use case::{Case, Spec};
 
@@ -314,7 +315,7 @@ fn long_sequences() {
 /// The reference would take minutes, so the passes that other tests hold to it stand in for it.
 #[test]
 fn one_pass_gives_the_gradients_of_two() {
-    for case in devices()[1..].iter().flat_map(long_cases) {
+    for case in gpus().flat_map(long_cases) {
         let gradients = |wanted| {
             case.run(wanted)
                 .2

@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use crate::bounded::{Bounded, sum};
 use crate::harness::{ROUNDINGS, arithmetic, exact, subnormal_step, unit_roundoff};
 use crate::reference::{Given, Row, pointwise};
-use crate::support::{random, values};
+use crate::support::{is_left_out, random, values};
 
 pub const LAYOUTS: [GemmLayout; 3] = [
     GemmLayout::Forward,
@@ -236,6 +236,10 @@ impl Product {
     }
 
     pub fn check(&self, form: Form, epilogue: Epilogue) {
+        let case = (self.layout, self.a.layout(), self.a.dtype(), form, epilogue);
+        if is_left_out(format!("{case:?}"), 6) {
+            return;
+        }
         let Epilogue {
             differentiates,
             destination,

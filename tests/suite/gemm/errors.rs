@@ -5,7 +5,7 @@ use candle_fused::gemm::{GemmLayout, GroupedGemmOptions, Groups, grouped_gemm};
 use candle_fused::{GeluOptions, GroupedLinearOptions, backward, check_indices, ops};
 
 use super::case::{LAYOUTS, Product};
-use crate::support::{KERNEL_DTYPES, assert_error, devices, own_devices, random, values};
+use crate::support::{KERNEL_DTYPES, assert_error, own_devices, random, values};
 
 #[test]
 fn bad_ends() -> Result<()> {
@@ -254,7 +254,7 @@ fn other_bad_arguments() -> Result<()> {
         backward::grouped_linear(&x, &x, &weight, None, &ends, None, with_gelu, [true; 3]),
         &["before_gelu must be given"],
     );
-    for gpu in &devices()[1..] {
+    for gpu in crate::support::gpus() {
         assert_error(
             ops::grouped_linear(&x.to_device(gpu)?, &weight.to_device(gpu)?, None, &ends),
             &["ends must be on the device of x"],

@@ -4,7 +4,7 @@ use candle_core::DType;
 use candle_fused::gemm::{GemmLayout, GroupedGemmOptions, grouped_gemm};
 
 use crate::environment::{rerun, rerun_on_older_kernels};
-use crate::support::{assert_error, devices, random};
+use crate::support::{assert_error, gpus, random};
 
 #[test]
 fn the_kernels_of_older_gpus() {
@@ -38,7 +38,7 @@ fn an_unknown_kernel() {
 #[test]
 #[ignore = "run by an_unknown_kernel"]
 fn is_refused() {
-    let x = random(0, (2, 8), DType::F32, &devices()[1]);
+    let x = random(0, (2, 8), DType::F32, gpus().next().unwrap());
     let product = grouped_gemm(
         GemmLayout::WeightGradient,
         &x,

@@ -62,7 +62,7 @@ pub const DROPOUT: Operator = Operator {
     name: "dropout",
     axes: 0,
     apply: |a| Ok(vec![ops::dropout_with_key(&a[0], DROP_P, RANDOM_KEY)?]),
-    backward: |s, w| only(w, backward::dropout(&s.dys[0], DROP_P, RANDOM_KEY)),
+    backward: |s, w| only(w, backward::dropout(&s.dys[0], RANDOM_KEY, DROP_P)),
     reference: reference::dropout,
     ..USUAL
 };
@@ -84,7 +84,7 @@ pub const DROPOUT_WITH_MASK: Operator = Operator {
     backward: |s, w| {
         only(
             w,
-            backward::dropout_with_mask(&s.dys[0], DROP_P, &s.arguments[1]),
+            backward::dropout_with_mask(&s.dys[0], &s.arguments[1], DROP_P),
         )
     },
     ..DROPOUT

@@ -1,0 +1,25 @@
+//! Random inputs. The seed is fixed; `PROPTEST_RNG_SEED` and `PROPTEST_CASES` search further.
+
+mod bad_arguments;
+mod damaged_files;
+mod values;
+
+use proptest::prelude::*;
+use proptest::test_runner::{RngSeed, TestCaseResult, TestRunner};
+
+use crate::support::is_small;
+
+#[track_caller]
+fn holds<S: Strategy>(cases: u32, strategy: S, property: impl Fn(S::Value) -> TestCaseResult) {
+    let mut config = ProptestConfig::default();
+    if std::env::var_os("PROPTEST_CASES").is_none() {
+        config.cases = if is_small() { cases / 8 } else { cases };
+    }
+    if config.rng_seed == RngSeed::Random {
+        config.rng_seed = RngSeed::Fixed(0);
+    }
+    config.failure_persistence = None;
+    if let Err(failure) = TestRunner::new(config).run(&strategy, property) {
+        panic!("{failure}");
+    }
+}

@@ -1,0 +1,22 @@
+//! A user's crate, which knows this one as candle-nn. scripts/check-package builds it.
+
+use candle_core::{DType, Device, Module, Result, Tensor};
+use candle_nn::{AdamW, Optimizer, VarBuilder, VarMap};
+
+fn main() -> Result<()> {
+    let (device, variables) = (&Device::cuda_if_available(0)?, VarMap::new());
+    let vb = VarBuilder::from_varmap(&variables, DType::F32, device);
+    // Everything below the norm learns only if the norm passes gradients.
+    let embedding = candle_nn::embedding(8, 8, vb.pp("embedding"))?;
+    let norm = candle_nn::rms_norm(8, 1e-5, vb.pp("norm"))?;
+    let mut optimizer = AdamW::new_lr(variables.all_vars(), 0.1)?;
+    let ids = Tensor::arange(0u32, 8, device)?;
+    let loss = || candle_nn::loss::cross_entropy(&norm.forward(&embedding.forward(&ids)?)?, &ids);
+    for _ in 0..100 {
+        optimizer.backward_step(&loss()?)?;
+    }
+    let last = loss()?.to_scalar::<f32>()?;
+    assert!(last < 0.01, "the loss stayed at {last}");
+    println!("trained on {device:?} to a loss of {last:.1e}");
+    Ok(())
+}

@@ -29,6 +29,7 @@ mod cuda {
     pub fn compile() -> Result<()> {
         println!("cargo::rerun-if-changed=cuda");
         println!("cargo::rerun-if-env-changed=CUDA_COMPUTE_CAP");
+        println!("cargo::rerun-if-env-changed=CANDLE_FUSED_COMPUTE_CAP");
         let targets = output_of("nvcc", &["--list-gpu-code"]).ok_or(
             "the `cuda` feature needs nvcc: install the CUDA toolkit and add its bin folder to PATH",
         )?;
@@ -48,6 +49,9 @@ mod cuda {
         if capability == 90 {
             println!("cargo::rustc-cfg=hopper");
         }
+        // Hopper's own instructions need the suffix, which bindgen_cuda cannot parse.
+        let suffix = if capability == 90 { "a" } else { "" };
+        let architecture: &str = format!("--gpu-architecture=sm_{capability}{suffix}").leak();
         for (dtype, define) in DTYPES {
             let folder = out.join(dtype);
             // bindgen_cuda keeps PTX that is newer than its .cu file, even if a header or the
@@ -60,12 +64,9 @@ mod cuda {
                 .kernel_paths(kernels.clone())
                 .out_dir(folder)
                 .arg("-std=c++17")
-                .arg(define);
+                .arg(define)
+                .arg(architecture);
             builder.cuda_root(&root);
-            if capability == 90 {
-                // Hopper's own instructions need the suffix, which bindgen_cuda cannot parse.
-                builder = builder.arg("--gpu-architecture=sm_90a");
-            }
             builder
                 .build_ptx()
                 .map_err(|error| format!("nvcc failed: {error:?}"))?;
@@ -81,7 +82,8 @@ mod cuda {
             let list = output_of("nvidia-smi", &["--query-gpu=compute_cap", "--format=csv"])?;
             Some(list.lines().nth(1)?.replace('.', ""))
         };
-        let text = env::var("CUDA_COMPUTE_CAP")
+        let text = env::var("CANDLE_FUSED_COMPUTE_CAP")
+            .or_else(|_| env::var("CUDA_COMPUTE_CAP"))
             .ok()
             .or_else(detect)
             .ok_or(format!("nvidia-smi found no GPU: {ADVICE}"))?;

@@ -1,7 +1,7 @@
 """Merges docs/measurements/*.json into the tables of the README and docs/, and draws their plots.
 
 Each machine has MACHINE.json from `cargo bench` and MACHINE-peers.json from peers.py, and the
-same for MACHINE-grouped, MACHINE-training and MACHINE-attention. step_report.py reads the rest.
+same for MACHINE-grouped, MACHINE-training and MACHINE-attention. The other two *_report.py read the rest.
 """
 
 import re
@@ -10,6 +10,7 @@ from itertools import starmap
 from pathlib import Path
 
 from matplotlib import pyplot
+from model_report import model_tables
 from records import Record
 from step_report import plot_step, step_tables
 from tables import DOCS, distinct, fill, load, matching, number, table
@@ -309,6 +310,7 @@ def main() -> None:
     for key, results in {"h100": h100, "cpu-f32": cpu_f32, "cpu-bf16": cpu_bf16}.items():
         tables |= {key: results.passes_table(), f"{key}-peers": results.peers_table()}
     tables |= grouped_tables() | training_tables() | attention_tables() | step_tables()
+    tables |= model_tables()
 
     for page in (DOCS.parent / "README.md", DOCS / "benchmarks.md", DOCS / "finetune.md"):
         fill(page, tables)

@@ -18,6 +18,7 @@ struct Job {
   size_t rows;
   unsigned segments;  // blocks for each row of a backward pass
   unsigned held;      // packs of a row that stay in shared memory between two passes
+  unsigned padding;   // elements after each row of a gradient in place, which get zeros
 };
 
 // A row as whole, aligned packs, and loose elements before and after them.
@@ -167,6 +168,8 @@ DEVICE void forward(const Loss& loss, const Job& job) {
   // Backwards, because what shared memory had no room for is still in the L2 cache.
   for (unsigned step = line.steps(); step-- > 0;) gradient.write_step(step, fetch);
   gradient.write_loose();
+  // cuBLAS reads a row's last element together with the one after it.
+  for (unsigned i = threadIdx.x; i < job.padding; i += blockDim.x) gradient.row[width + i] = 0.f;
 }
 
 template <bool GENERAL>

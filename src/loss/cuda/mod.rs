@@ -94,6 +94,7 @@ struct Job {
     rows: usize,
     segments: u32,
     held: u32,
+    padding: u32,
 }
 
 #[repr(C)]
@@ -235,6 +236,7 @@ pub(super) fn stats_and_gradient(
         stats: stats.address,
         incoming,
         rows,
+        padding: (logits.dims()[1] - objective.classes) as u32,
         ..Job::default()
     };
     // SAFETY: the statistics were sized from the logits.

@@ -66,7 +66,16 @@ pub fn everywhere() -> impl Iterator<Item = (&'static Device, DType)> {
 }
 
 /// The devices, but no other test shares their record of bad indices, or their cuBLAS handle.
+/// A small run has one test at a time, and keeps them: a sanitizer is slow to load the kernels again.
 pub fn own_devices() -> Vec<Device> {
+    static KEPT: LazyLock<Vec<Device>> = LazyLock::new(new_devices);
+    match is_small() {
+        true => KEPT.clone(),
+        false => new_devices(),
+    }
+}
+
+fn new_devices() -> Vec<Device> {
     let own = |shared: &Device| {
         if shared.is_cuda() {
             Device::new_cuda(0).unwrap()

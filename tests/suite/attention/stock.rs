@@ -111,6 +111,7 @@ fn inputs(batch: usize, queries: usize, device: &Device) -> [Tensor; 3] {
 #[test]
 fn tracked_input_gives_candle_nns_values_and_their_slopes() -> Result<()> {
     const STEP: f64 = 1.0 / 128.0;
+    let devices = own_devices();
     let both = functions_of!(candle_fused)
         .into_iter()
         .zip(functions_of!(candle_nn));
@@ -128,13 +129,13 @@ fn tracked_input_gives_candle_nns_values_and_their_slopes() -> Result<()> {
                     Ok(values(&(stock(&moved)? * &dy)?).iter().sum())
                 };
                 let slope = (loss(STEP)? - loss(-STEP)?) / (2.0 * STEP);
-                for device in own_devices() {
-                    let mut leaves = inputs(batch, queries, &device);
+                for device in &devices {
+                    let mut leaves = inputs(batch, queries, device);
                     leaves[i] = variable(&leaves[i]);
                     let y = ours(&leaves)?;
                     assert_eq!(y.dims(), expected.dims());
                     assert_close(&y, &values(&expected), 3e-6);
-                    let store = (y * dy.to_device(&device)?)?.backward()?;
+                    let store = (y * dy.to_device(device)?)?.backward()?;
                     let gradient = store.get(&leaves[i]).unwrap().to_device(&Device::Cpu)?;
                     assert_close(&(gradient * &direction)?.sum_all()?, &[slope], 5e-3);
                 }

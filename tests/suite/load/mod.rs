@@ -25,9 +25,10 @@ const BATCH: [usize; 2] = [3, 50];
 
 /// Eight threads at once give what this one gives, each for its own number.
 fn assert_threads_agree<T: PartialEq + Send>(what: &str, work: impl Fn(usize) -> T + Sync) {
-    let (expected, work): (Vec<T>, _) = ((0..8).map(&work).collect(), &work);
+    let count = if is_small() { 2 } else { 8 };
+    let (expected, work): (Vec<T>, _) = ((0..count).map(&work).collect(), &work);
     let got: Vec<T> = thread::scope(|scope| {
-        let threads: Vec<_> = (0..8).map(|i| scope.spawn(move || work(i))).collect();
+        let threads: Vec<_> = (0..count).map(|i| scope.spawn(move || work(i))).collect();
         threads
             .into_iter()
             .map(|thread| thread.join().unwrap())

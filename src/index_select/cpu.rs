@@ -209,7 +209,8 @@ fn add_row<S: Simd, T: Element>(piece: Row<S>, row: &[T], sums: &mut [f32]) {
 #[inline(always)]
 fn store_scaled<S: Simd, T: Element>(piece: Row<S>, sums: &[f32], scale: f32, output: &Buffer<T>) {
     let target = piece.target(output);
-    piece.for_each(
+    piece.for_each_onto(
+        target,
         #[inline(always)]
         |span| span.store(target, span.load(sums) * scale),
     );

@@ -87,6 +87,7 @@ impl<T: Element> RowKernel for Forward<'_, T> {
             let [squares] = row.sums(
                 #[inline(always)]
                 |span, [squares]| {
+                    span.prefetch_next(x);
                     let x = source(span, x, residual);
                     *squares = x.mul_add(x, *squares);
                     if let Some(sum) = sum {
@@ -100,10 +101,10 @@ impl<T: Element> RowKernel for Forward<'_, T> {
         row.save(&self.stats, &[mean, inv_std][usize::from(!norm.centered)..]);
 
         let y = row.target(&self.y);
-        row.for_each(
+        row.for_each_onto(
+            y,
             #[inline(always)]
             |span| {
-                span.prefetch_next(x);
                 let normalised = (source(span, x, residual) - mean) * inv_std;
                 match bias {
                     None => span.store(y, normalised * span.load(weight)),
@@ -177,6 +178,8 @@ impl<T: Element> RowKernel for Backward<'_, T> {
         let [sum_gn, sum_g] = row.sums(
             #[inline(always)]
             |span, [sum_gn, sum_g]| {
+                span.prefetch_next(x);
+                span.prefetch_next(dy);
                 let dy = span.load(dy);
                 let normalised = span.trim(span.load(x) - mean) * inv_std;
                 let g = dy * span.load(weight);
@@ -196,11 +199,10 @@ impl<T: Element> RowKernel for Backward<'_, T> {
         let mean_gn = (sum_gn / width) as f32;
         let mean_g = if norm.centered { sum_g / width } else { 0.0 } as f32;
         let dsum = self.dsum.as_ref().map(|dsum| row.of(dsum));
-        row.for_each(
+        row.for_each_onto(
+            dx,
             #[inline(always)]
             |span| {
-                span.prefetch_next(x);
-                span.prefetch_next(dy);
                 let normalised = (span.load(x) - mean) * inv_std;
                 let g = span.load(dy) * span.load(weight);
                 let gradient = normalised.mul_add(Lanes::splat(-mean_gn), g - mean_g) * inv_std;

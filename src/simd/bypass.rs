@@ -41,7 +41,7 @@ pub(super) fn suits<S: Simd, T>(
 }
 
 /// # Safety
-/// `target` must be writable for the lanes, a whole number of them into a row that `suits`.
+/// `target` must be writable for the lanes, a whole number of chunks into a row that `suits`.
 /// The thread must `flush` before anything reads it.
 #[inline(always)]
 pub(super) unsafe fn store<S: Simd, T: Element>(target: *mut T, lanes: Lanes<S>) {
@@ -49,14 +49,28 @@ pub(super) unsafe fn store<S: Simd, T: Element>(target: *mut T, lanes: Lanes<S>)
     // SAFETY: `rounded` takes any lanes, and the caller vouches for `target`.
     unsafe {
         T::store(rounded.as_mut_ptr(), lanes);
-        copy(target, &rounded[..Lanes::<S>::count()]);
+        copy::<S, T>(target, &rounded[..Lanes::<S>::count()]);
     }
 }
 
 /// # Safety
 /// As for [`store`], with one value for each lane.
 #[inline(always)]
-pub(super) unsafe fn copy<T>(target: *mut T, values: &[T]) {
+pub(super) unsafe fn copy<S: Simd, T>(target: *mut T, values: &[T]) {
+    #[cfg(target_arch = "x86_64")]
+    if const { size_of::<S::Register>() == CACHE_LINE } && target.addr().is_multiple_of(CACHE_LINE)
+    {
+        use std::arch::x86_64::{__m512i, _mm512_loadu_si512, _mm512_stream_si512};
+        for line in 0..size_of_val(values) / CACHE_LINE {
+            // SAFETY: such registers are only chosen on a CPU with AVX-512, whose lanes are whole
+            // lines in any dtype. The caller vouches for `target`, which is aligned.
+            unsafe {
+                let value = _mm512_loadu_si512(values.as_ptr().cast::<__m512i>().add(line));
+                _mm512_stream_si512(target.cast::<__m512i>().add(line), value);
+            }
+        }
+        return;
+    }
     #[cfg(target_arch = "x86_64")]
     for chunk in 0..size_of_val(values) / CHUNK {
         use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_stream_si128};

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use macerator::Simd;
 
-use super::bypass::Pass;
+use super::bypass::{CACHE_LINE, Pass};
 use super::lanes::{Element, Lanes, MAX_LANES};
 use super::span::{Span, Target};
 use super::{bypass, is_fallback};
@@ -136,6 +136,24 @@ impl<S: Simd> Row<S> {
         self.for_each_in(0..self.width, body);
     }
 
+    /// `for_each` for a pass that writes `target`. Past the cache, its full spans are whole lines.
+    #[inline(always)]
+    pub fn for_each_onto<T>(self, target: Target<T>, mut body: impl FnMut(Span<S>)) {
+        let lead = match target.bypasses_cache {
+            true => target.start.align_offset(CACHE_LINE).min(self.width),
+            false => 0,
+        };
+        let mut columns = 0..if lead == 0 { self.width } else { lead };
+        while !columns.is_empty() {
+            self.for_each_in(
+                columns.clone(),
+                #[inline(always)]
+                |span| body(span),
+            );
+            columns = columns.end..self.width;
+        }
+    }
+
     #[inline(always)]
     fn for_each_in(self, columns: Range<usize>, mut body: impl FnMut(Span<S>)) {
         let (row, len) = (self, Lanes::<S>::count());
@@ -185,7 +203,8 @@ impl<S: Simd> Row<S> {
             .map(|row| &row[self.first + self.width..])
             .filter(|rest| !rest.is_empty());
         let (ahead, zeros) = (rest.or(next), [T::default(); MAX_LANES]);
-        self.for_each(
+        self.for_each_onto(
+            target,
             #[inline(always)]
             |span| {
                 if let Some(ahead) = ahead {
@@ -197,7 +216,7 @@ impl<S: Simd> Row<S> {
                 unsafe {
                     let at = target.start.add(span.column);
                     if span.is_full() {
-                        bypass::copy(at, values);
+                        bypass::copy::<S, T>(at, values);
                     } else {
                         at.copy_from_nonoverlapping(values.as_ptr(), span.len);
                     }
@@ -272,6 +291,7 @@ impl<S: Simd> Row<S> {
                 tile.clone(),
                 #[inline(always)]
                 |span, [sum, squared]| {
+                    span.prefetch_next(x);
                     let deviation = span.trim(span.load(x) - center);
                     *sum = *sum + deviation;
                     *squared = deviation.mul_add(deviation, *squared);

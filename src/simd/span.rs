@@ -11,6 +11,9 @@ use super::tail::pad_with_zeros;
 use super::{Row, apart_if_scalar, bypass, is_fallback};
 use crate::plumbing::host::Buffer;
 
+/// An ordinary store waits for its line, so the line that is this many bytes on is asked for early.
+const OUTPUT_AHEAD: usize = 2048;
+
 /// Where one row of an output goes.
 #[derive(Clone, Copy)]
 pub(crate) struct Target<'a, T> {
@@ -59,8 +62,8 @@ impl<S: Simd> Span<S> {
         unsafe { T::load(source.as_ptr()) }
     }
 
-    /// Asks for these columns of the row after `row` in memory, so that a second pass, which reads
-    /// from the cache, hides the next row's latency.
+    /// Asks for these columns of the row after `row` in memory, so that this row's arithmetic hides
+    /// the next one's latency.
     #[inline(always)]
     pub fn prefetch_next<T>(self, row: &[T]) {
         self.prefetch(row.as_ptr().wrapping_add(self.row.width()));
@@ -117,6 +120,9 @@ impl<S: Simd> Span<S> {
             if const { !is_fallback::<S>() } && target.bypasses_cache && self.is_full() {
                 bypass::store(at, lanes);
             } else {
+                if !target.bypasses_cache {
+                    self.prefetch(target.start.wrapping_byte_add(OUTPUT_AHEAD));
+                }
                 self.write(at, lanes);
             }
         }

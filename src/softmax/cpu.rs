@@ -67,7 +67,8 @@ impl<T: Element, Y: Element> SetKernel for Forward<'_, T, Y> {
         for index in 0..sets.line_count() {
             let line = sets.line(index);
             let (x, y) = (line.of(&self.x), line.target(&self.y));
-            line.for_each(
+            line.for_each_onto(
+                y,
                 #[inline(always)]
                 |span| {
                     let shifted = span.load(x) - sets.spread(span, &largest);
@@ -124,20 +125,26 @@ impl<Y: Element, T: Element> SetKernel for Backward<'_, Y, T> {
         let [sums] = sets.sums(
             [&self.dy, &self.y],
             #[inline(always)]
-            |span, [dy, y], [sum]| match form {
-                Form::Plain => *sum = span.load(dy).mul_add(span.load(y), *sum),
-                Form::Log => *sum = span.load(dy) + *sum,
+            |span, [dy, y], [sum]| {
+                // Sets side by side are prefetched by `sums` itself.
+                if W == 1 {
+                    span.prefetch(sets.ahead(dy));
+                    span.prefetch(sets.ahead(y));
+                }
+                match form {
+                    Form::Plain => *sum = span.load(dy).mul_add(span.load(y), *sum),
+                    Form::Log => *sum = span.load(dy) + *sum,
+                }
             },
         );
         let sums = sets.each(|set| sums[set] as f32);
         for index in 0..sets.line_count() {
             let line = sets.line(index);
             let (dy, y, dx) = (line.of(&self.dy), line.of(&self.y), line.target(&self.dx));
-            line.for_each(
+            line.for_each_onto(
+                dx,
                 #[inline(always)]
                 |span| {
-                    span.prefetch(sets.ahead(dy));
-                    span.prefetch(sets.ahead(y));
                     let (dy, y, sum) = (span.load(dy), span.load(y), sets.spread(span, &sums));
                     match form {
                         Form::Plain => span.store(dx, y * (dy - sum)),

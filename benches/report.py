@@ -1,7 +1,8 @@
 """Merges docs/measurements/*.json into the tables of the README and docs/, and draws their plots.
 
 Each machine has MACHINE.json from `cargo bench` and MACHINE-peers.json from peers.py, and the
-same for MACHINE-grouped, MACHINE-training and MACHINE-attention. The other two *_report.py read the rest.
+same for MACHINE-grouped, MACHINE-training and MACHINE-attention. The other two *_report.py read
+the rest.
 """
 
 import re

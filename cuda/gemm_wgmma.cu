@@ -109,6 +109,7 @@ DEVICE void multiply(const Job& job, const Maps& maps, Shared& shared, int warp)
   SharedBias& bias = shared.biases[half];
   Later deferred(job, maps.result, shared.scratch[warp]);
   const auto release = [&](Stages::Turn stage) {
+    __syncwarp();
     if (lane < BLOCKS) shared.stages.free[stage.slot()].arrive_in(lane);
   };
   float products[128] = {};
@@ -129,7 +130,6 @@ DEVICE void multiply(const Job& job, const Maps& maps, Shared& shared, int warp)
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, ++stage) {
         shared.stages.await_full(stage);
-        __syncwarp();
         release(stage);
       }
       if (idle) continue;

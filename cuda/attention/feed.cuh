@@ -69,7 +69,6 @@ struct Feed {
       const int steps = __shfl_sync(~0u, work.steps, 0);
       if (steps < 0) return;
       body(work, steps);
-      __syncwarp();
       queue.release(turn);
     }
   }

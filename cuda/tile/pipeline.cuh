@@ -111,6 +111,8 @@ struct Ring {
 
   // By a whole warp, which counts as one reader in this block.
   DEVICE void release(Turn turn) {
+    // Orders the other lanes' reads before the arrival, which the election alone does not.
+    __syncwarp();
     if (is_elected()) free[turn.slot()].arrive();
   }
 };

@@ -138,6 +138,7 @@ impl<S: Simd> Row<S> {
 
     /// `for_each` for a pass that writes `target`. Past the cache, its full spans are whole lines.
     #[inline(always)]
+    #[allow(clippy::redundant_closure, reason = "`&mut body` may not be inlined")]
     pub fn for_each_onto<T>(self, target: Target<T>, mut body: impl FnMut(Span<S>)) {
         let lead = match target.bypasses_cache {
             true => target.start.align_offset(CACHE_LINE).min(self.width),

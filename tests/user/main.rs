@@ -1,13 +1,13 @@
 //! A user's crate, which knows this one as candle-nn. scripts/check-package builds it.
 
 use candle_core::{DType, Device, Module, Result, Tensor};
-use candle_nn::{AdamW, Optimizer, VarBuilder, VarMap};
+use candle_nn::{AdamW, Embedding, Init, Optimizer, VarBuilder, VarMap};
 
 fn main() -> Result<()> {
     let (device, variables) = (&Device::cuda_if_available(0)?, VarMap::new());
     let vb = VarBuilder::from_varmap(&variables, DType::F32, device);
-    // Everything below the norm learns only if the norm passes gradients.
-    let embedding = candle_nn::embedding(8, 8, vb.pp("embedding"))?;
+    // From zeros, the run repeats, and nothing is learnt unless the norm passes gradients.
+    let embedding = Embedding::new(vb.get_with_hints((8, 8), "table", Init::Const(0.0))?, 8);
     let norm = candle_nn::rms_norm(8, 1e-5, vb.pp("norm"))?;
     let mut optimizer = AdamW::new_lr(variables.all_vars(), 0.1)?;
     let ids = Tensor::arange(0u32, 8, device)?;

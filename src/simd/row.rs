@@ -16,6 +16,8 @@ use crate::plumbing::host::{Buffer, Rows};
 const TILE: usize = 1024;
 /// Inside a tile, short runs are summed first, so that few terms are rounded against a large one.
 const SPANS_PER_RUN: usize = 8;
+/// An ordinary store waits for its line, so the line that is this many bytes on is asked for early.
+const OUTPUT_AHEAD: usize = 2048;
 
 /// One row of a kernel's shape, or some adjacent columns of it. While it exists, its thread alone
 /// writes that part of the outputs.
@@ -136,10 +138,10 @@ impl<S: Simd> Row<S> {
         self.for_each_in(0..self.width, body);
     }
 
-    /// `for_each` for a pass that writes `target`. Past the cache, its full spans are whole lines.
+    /// `for_each` for a pass that mostly waits to write `target`. Past the cache, its full spans are
+    /// whole lines.
     #[inline(always)]
-    #[allow(clippy::redundant_closure, reason = "`&mut body` may not be inlined")]
-    pub fn for_each_onto<T>(self, target: Target<T>, mut body: impl FnMut(Span<S>)) {
+    pub fn for_each_onto<T: Element>(self, target: Target<T>, mut body: impl FnMut(Span<S>)) {
         let lead = match target.bypasses_cache {
             true => target.start.align_offset(CACHE_LINE).min(self.width),
             false => 0,
@@ -149,7 +151,12 @@ impl<S: Simd> Row<S> {
             self.for_each_in(
                 columns.clone(),
                 #[inline(always)]
-                |span| body(span),
+                |span| {
+                    if !target.bypasses_cache {
+                        span.prefetch(target.start.wrapping_byte_add(OUTPUT_AHEAD));
+                    }
+                    body(span)
+                },
             );
             columns = columns.end..self.width;
         }

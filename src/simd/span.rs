@@ -11,9 +11,6 @@ use super::tail::pad_with_zeros;
 use super::{Row, apart_if_scalar, bypass, is_fallback};
 use crate::plumbing::host::Buffer;
 
-/// An ordinary store waits for its line, so the line that is this many bytes on is asked for early.
-const OUTPUT_AHEAD: usize = 2048;
-
 /// Where one row of an output goes.
 #[derive(Clone, Copy)]
 pub(crate) struct Target<'a, T> {
@@ -120,9 +117,6 @@ impl<S: Simd> Span<S> {
             if const { !is_fallback::<S>() } && target.bypasses_cache && self.is_full() {
                 bypass::store(at, lanes);
             } else {
-                if !target.bypasses_cache {
-                    self.prefetch(target.start.wrapping_byte_add(OUTPUT_AHEAD));
-                }
                 self.write(at, lanes);
             }
         }

@@ -100,15 +100,15 @@ fn read_tokens(options: &Options, device: &Device) -> Result<Tensor> {
 /// Returns each step's loss.
 fn tune(options: &Options, device: &Device) -> Result<Vec<f32>> {
     let (config, ids) = (read_config(&options.model)?, read_tokens(options, device)?);
-    let most = config
-        .max_position_embeddings
-        .min(ids.dim(0)?.saturating_sub(1));
+    ensure!(ids.dim(0)? > 1, "the text has fewer than two tokens");
+    let most = config.max_position_embeddings.min(ids.dim(0)? - 1);
     ensure!(
         (1..=most).contains(&options.tokens),
         "--tokens must be from 1 to {most} for this model and text"
     );
     fs::create_dir_all(&options.output).context("cannot make the output folder")?;
 
+    candle_fused::set_seed(0);
     let adapters = LoraConfig::new(8, ["q_proj", "k_proj", "v_proj", "o_proj"]).with_alpha(16.0);
     let (weights, variables) = (
         Pretrained::open(&options.model)?.with_lora(adapters)?,
@@ -168,7 +168,6 @@ fn the_adapter_learns_and_loads_again() -> Result<()> {
         lr: 0.01,
     };
     let device = &Device::cuda_if_available(0)?;
-    candle_fused::set_seed(0);
     let before = tune(&options, device)?[0];
 
     let weights = Pretrained::open(&options.model)?.with_adapter(&options.output)?;

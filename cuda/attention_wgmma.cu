@@ -170,7 +170,7 @@ DEVICE void by_keys(const Job& job, const Cut& cut, Shared<S>& shared, int warp)
         }
         await_products(dk);
         settle(dv);
-        queries.release(stage);
+        queries.release_as_thread(stage);
         if (++head == cut.heads) head = 0, column -= S::STEP;
       }
       feed.holding.release(buffer), ++buffer;

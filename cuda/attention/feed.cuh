@@ -55,8 +55,11 @@ struct Feed {
 
   DEVICE void prepare(const Route<S::STEP>& route) {
     repeat<S::HELD>([&](int i) { route.held[i].prefetch(); });
-    repeat<2>([&](int i) { route.streamed[i].prefetch(), streams[i].prepare(1, WARPS); });
-    queue.prepare(1, WARPS + S::ADDING_WARPS), holding.prepare(1, WARPS), staging.prepare(WARPS, 1);
+    repeat<2>([&](int i) { route.streamed[i].prefetch(); });
+    // Threads read the stats and the works themselves.
+    streams[0].prepare(1, S::BY_KEYS ? WARPS * WARP : WARPS), streams[1].prepare(1, WARPS);
+    queue.prepare(1, (WARPS + S::ADDING_WARPS) * WARP);
+    holding.prepare(1, WARPS), staging.prepare(WARPS, 1);
   }
 
   // Calls `body(work, steps)` for each item, in a whole warp.
@@ -69,7 +72,7 @@ struct Feed {
       const int steps = __shfl_sync(~0u, work.steps, 0);
       if (steps < 0) return;
       body(work, steps);
-      queue.release(turn);
+      queue.release_as_thread(turn);
     }
   }
 

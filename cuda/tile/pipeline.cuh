@@ -109,10 +109,12 @@ struct Ring {
   DEVICE void await_free(Turn turn) { free[turn.slot()].await(turn.parity() ^ 1); }
   DEVICE void await_full(Turn turn) { full[turn.slot()].await(turn.parity()); }
 
-  // By a whole warp, which counts as one reader in this block.
+  // By a whole warp, which counts as one reader in this block, for slots that only products read.
   DEVICE void release(Turn turn) {
-    // Orders the other lanes' reads before the arrival, which the election alone does not.
-    __syncwarp();
     if (is_elected()) free[turn.slot()].arrive();
   }
+
+  // By each thread that reads the slot itself: an election orders none of the other lanes' reads,
+  // and racecheck does not follow a `__syncwarp()` on to a barrier.
+  DEVICE void release_as_thread(Turn turn) { free[turn.slot()].arrive(); }
 };

@@ -382,7 +382,12 @@ mod tests {
             device.synchronize()?;
             thread::scope(|scope| {
                 for factor in [1.0, 2.0, 4.0] {
-                    scope.spawn(move || (0..50).for_each(|_| check(factor)));
+                    let device = &device;
+                    scope.spawn(move || {
+                        (0..50).for_each(|_| check(factor));
+                        // It ran only candle's kernels: see "Faults in candle-core" in docs/drop-in.md.
+                        device.synchronize().unwrap();
+                    });
                 }
             });
         }

@@ -7,6 +7,7 @@ use candle_fused::{
     conv2d_no_bias, group_norm, ops,
 };
 
+use crate::sampling::by_size;
 use crate::support::{
     ALL_DTYPES, assert_close, assert_error, devices, gradient, random, tensor, values, variable,
 };
@@ -107,12 +108,12 @@ fn threads_share_a_device() -> Result<()> {
     for device in devices() {
         let x = random(0, (100, 8, 4096), DType::BF16, device);
         let last = || {
-            (0..10).try_for_each(|_| plain_batch_norm(&x).map(drop))?;
+            (0..by_size([10, 10, 0])).try_for_each(|_| plain_batch_norm(&x).map(drop))?;
             plain_batch_norm(&x)?.get(99).map(|y| values(&y))
         };
         let expected = last()?;
         std::thread::scope(|scope| {
-            for _ in 0..8 {
+            for _ in 0..by_size([8, 8, 2]) {
                 scope.spawn(|| assert!(last().unwrap() == expected));
             }
         });

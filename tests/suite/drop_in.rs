@@ -8,8 +8,9 @@ use std::collections::{BTreeMap, HashMap};
 use candle_core::{DType, Device, Result, Tensor};
 use candle_fused::{VarBuilder, VarMap};
 
+use crate::sampling::{by_size, is_small};
 use crate::sublayer::case::distance;
-use crate::support::{is_small, own_devices, random, values, variable};
+use crate::support::{own_devices, random, values, variable};
 use models::{Build, MODELS, Size};
 
 pub const SMALL: Size = Size {
@@ -67,7 +68,7 @@ fn outputs(
         x = x.to_dtype(dtype)?;
     }
     let mut outputs = values(&model(&x, 0)?);
-    for step in (0..3).filter(|_| models::is_decoder(name)) {
+    for step in (0..by_size([3, 3, 1])).filter(|_| models::is_decoder(name)) {
         let token = x.narrow(1, step, 1)?.contiguous()?;
         outputs.extend(values(&model(&token, x.dim(1)? + step)?));
     }

@@ -29,6 +29,7 @@ pub fn rerun(tests: &[&str], settings: &[(&str, &str)]) {
 #[cfg(feature = "cuda")]
 pub fn rerun_on_older_kernels(tests: &[&str]) {
     const CAPABILITY: usize = include!(concat!(env!("OUT_DIR"), "/capability"));
+    let tests = &tests[..crate::sampling::by_size([tests.len(), tests.len(), 2])];
     for instruction in &["mma", "fma"][usize::from(CAPABILITY < 80)..] {
         rerun(tests, &[("CANDLE_FUSED_GEMM", instruction)]);
     }

@@ -10,7 +10,8 @@ use rayon::prelude::*;
 use crate::bounded::Bounded;
 use crate::records::{Argument, Operator, Saved};
 use crate::reference::{Expected, Given, Row};
-use crate::support::{devices, is_left_out, random, values, variable};
+use crate::sampling::{is_left_out, is_small, pick};
+use crate::support::{devices, random, values, variable};
 
 /// How many roundings of the arithmetic's precision a result may be off, beyond its own one.
 pub const ROUNDINGS: f64 = 8.0;
@@ -27,12 +28,13 @@ pub fn for_each(
             combinations.extend(dtypes.iter().map(|&dtype| (operator, dtype, device)));
         }
     }
-    let thread = std::thread::current();
-    combinations.retain(|(operator, dtype, _)| {
-        !is_left_out((thread.name(), operator.name, dtype), dtypes.len() as u64)
-    });
+    if is_small() {
+        // One dtype for each operator, and other ones in other tests.
+        combinations
+            .retain(|(operator, dtype, _)| *dtype == dtypes[pick(operator.name, dtypes.len())]);
+    }
     // The test runner does not show what panicked on rayon's threads, so failures are gathered.
-    let failure = |(operator, dtype, device): (&'static Operator, DType, &Device)| {
+    let failure = |&(operator, dtype, device): &(&'static Operator, DType, &Device)| {
         let panic = catch_unwind(AssertUnwindSafe(|| test(operator, dtype, device))).err()?;
         let message = panic
             .downcast_ref::<String>()
@@ -42,7 +44,10 @@ pub fn for_each(
             operator.name
         ))
     };
-    let failures: Vec<String> = combinations.into_par_iter().filter_map(failure).collect();
+    // A small run takes its first case for certain only on this thread.
+    let (here, anywhere) = combinations.split_at(usize::from(is_small()).min(combinations.len()));
+    let mut failures: Vec<String> = here.iter().filter_map(failure).collect();
+    failures.par_extend(anywhere.par_iter().filter_map(failure));
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
 
@@ -128,7 +133,7 @@ impl Case {
     fn is_left_out(&self, mask: &[bool]) -> bool {
         let tensors = self.arguments.iter().chain(&self.dys);
         let layouts: Vec<_> = tensors.map(|t| (t.dims(), t.stride(), t.dtype())).collect();
-        is_left_out((self.operator.name, layouts, mask), 4)
+        is_left_out((self.operator.name, layouts, mask))
     }
 
     /// Checks `forward::*` and `backward::*`.

@@ -9,6 +9,7 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use rand_distr::Zipf;
 
+use crate::sampling::is_left_out;
 use crate::support::{
     ALL_DTYPES, KERNEL_DTYPES, assert_close, assert_error, devices, gradient, own_devices, random,
     tensor, values, variable,
@@ -74,6 +75,7 @@ fn duplicates_however_skewed() -> Result<()> {
         {
             KERNEL_DTYPES
                 .into_iter()
+                .filter(|dtype| !is_left_out((ids, dtype)))
                 .try_for_each(|dtype| check_gradient(ids, dims, dtype, device))?;
         }
     }

@@ -3,6 +3,7 @@
 use candle_core::{DType, Device, Module, Result, Tensor};
 use candle_fused::{Linear, Lora, VarBuilder, VarMap, backward, forward, linear, ops};
 
+use crate::sampling::by_size;
 use crate::support::{
     KERNEL_DTYPES, assert_close, assert_error, devices, everywhere, gradient, own_devices, random,
     tensor, values, variable,
@@ -111,9 +112,10 @@ fn no_inputs_give_the_bias_and_millions_of_rows_work() -> Result<()> {
         assert_close(&y, &[1., 2.].repeat(3), 0.0);
         assert_close(&gradient(&y, &bias), &[3., 3.], 0.0);
 
-        let x = Tensor::ones((2_200_000, 8), dtype, device)?;
+        let rows = by_size([2_200_000, 2200, 2200]);
+        let x = Tensor::ones((rows, 8), dtype, device)?;
         let y = ops::linear(&x, &x.narrow(0, 0, 2)?, Some(&bias))?;
-        assert_close(&y.get(2_199_999)?, &[9., 10.], 0.0);
+        assert_close(&y.get(rows - 1)?, &[9., 10.], 0.0);
     }
     Ok(())
 }

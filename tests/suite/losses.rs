@@ -8,8 +8,9 @@ use candle_fused::{backward, check_indices, forward, ops};
 
 use crate::harness::Case;
 use crate::records::training::LINEAR_CROSS_ENTROPIES;
+use crate::sampling::is_small;
 use crate::support::{
-    ALL_DTYPES, KERNEL_DTYPES, assert_close, assert_error, devices, everywhere, gradient, is_small,
+    ALL_DTYPES, KERNEL_DTYPES, assert_close, assert_error, devices, everywhere, gradient,
     own_devices, random, tensor, values, variable,
 };
 

@@ -32,6 +32,7 @@ mod records;
 mod reference;
 mod resume;
 mod rope;
+mod sampling;
 mod sizes;
 mod softmax;
 #[cfg(feature = "cuda")]

@@ -8,6 +8,7 @@ use candle_fused::{Module, Moe, MoeConfig, Optimizer, SGD, VarBuilder, VarMap, m
 use crate::environment::rerun;
 use crate::harness::unit_roundoff;
 use crate::reference::moe::{self as reference, Named};
+use crate::sampling::{by_size, is_left_out, is_tiny, thinned};
 use crate::support::{
     ALL_DTYPES, assert_close, assert_error, finite_differences, gradient, own_devices, random,
     values, variable,
@@ -146,6 +147,9 @@ fn outputs_match_f64() -> Result<()> {
             .iter()
             .flat_map(|device| every_dtype().map(move |dtypes| (device, dtypes)))
         {
+            if is_tiny() && is_left_out((tokens, dtypes)) {
+                continue;
+            }
             let leaves = leaves(&tensors, dtypes, device, |_| false);
             let (layer, x) = (layer(config, &leaves), leaves["x"].unsqueeze(0)?);
             let got = layer.forward_with_loss(&x)?;
@@ -243,6 +247,9 @@ fn gradients_match_finite_differences() -> Result<()> {
                 names[1],
                 names[2],
             ] {
+                if is_left_out((format!("{config:?}"), dtypes, tracked)) {
+                    continue;
+                }
                 let is_tracked = |name: &str| {
                     if tracked.len() == 1 {
                         name == tracked
@@ -275,9 +282,9 @@ fn gradients_match_finite_differences() -> Result<()> {
 #[test]
 fn large_gradients_match_f64_and_repeat_exactly() -> Result<()> {
     for (config, tokens) in [
-        (MoeConfig::qwen(264, 72, 8, 2), 700),
+        (MoeConfig::qwen(264, 72, 8, 2), by_size([700, 700, 70])),
         (
-            MoeConfig::qwen(16, 8, 1024, 4).with_norm_topk_prob(true),
+            MoeConfig::qwen(16, 8, by_size([1024, 40, 40]), 4).with_norm_topk_prob(true),
             100,
         ),
     ] {
@@ -303,7 +310,7 @@ fn large_gradients_match_f64_and_repeat_exactly() -> Result<()> {
             .map(values)
             .collect();
         for device in &own_devices() {
-            for dtype in [DType::F32, DType::BF16] {
+            for dtype in thinned([DType::F32, DType::BF16], 2) {
                 let (first, second) = (gradients(dtype, device)?, gradients(dtype, device)?);
                 for ((first, second), expected) in first.iter().zip(&second).zip(&expected) {
                     assert_near(first, expected, expected, dtype, "a gradient");

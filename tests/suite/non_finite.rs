@@ -6,6 +6,7 @@ use candle_core::{Result, Tensor};
 use candle_fused::loss::{self, CrossEntropyOptions, Reduction};
 use candle_fused::{BatchNormOptions, GroupNormOptions, RandomKey, ops, rotary_emb};
 
+use crate::sampling::thinned;
 use crate::support::{KERNEL_DTYPES, devices, gradient, tensor, values, variable};
 
 fn wave(seed: u32, dims: &[usize]) -> Vec<f32> {
@@ -91,7 +92,8 @@ fn outputs_and_gradients_are_pytorchs() -> Result<()> {
     let recorded: BTreeMap<String, [String; 3]> =
         serde_json::from_str(include_str!("../fixtures/non_finite.json")).unwrap();
     let mut differences = Vec::new();
-    for (device, dtype) in devices().iter().flat_map(|d| KERNEL_DTYPES.map(|t| (d, t))) {
+    let everywhere = devices().iter().flat_map(|d| KERNEL_DTYPES.map(|t| (d, t)));
+    for (device, dtype) in thinned(everywhere, 3) {
         for (name, expected) in &recorded {
             for (special, expected) in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY]
                 .iter()

@@ -5,6 +5,7 @@ use candle_core::{D, DType, Tensor};
 use crate::bounded::Bounded;
 use crate::harness::{Case, for_each};
 use crate::records::{self, Argument};
+use crate::sampling::is_left_out;
 use crate::support::{ALL_DTYPES, KERNEL_DTYPES, finite_differences, random, values, variable};
 
 #[test]
@@ -229,6 +230,9 @@ fn results_repeat_and_inputs_stay_untouched() {
         &KERNEL_DTYPES,
         |operator, dtype, device| {
             for dims in [&[600, 576][..], &[30, 4097], &[20, 2, 9000]] {
+                if is_left_out((operator.name, dims)) {
+                    continue;
+                }
                 let mut case = Case::new(operator, dims, dtype, device);
                 let before: Vec<_> = case.tensors().map(|t| values(t)).collect();
                 let first = results(&case);

@@ -1,12 +1,13 @@
 //! Devices, data and comparisons for all tests.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use candle_core::{DType, Device, Shape, Tensor, Var};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use rand_distr::StandardNormal;
+
+use crate::sampling::is_small;
 
 pub const KERNEL_DTYPES: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 pub const ALL_DTYPES: [DType; 4] = [DType::F32, DType::F16, DType::BF16, DType::F64];
@@ -15,19 +16,6 @@ pub const ALL_DTYPES: [DType; 4] = [DType::F32, DType::F16, DType::BF16, DType::
 pub const CPU_ONLY: &str = "CANDLE_FUSED_TEST_CPU_ONLY";
 /// Set for reruns that only vary the GPU's.
 const GPU_ONLY: &str = "CANDLE_FUSED_TEST_GPU_ONLY";
-
-/// Whether this is a run for compute-sanitizer: on the GPU alone, with a sample of each test's cases.
-pub fn is_small() -> bool {
-    static IS_SMALL: LazyLock<bool> =
-        LazyLock::new(|| std::env::var_os("CANDLE_FUSED_TEST_SMALL").is_some());
-    *IS_SMALL
-}
-
-/// Whether a small run leaves out this case, of which it takes one in `share`.
-pub fn is_left_out(case: impl Hash, share: u64) -> bool {
-    let hasher = BuildHasherDefault::<DefaultHasher>::new();
-    is_small() && !hasher.hash_one(case).is_multiple_of(share)
-}
 
 static DEVICES: LazyLock<Vec<Device>> = LazyLock::new(|| {
     let mut devices = vec![Device::Cpu];

@@ -5,7 +5,8 @@ use candle_fused::{AttentionOptions, backward, forward, ops};
 
 use super::reference::{Expected, Given, Sum};
 use crate::harness::{ROUNDINGS, arithmetic, subnormal_step, unit_roundoff};
-use crate::support::{is_left_out, random, values, variable};
+use crate::sampling::is_left_out;
+use crate::support::{random, values, variable};
 
 #[derive(Clone, Debug)]
 pub struct Spec {
@@ -139,7 +140,7 @@ impl Case {
     }
 
     pub fn check(&self, wanted: [bool; 3]) {
-        if is_left_out(format!("{:?} {:?}", self.spec, self.tensors[0].dtype()), 6) {
+        if is_left_out(format!("{:?} {:?}", self.spec, self.tensors[0].dtype())) {
             return;
         }
         let (y, lse, gradients) = self.run(wanted);

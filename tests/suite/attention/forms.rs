@@ -6,11 +6,12 @@ use candle_fused::{backward, forward, ops};
 use super::case::{Case, Spec};
 use super::{ALL, with_every_dtype, with_kernels};
 use crate::operators::views;
+use crate::sampling::{is_left_out, thinned};
 use crate::support::{assert_close, gradient, values, variable};
 
 #[test]
 fn any_layout_of_any_tensor() -> Result<()> {
-    for (dtype, device) in with_kernels() {
+    for (dtype, device) in thinned(with_kernels(), 3) {
         for (tokens, heads) in [([2, 70, 67], [4, 2, 16]), ([1, 1, 1], [1, 1, 72])] {
             let plain = Spec::new(tokens, heads).case(dtype, device);
             for i in 0..4 {
@@ -18,6 +19,9 @@ fn any_layout_of_any_tensor() -> Result<()> {
                     .narrow(1, 0, 1)?
                     .broadcast_as(plain.tensors[i].shape())?;
                 for view in views(&plain.tensors[i])?.into_iter().chain([one_token]) {
+                    if is_left_out((dtype, i, view.stride())) {
+                        continue;
+                    }
                     let [mut case, mut copy] = [plain.clone(), plain.clone()];
                     (copy.tensors[i], case.tensors[i]) = (view.force_contiguous()?, view);
                     assert!(
@@ -49,7 +53,7 @@ fn any_layout_of_any_tensor() -> Result<()> {
 
 #[test]
 fn key_masks_of_any_integer_dtype_and_layout() -> Result<()> {
-    for (dtype, device) in with_every_dtype() {
+    for (dtype, device) in thinned(with_every_dtype(), 4) {
         let spec = Spec {
             kept: Some([1, 0, 7].repeat(4)),
             ..Spec::new([2, 6, 6], [2, 1, 8])
@@ -79,7 +83,7 @@ fn expected_of(case: &Case) -> (Tensor, [Tensor; 3], f64) {
 
 #[test]
 fn a_packed_projection_gets_one_gradient() -> Result<()> {
-    for (dtype, device) in with_every_dtype() {
+    for (dtype, device) in thinned(with_every_dtype(), 4) {
         for heads @ [count, kv_count, _] in [[6, 2, 16], [2, 2, 72]] {
             let case = Spec {
                 window: Some((40, 0)),
@@ -120,7 +124,7 @@ fn a_packed_projection_gets_one_gradient() -> Result<()> {
 
 #[test]
 fn sdpa_has_its_heads_first() -> Result<()> {
-    for (dtype, device) in with_every_dtype() {
+    for (dtype, device) in thinned(with_every_dtype(), 4) {
         for (causal, cap, is_masked) in [
             (true, None, false),
             (false, Some(2.0), false),

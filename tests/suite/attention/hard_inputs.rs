@@ -5,6 +5,7 @@ use candle_fused::{AttentionOptions, backward, forward, ops};
 
 use super::case::Spec;
 use super::{ALL, with_all_options, with_every_dtype, with_kernels};
+use crate::sampling::thinned;
 use crate::support::{assert_close, finite_differences, gradient, tensor, values, variable};
 
 #[test]
@@ -65,7 +66,7 @@ fn a_huge_logit_takes_the_whole_weight() -> Result<()> {
 
 #[test]
 fn a_nan_stays_in_its_sequence() -> Result<()> {
-    for (dtype, device) in with_kernels() {
+    for (dtype, device) in thinned(with_kernels(), 3) {
         for size in [64, 128, 256] {
             let offsets = vec![0, 70, 75, 200];
             let spec = Spec {

@@ -14,6 +14,7 @@ use rand::{Rng, SeedableRng};
 use rayon::ThreadPoolBuilder;
 
 use crate::harness::{arithmetic, unit_roundoff};
+use crate::sampling::{by_size, is_left_out, is_small, thinned};
 use crate::support::{
     ALL_DTYPES, KERNEL_DTYPES, devices, finite_differences, gpus, own_devices, random, values,
     variable,
@@ -22,10 +23,12 @@ use case::{Case, Spec};
 
 const ALL: [bool; 3] = [true; 3];
 
+/// bf16 comes first, for the case that a small run takes for certain.
 fn with_kernels() -> impl Iterator<Item = (DType, &'static Device)> {
     devices()
         .iter()
         .flat_map(|device| KERNEL_DTYPES.map(|dtype| (dtype, device)))
+        .rev()
 }
 
 /// With devices whose cuBLAS handle the composed path has to itself.
@@ -152,7 +155,9 @@ fn grouped_heads_and_frozen_inputs() {
             let case = Spec::new([2, 70, 70], heads).case(dtype, &device);
             let wanted = [0, 1, 2].map(|i| bits >> i & 1 == 1);
             case.check(wanted);
-            case.check_graph(wanted.map(|wanted| wanted || bits == 0));
+            if !is_left_out((dtype, heads)) {
+                case.check_graph(wanted.map(|wanted| wanted || bits == 0));
+            }
         }
     }
 }
@@ -262,13 +267,15 @@ fn additive_masks() {
 
 #[test]
 fn more_items_than_the_gpu_holds_at_once() {
+    let (batch, sequences) = by_size([(113, 600), (113, 600), (23, 30)]);
     for (dtype, device) in with_kernels().filter(|(_, device)| device.is_cuda()) {
         for heads in [[6, 2, 16], [4, 2, 72], [2, 1, 136]] {
-            Spec::new([113, 131, 140], heads)
+            Spec::new([batch, 131, 140], heads)
                 .case(dtype, device)
                 .check(ALL);
-            let offsets: Vec<u32> = (0..600).map(|s| 5 * s + s * s % 5).collect();
-            let packed = Spec::new([1, 3000, 3000], heads);
+            let offsets: Vec<u32> = (0..sequences).map(|s| 5 * s + s * s % 5).collect();
+            let tokens = 5 * sequences as usize;
+            let packed = Spec::new([1, tokens, tokens], heads);
             Spec {
                 offsets: Some([offsets.clone(), offsets]),
                 ..packed
@@ -280,9 +287,12 @@ fn more_items_than_the_gpu_holds_at_once() {
 }
 
 /// On Hopper these make dq in the pass by keys.
-fn long_cases(device: &Device) -> [Case; 4] {
+fn long_cases(device: &Device) -> Vec<Case> {
+    if is_small() {
+        return vec![Spec::new([1, 4096, 4096], [5, 1, 72]).case(DType::F16, device)];
+    }
     let padded = (0..4300).map(|key| u8::from((300..4000).contains(&key) && key % 97 > 0));
-    [
+    vec![
         Spec::new([3, 4100, 4100], [4, 2, 72]).case(DType::F16, device),
         Spec::new([1, 4700, 4096], [6, 2, 128]).case(DType::BF16, device),
         Spec {
@@ -302,7 +312,7 @@ fn long_cases(device: &Device) -> [Case; 4] {
 
 #[test]
 fn long_sequences() {
-    for (dtype, device) in with_kernels() {
+    for (dtype, device) in with_kernels().take(by_size([usize::MAX, usize::MAX, 1])) {
         let tokens = if device.is_cuda() {
             [1, 4100, 4300]
         } else {
@@ -325,8 +335,10 @@ fn one_pass_gives_the_gradients_of_two() {
                 .collect::<Vec<_>>()
         };
         let (together, dq) = (gradients(ALL), gradients([true, false, false]).remove(0));
-        assert!(together[1..] == gradients([false, true, true]));
-        assert!(together[..2] == gradients([true, true, false]) && together == gradients(ALL));
+        if !is_small() {
+            assert!(together[1..] == gradients([false, true, true]));
+            assert!(together[..2] == gradients([true, true, false]) && together == gradients(ALL));
+        }
         // The same terms, added in another order, and rounded.
         let step = 2.0 * unit_roundoff(case.tensors[0].dtype());
         for (i, (got, expected)) in together[0].iter().zip(dq).enumerate() {
@@ -341,8 +353,9 @@ fn one_pass_gives_the_gradients_of_two() {
 
 #[test]
 fn results_repeat_on_any_number_of_threads_and_inputs_stay_untouched() {
-    for (dtype, device) in with_kernels() {
-        let case = Spec::new([2, 700, 900], [6, 2, 32]).case(dtype, device);
+    for (dtype, device) in thinned(with_kernels(), 3) {
+        let tokens = by_size([[2, 700, 900], [2, 700, 900], [1, 130, 200]]);
+        let case = Spec::new(tokens, [6, 2, 32]).case(dtype, device);
         let before = case.tensors.each_ref().map(values);
         let [one, five, again] = [1, 5, 5].map(|threads| {
             ThreadPoolBuilder::new()

@@ -2,6 +2,7 @@
 
 use candle_core::{DType, Device, Result, Tensor};
 
+use crate::sampling::is_left_out;
 use crate::support::{assert_close, assert_error, own_devices, random, values, variable};
 
 type Attention = Box<dyn Fn(&[Tensor; 3]) -> Result<Tensor>>;
@@ -115,8 +116,11 @@ fn tracked_input_gives_candle_nns_values_and_their_slopes() -> Result<()> {
     let both = functions_of!(candle_fused)
         .into_iter()
         .zip(functions_of!(candle_nn));
-    for ((batch, ours), (_, stock)) in both {
+    for (function, ((batch, ours), (_, stock))) in both.enumerate() {
         for queries in [1, 4] {
+            if is_left_out((function, queries)) {
+                continue;
+            }
             let plain = inputs(batch, queries, &Device::Cpu);
             let (expected, untracked) = (stock(&plain)?, ours(&plain)?);
             assert!(!untracked.track_op() && values(&untracked) == values(&expected));

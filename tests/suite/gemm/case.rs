@@ -10,7 +10,8 @@ use rayon::prelude::*;
 use crate::bounded::{Bounded, sum};
 use crate::harness::{ROUNDINGS, arithmetic, exact, subnormal_step, unit_roundoff};
 use crate::reference::{Given, Row, pointwise};
-use crate::support::{is_left_out, random, values};
+use crate::sampling::is_left_out;
+use crate::support::{random, values};
 
 pub const LAYOUTS: [GemmLayout; 3] = [
     GemmLayout::Forward,
@@ -237,7 +238,7 @@ impl Product {
 
     pub fn check(&self, form: Form, epilogue: Epilogue) {
         let case = (self.layout, self.a.layout(), self.a.dtype(), form, epilogue);
-        if is_left_out(format!("{case:?}"), 6) {
+        if is_left_out(format!("{case:?}")) {
             return;
         }
         let Epilogue {

@@ -7,6 +7,7 @@ use super::case::{LAYOUTS, Product, ends_of, gelu};
 use crate::environment::rerun;
 use crate::harness::exact;
 use crate::reference::Row;
+use crate::sampling::thinned;
 use crate::support::{
     ALL_DTYPES, assert_close, finite_differences, gradient, own_devices, random, values, variable,
 };
@@ -24,9 +25,8 @@ fn all_options() -> [GroupedLinearOptions; 3] {
 fn both_passes_match_f64() -> Result<()> {
     let sizes = [70, 0, 1, 140];
     for device in &own_devices() {
-        for (dtype, [k, n]) in ALL_DTYPES
-            .into_iter()
-            .flat_map(|dtype| [(dtype, [72, 40]), (dtype, [9, 5])])
+        for (dtype, [k, n]) in
+            thinned(ALL_DTYPES, 4).flat_map(|dtype| [(dtype, [72, 40]), (dtype, [9, 5])])
         {
             let product = Product::random(LAYOUTS[0], &sizes, 3, [k, n], dtype, device);
             let (x, weight, ends) = (&product.a, &product.b, ends_of(&sizes, device));
@@ -67,7 +67,7 @@ fn both_passes_match_f64() -> Result<()> {
                 let dweight = Product::new(LAYOUTS[2], dz.clone(), x.clone(), &sizes);
                 let dbias = dweight.column_sums(&exact(&dz), n);
 
-                for mask in 0..8 {
+                for mask in thinned(0..8, 3) {
                     let (wanted, arguments) =
                         ([1, 2, 4].map(|bit| mask & bit != 0), [x, weight, &bias]);
                     let gradients = backward::grouped_linear(

@@ -11,6 +11,7 @@ use candle_fused::GeluOptions;
 use candle_fused::gemm::{GemmLayout, GroupedGemmOptions, grouped_gemm};
 use rayon::ThreadPoolBuilder;
 
+use crate::sampling::{by_size, is_tiny, thinned};
 use crate::support::{
     ALL_DTYPES, KERNEL_DTYPES, assert_close, devices, own_devices, random, values,
 };
@@ -166,7 +167,7 @@ fn more_work_than_the_gpu_holds_at_once() {
 #[test]
 fn large_products_are_exact() -> Result<()> {
     for device in devices() {
-        let scale = if device.is_cpu() { 1 } else { 4 };
+        let scale = if device.is_cpu() || is_tiny() { 1 } else { 4 };
         let (sizes, k, n) = (
             [700, 0, 3, 1100, 130, 256].map(|size| size * scale),
             264 * scale,
@@ -197,11 +198,12 @@ fn large_products_are_exact() -> Result<()> {
                 start += size;
             }
             let expected = Tensor::cat(&parts, 0)?.flatten_all()?;
-            for (dtype, result) in [
+            let dtypes = [
                 (DType::BF16, DType::BF16),
                 (DType::F16, DType::F32),
                 (DType::F32, DType::F32),
-            ] {
+            ];
+            for (dtype, result) in thinned(dtypes, 3) {
                 let (a, b) = (
                     a.to_dtype(dtype)?.to_device(device)?,
                     b.to_dtype(dtype)?.to_device(device)?,
@@ -415,10 +417,11 @@ fn accumulation_leaves_an_empty_groups_bits() -> Result<()> {
 
 #[test]
 fn the_same_bits_with_any_threads_and_every_time() {
-    let sizes = [300, 0, 77, 1500];
+    let sizes = [300, 0, 77, by_size([1500, 1500, 0])];
+    let rows = sizes.iter().sum();
     for_each(&[DType::F32, DType::BF16], |layout, dtype, device| {
         let random = |seed, dims: &[usize]| random(seed, dims, dtype, device);
-        let (a, saved) = (random(1, &[1877, 264]), random(3, &[1877, 264]));
+        let (a, saved) = (random(1, &[rows, 264]), random(3, &[rows, 264]));
         let mut options = GroupedGemmOptions::new()
             .with_sizes(&sizes)
             .with_bias_gradient(true)

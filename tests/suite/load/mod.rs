@@ -14,9 +14,9 @@ use crate::drop_in::{self, SMALL, models};
 use crate::environment::rerun;
 use crate::harness::{Case, for_each};
 use crate::operators::results;
+use crate::sampling::{by_size, is_small, thinned};
 use crate::support::{
-    KERNEL_DTYPES, assert_close, assert_error, devices, gpus, is_small, own_devices, values,
-    variable,
+    KERNEL_DTYPES, assert_close, assert_error, devices, gpus, own_devices, values, variable,
 };
 use crate::{calls, memory, records};
 use model::Model;
@@ -40,9 +40,12 @@ fn assert_threads_agree<T: PartialEq + Send>(what: &str, work: impl Fn(usize) ->
 #[test]
 fn eight_threads_give_the_results_of_one() -> Result<()> {
     for device in devices() {
-        let cases = records::all().map(|op| Case::new(op, &[4, 6, 520], DType::BF16, device));
-        let (cases, shared): (Vec<_>, _) =
-            (cases.collect(), Model::new(2, 32, DType::BF16, device)?);
+        let cases =
+            thinned(records::all(), 8).map(|op| Case::new(op, &[4, 6, 520], DType::BF16, device));
+        let (cases, shared): (Vec<_>, _) = (
+            cases.collect(),
+            Model::new(by_size([2, 2, 1]), 32, DType::BF16, device)?,
+        );
         assert_threads_agree("operators", |i| {
             let mut order: Vec<_> = cases.iter().collect();
             order.rotate_left(i);
@@ -60,7 +63,7 @@ fn eight_threads_give_the_results_of_one() -> Result<()> {
         assert_threads_agree("training", |i| {
             let model = own.lock().unwrap().pop().unwrap();
             let mut optimizer = model.optimizer().unwrap();
-            (i..i + 5).for_each(|step| {
+            (i..i + by_size([5, 5, 1])).for_each(|step| {
                 optimizer
                     .backward_step(&model.loss(step, BATCH).unwrap())
                     .unwrap()
@@ -77,7 +80,7 @@ fn a_second_device_on_one_gpu_gives_the_same_bits() -> Result<()> {
         let [one, other] =
             [first, second].map(|device| Model::new(2, 32, DType::BF16, device).unwrap());
         let mut optimizers = [one.optimizer()?, other.optimizer()?];
-        for step in 0..3 {
+        for step in 0..by_size([3, 3, 1]) {
             for (model, optimizer) in [&one, &other].into_iter().zip(&mut optimizers) {
                 optimizer.backward_step(&model.loss(step, BATCH)?)?;
             }
@@ -136,7 +139,10 @@ fn two_backward_calls_on_one_graph_agree() -> Result<()> {
             );
         }
     });
-    for (device, dtype) in devices().iter().flat_map(|d| KERNEL_DTYPES.map(|t| (d, t))) {
+    for (device, dtype) in devices()
+        .iter()
+        .flat_map(|d| thinned(KERNEL_DTYPES, 3).map(move |t| (d, t)))
+    {
         let model = Model::new(2, 32, dtype, device)?;
         let loss = model.loss(0, BATCH)?;
         assert!(
@@ -174,7 +180,7 @@ fn memory_is_flat_over_5000_steps() {
 #[ignore = "run by memory_is_flat_over_5000_steps"]
 fn every_thousand_steps_hold_the_same() -> Result<()> {
     let one_thread = ThreadPoolBuilder::new().num_threads(1).build().unwrap();
-    let steps = if is_small() { 4 } else { 1000 };
+    let steps = by_size([1000, 4, 1]);
     one_thread.install(|| {
         for device in devices() {
             let model = Model::new(1, 16, DType::BF16, device)?;

@@ -5,6 +5,7 @@ use candle_fused::optim::{AdamWOptions, LossScale};
 use candle_fused::{AdamW, Optimizer, ParamsAdamW};
 
 use super::{one, ones, store, var, without_decay};
+use crate::sampling::thinned;
 use crate::support::{KERNEL_DTYPES, assert_close, devices, everywhere, random, tensor, values};
 
 #[test]
@@ -93,7 +94,7 @@ fn the_order_of_the_variables_changes_no_bit() -> Result<()> {
 
 #[test]
 fn gradients_accumulate_in_f32() -> Result<()> {
-    for (device, dtype) in everywhere() {
+    for (device, dtype) in thinned(everywhere(), 4) {
         let [large, late] = [9001, 4].map(|len| var(&Tensor::zeros(len, dtype, device).unwrap()));
         let params = ParamsAdamW {
             eps: 100.0,

@@ -7,13 +7,13 @@ mod values;
 use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestCaseResult, TestRunner};
 
-use crate::support::is_small;
+use crate::sampling::by_size;
 
 #[track_caller]
 fn holds<S: Strategy>(cases: u32, strategy: S, property: impl Fn(S::Value) -> TestCaseResult) {
     let mut config = ProptestConfig::default();
     if std::env::var_os("PROPTEST_CASES").is_none() {
-        config.cases = if is_small() { cases / 8 } else { cases };
+        config.cases = cases / by_size([1, 8, 40]);
     }
     if config.rng_seed == RngSeed::Random {
         config.rng_seed = RngSeed::Fixed(0);

@@ -9,9 +9,8 @@ use candle_fused::kv_cache::ConcatKvCache;
 use candle_fused::sublayer::{Sequences, Stack};
 use candle_fused::{Activation, AdamW, Optimizer, gradients, ops};
 
-use crate::support::{
-    ALL_DTYPES, KERNEL_DTYPES, devices, everywhere, gradient, own_devices, values, variable,
-};
+use crate::sampling::{is_left_out, thinned};
+use crate::support::{KERNEL_DTYPES, devices, everywhere, gradient, own_devices, values, variable};
 use case::{Case, LLAMA, Results, Spec, assert_as_good, distance, rounding};
 
 const ALL_PROJECTIONS: &[&str] = &["q", "k", "v", "o", "gate", "up", "down"];
@@ -29,9 +28,13 @@ const ALL_ADAPTERS: &[(&str, usize, f64)] = &[
 fn check(spec: Spec) {
     // A few rows share their rounding errors, which then vary by chance. So those are drawn often.
     let draws = 128usize.div_ceil(spec.dims[0] * spec.dims[1]).min(8);
-    for dtype in ALL_DTYPES {
+    // A small run takes the first for certain.
+    for dtype in [DType::BF16, DType::F16, DType::F32, DType::F64] {
         for device in &own_devices() {
             let what = format!("{dtype:?} on {device:?}: {spec:?}");
+            if is_left_out(format!("{dtype:?} {spec:?}")) {
+                continue;
+            }
             let mut pooled = [const { Results::new() }; 3];
             for draw in 0..draws {
                 let spec = Spec { draw, ..spec };
@@ -274,8 +277,9 @@ fn training_follows_the_single_operators() -> Result<()> {
         outputs.collect()
     }
 
-    for (adapters, trained) in [(&[][..], &["."]), (ALL_ADAPTERS, &["lora"])] {
-        for (device, dtype) in devices().iter().flat_map(|d| KERNEL_DTYPES.map(|t| (d, t))) {
+    for (adapters, trained) in thinned([(&[][..], &["."]), (ALL_ADAPTERS, &["lora"])], 2) {
+        let everywhere = devices().iter().flat_map(|d| KERNEL_DTYPES.map(|t| (d, t)));
+        for (device, dtype) in thinned(everywhere, 3) {
             let spec = Spec {
                 adapters,
                 trained,

@@ -290,3 +290,14 @@ fn selections_too_large_for_the_cache() {
         case.check(&case.everything());
     }
 }
+
+/// Planes of over 4 KB, which start at every 16 bytes of a cache line.
+#[test]
+fn planes_too_large_for_the_cache() {
+    for operator in [&channel_norms::GROUP_NORM, &channel_norms::BATCH_NORM] {
+        for (dtype, plane) in [(DType::F32, 1028), (DType::BF16, 2056)] {
+            let case = Case::new(operator, &[683, 12, plane], dtype, &Device::Cpu);
+            case.check(&case.everything());
+        }
+    }
+}

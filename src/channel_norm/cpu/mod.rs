@@ -169,7 +169,8 @@ impl<T: Element> SetKernel for Forward<'_, T> {
             for index in call.lines_of(nth) {
                 let line = sets.line(index);
                 let (x, y) = (line.of(&self.x), line.target(&self.y));
-                line.for_each(
+                line.for_each_onto(
+                    y,
                     #[inline(always)]
                     |span| {
                         span.prefetch(sets.ahead(x));
@@ -300,7 +301,8 @@ impl<T: Element> SetKernel for Backward<'_, T> {
             for index in call.lines_of(nth) {
                 let line = sets.line(index);
                 let (x, dy, dx) = (line.of(&self.x), line.of(&self.dy), line.target(dx));
-                line.for_each(
+                line.for_each_onto(
+                    dx,
                     #[inline(always)]
                     |span| {
                         span.prefetch(sets.ahead(x));

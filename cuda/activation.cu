@@ -20,10 +20,12 @@ struct Forward {
   }
 };
 
-template <class Formula, bool GATED>
+// If WRITES_Y, a gate also writes its output again. Without that, 32 registers are just enough, and
+// an SM holds two blocks.
+template <class Formula, bool GATED, bool WRITES_Y = false>
 struct Backward {
   Rows inputs[3];   // dy, saved, up
-  Rows dx, dup, y;  // the data is null if it is not wanted; y is a gate's output again
+  Rows dx, dup, y;  // the data is null if it is not wanted
   Formula formula;
 
   static constexpr int INPUTS = 2 + GATED;
@@ -34,22 +36,26 @@ struct Backward {
     // Both come before either branch, so that they share the formula's exponential.
     const Pack through_x =
         pack_of([&](int i) { return formula.gradient(GATED ? dy[i] * up[i] : dy[i], saved[i]); });
-    const Pack value = pack_of([&](int i) { return formula.value(saved[i]); });
+    const Pack through_up = pack_of([&](int i) { return dy[i] * formula.value(saved[i]); });
+    if (WRITES_Y) span.store(y, pack_of([&](int i) { return formula.value(saved[i]) * up[i]; }));
     if (!GATED || dx.data) span.store(dx, through_x);
-    if (GATED && dup.data) span.store(dup, pack_of([&](int i) { return dy[i] * value[i]; }));
-    if (GATED && y.data) span.store(y, pack_of([&](int i) { return value[i] * up[i]; }));
+    if (GATED && dup.data) span.store(dup, through_up);
   }
 };
 
-#define KERNELS(name, Formula, gated)               \
-  using name##_Forward = Forward<Formula, gated>;   \
-  using name##_Backward = Backward<Formula, gated>; \
-  MAP(name##_forward, name##_Forward)               \
-  MAP(name##_backward, name##_Backward)
+#define MAP_OF(name, ...)        \
+  using name##_Op = __VA_ARGS__; \
+  MAP(name, name##_Op)
 
-#define ACTIVATION(name, Formula) KERNELS(name, Formula, false)
-#define ACTIVATION_AND_GATE(name, Formula) \
-  ACTIVATION(name, Formula) KERNELS(name##_mul, Formula, true)
+#define ACTIVATION(name, Formula)                 \
+  MAP_OF(name##_forward, Forward<Formula, false>) \
+  MAP_OF(name##_backward, Backward<Formula, false>)
+
+#define ACTIVATION_AND_GATE(name, Formula)             \
+  ACTIVATION(name, Formula)                            \
+  MAP_OF(name##_mul_forward, Forward<Formula, true>)   \
+  MAP_OF(name##_mul_backward, Backward<Formula, true>) \
+  MAP_OF(name##_mul_backward_and_output, Backward<Formula, true, true>)
 
 ACTIVATION_AND_GATE(gelu, GeluTanh)
 ACTIVATION_AND_GATE(gelu_erf, GeluErf)

@@ -83,8 +83,12 @@ pub(super) fn backward_and_output(
         to_dup,
         gpu.target(y.as_ref(), shape.width),
     ];
+    let pass = match y {
+        Some(_) => "backward_and_output",
+        None => "backward",
+    };
     // SAFETY: the operands were checked against `x`, and the buffers sized from it.
-    unsafe { launch(&gpu, call, "backward", shape, tensors)? };
+    unsafe { launch(&gpu, call, pass, shape, tensors)? };
     Ok([
         Buffer::finish_optional(dx)?,
         Buffer::finish_optional(dup)?,

@@ -107,12 +107,11 @@ fn run(options: &Options) -> Result<Outcome> {
         trainer.save()?;
     }
 
+    let held_out = text.validation_batch(options.validation.into(), &device)?;
     Ok(Outcome {
         sample: sample(&model, text.prompt(), options, &device)?,
         tokens_per_second,
-        validation_loss: losses(&model, &text.validation_batch(&device)?, false)?
-            .0
-            .to_scalar()?,
+        validation_loss: losses(&model, &held_out, false)?.0.to_scalar()?,
     })
 }
 

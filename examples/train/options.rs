@@ -60,6 +60,9 @@ pub struct Options {
     /// How many bytes to write after the prompt, once training is done
     #[arg(long, value_name = "BYTES", default_value_t = 224)]
     pub sample: u16,
+    /// The most held-out sequences to score
+    #[arg(long, value_name = "SEQUENCES", default_value_t = 256, value_parser = value_parser!(u16).range(1..))]
+    pub validation: u16,
     /// Seeds the weights, the batches, dropout and the sample
     #[arg(long, default_value_t = 0)]
     pub seed: u64,

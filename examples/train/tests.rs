@@ -3,7 +3,9 @@ use super::*;
 fn train(flags: &str, text: Option<&[u8]>) -> Result<Outcome> {
     let usual = ["train", "--batch=4"].into_iter();
     let sample = (!flags.contains("--sample")).then_some("--sample=1");
-    let mut options = Options::try_parse_from(usual.chain(sample).chain(flags.split(' ')))?;
+    let small = std::env::var_os("CANDLE_FUSED_TEST_SMALL").map(|_| "--validation=16");
+    let words = usual.chain(sample).chain(small).chain(flags.split(' '));
+    let mut options = Options::try_parse_from(words)?;
     let folder = tempfile::tempdir()?;
     if let Some(text) = text {
         std::fs::write(options.text.insert(folder.path().join("corpus.txt")), text)?;
@@ -11,47 +13,66 @@ fn train(flags: &str, text: Option<&[u8]>) -> Result<Outcome> {
     run(&options)
 }
 
-#[test]
-fn every_norm_and_dtype_learns_as_stock_candle_does() -> Result<()> {
-    for norm in ["rms", "layer", "poly"] {
-        let loss = |flag: &str| {
-            train(&format!("--steps=12 --norm={norm} {flag}"), None).map(|o| o.validation_loss)
-        };
-        let stock = loss("--stock")?;
-        // Guessing bytes at random scores 5.55.
-        assert!(stock < 4.0, "{norm}: {stock}");
-        for (dtype, tolerance) in [("f32", 1e-3), ("f16", 1e-2), ("bf16", 5e-2)] {
-            let fused = loss(&format!("--dtype={dtype}"))?;
-            assert!(
-                (fused - stock).abs() < tolerance,
-                "{norm}, {dtype}: {fused} against {stock}"
-            );
-        }
-    }
-    Ok(())
+fn loss_after_12_steps(flags: &str) -> Result<f32> {
+    Ok(train(&format!("--steps=12 {flags}"), None)?.validation_loss)
 }
 
-#[test]
-fn experts_learn_as_stock_candle_does() -> Result<()> {
-    let loss = |flags: &str| train(&format!("--steps=12 {flags}"), None).map(|o| o.validation_loss);
-    let stock = loss("--experts=4 --stock")?;
-    assert!(stock < 4.0 && loss("--experts=1")? < 4.0, "{stock}");
-    // In some runs a near tie sends a token to another expert, and the two drift apart.
-    let mut gaps = Vec::new();
-    for seed in 0..5 {
-        let flags = format!("--experts=4 --seed={seed}");
-        gaps.push((loss(&flags)? - loss(&format!("{flags} --stock"))?).abs());
-    }
-    gaps.sort_by(f32::total_cmp);
-    assert!(gaps[0] < 1e-5 && gaps[2] < 1e-3, "{gaps:?}");
-    for (dtype, tolerance) in [("f16", 1e-2), ("bf16", 5e-2)] {
-        let fused = loss(&format!("--experts=4 --dtype={dtype}"))?;
+const IN_F32: (&str, f32) = ("f32", 1e-3);
+const IN_F16: (&str, f32) = ("f16", 1e-2);
+const IN_BF16: (&str, f32) = ("bf16", 5e-2);
+
+fn learns_as_stock_candle_does(model: &str, tolerances: &[(&str, f32)]) -> Result<()> {
+    let stock = loss_after_12_steps(&format!("{model} --stock"))?;
+    // Guessing bytes at random scores 5.55.
+    assert!(stock < 4.0, "{stock}");
+    for &(dtype, tolerance) in tolerances {
+        let fused = loss_after_12_steps(&format!("{model} --dtype={dtype}"))?;
         assert!(
             (fused - stock).abs() < tolerance,
             "{dtype}: {fused} against {stock}"
         );
     }
-    assert!(loss("--experts=4 --norm=poly").is_err() && loss("--experts=0").is_err());
+    Ok(())
+}
+
+#[test]
+fn rms_norm_learns_in_every_dtype() -> Result<()> {
+    learns_as_stock_candle_does("--norm=rms", &[IN_F32, IN_F16, IN_BF16])
+}
+
+#[test]
+fn layer_norm_learns_in_every_dtype() -> Result<()> {
+    learns_as_stock_candle_does("--norm=layer", &[IN_F32, IN_F16, IN_BF16])
+}
+
+#[test]
+fn poly_norm_learns_in_every_dtype() -> Result<()> {
+    learns_as_stock_candle_does("--norm=poly", &[IN_F32, IN_F16, IN_BF16])
+}
+
+#[test]
+fn experts_learn_in_half_precision() -> Result<()> {
+    learns_as_stock_candle_does("--experts=4", &[IN_F16, IN_BF16])
+}
+
+#[test]
+fn experts_follow_stock_candle_in_most_f32_runs() -> Result<()> {
+    // In some runs a near tie sends a token to another expert, and the two drift apart.
+    let mut gaps = Vec::new();
+    for seed in 0..5 {
+        let loss = |flag: &str| loss_after_12_steps(&format!("--experts=4 --seed={seed}{flag}"));
+        gaps.push((loss("")? - loss(" --stock")?).abs());
+    }
+    gaps.sort_by(f32::total_cmp);
+    assert!(gaps[0] < 1e-5 && gaps[2] < 1e-3, "{gaps:?}");
+    Ok(())
+}
+
+#[test]
+fn experts_need_a_silu_gate_and_one_is_enough() -> Result<()> {
+    assert!(loss_after_12_steps("--experts=1")? < 4.0);
+    assert!(loss_after_12_steps("--experts=4 --norm=poly").is_err());
+    assert!(loss_after_12_steps("--experts=0").is_err());
     Ok(())
 }
 

@@ -83,10 +83,10 @@ impl Text {
         batch(&self.training, starts, device)
     }
 
-    /// Sequences spread evenly over the held-out text.
-    pub fn validation_batch(&self, device: &Device) -> Result<Batch> {
+    /// At `most` that many sequences, spread evenly over the held-out text.
+    pub fn validation_batch(&self, most: usize, device: &Device) -> Result<Batch> {
         let windows = self.validation.len() / WINDOW;
-        let sequences = windows.min(256);
+        let sequences = windows.min(most);
         let starts = (0..sequences).map(|i| i * windows / sequences * WINDOW);
         batch(&self.validation, starts, device)
     }

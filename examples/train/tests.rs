@@ -13,8 +13,31 @@ fn train(flags: &str, text: Option<&[u8]>) -> Result<Outcome> {
     run(&options)
 }
 
-fn loss_after_12_steps(flags: &str) -> Result<f32> {
-    Ok(train(&format!("--steps=12 {flags}"), None)?.validation_loss)
+struct ShortRun {
+    steps: u32,
+    /// A loss that it gets below. Guessing bytes at random scores 5.55.
+    learnt: f32,
+    /// The least by which adapters then lower it, in as many steps.
+    adapters_gain: f32,
+}
+
+fn short_run() -> ShortRun {
+    // Under racecheck a step takes seconds, and later steps launch no other kernels.
+    let is_tiny = std::env::var("CANDLE_FUSED_TEST_SMALL").is_ok_and(|level| level == "2");
+    let (steps, learnt, adapters_gain) = if is_tiny {
+        (2, 5.0, 0.003)
+    } else {
+        (12, 4.0, 0.02)
+    };
+    ShortRun {
+        steps,
+        learnt,
+        adapters_gain,
+    }
+}
+
+fn short_run_loss(flags: &str) -> Result<f32> {
+    Ok(train(&format!("--steps={} {flags}", short_run().steps), None)?.validation_loss)
 }
 
 const IN_F32: (&str, f32) = ("f32", 1e-3);
@@ -22,11 +45,10 @@ const IN_F16: (&str, f32) = ("f16", 1e-2);
 const IN_BF16: (&str, f32) = ("bf16", 5e-2);
 
 fn learns_as_stock_candle_does(model: &str, tolerances: &[(&str, f32)]) -> Result<()> {
-    let stock = loss_after_12_steps(&format!("{model} --stock"))?;
-    // Guessing bytes at random scores 5.55.
-    assert!(stock < 4.0, "{stock}");
+    let stock = short_run_loss(&format!("{model} --stock"))?;
+    assert!(stock < short_run().learnt, "{stock}");
     for &(dtype, tolerance) in tolerances {
-        let fused = loss_after_12_steps(&format!("{model} --dtype={dtype}"))?;
+        let fused = short_run_loss(&format!("{model} --dtype={dtype}"))?;
         assert!(
             (fused - stock).abs() < tolerance,
             "{dtype}: {fused} against {stock}"
@@ -60,7 +82,7 @@ fn experts_follow_stock_candle_in_most_f32_runs() -> Result<()> {
     // In some runs a near tie sends a token to another expert, and the two drift apart.
     let mut gaps = Vec::new();
     for seed in 0..5 {
-        let loss = |flag: &str| loss_after_12_steps(&format!("--experts=4 --seed={seed}{flag}"));
+        let loss = |flag: &str| short_run_loss(&format!("--experts=4 --seed={seed}{flag}"));
         gaps.push((loss("")? - loss(" --stock")?).abs());
     }
     gaps.sort_by(f32::total_cmp);
@@ -70,9 +92,9 @@ fn experts_follow_stock_candle_in_most_f32_runs() -> Result<()> {
 
 #[test]
 fn experts_need_a_silu_gate_and_one_is_enough() -> Result<()> {
-    assert!(loss_after_12_steps("--experts=1")? < 4.0);
-    assert!(loss_after_12_steps("--experts=4 --norm=poly").is_err());
-    assert!(loss_after_12_steps("--experts=0").is_err());
+    assert!(short_run_loss("--experts=1")? < short_run().learnt);
+    assert!(short_run_loss("--experts=4 --norm=poly").is_err());
+    assert!(short_run_loss("--experts=0").is_err());
     Ok(())
 }
 
@@ -85,10 +107,16 @@ fn runs_resume_and_fine_tune() -> Result<()> {
     let loss = |flags: &str| train(flags, None).map(|outcome| outcome.validation_loss);
     let error = |flags: &str| format!("{:#}", loss(flags).unwrap_err());
 
-    let flags = "--steps=12 --dtype=f16 --dropout=0.1 --accumulate=2";
+    let ShortRun {
+        steps,
+        learnt,
+        adapters_gain,
+    } = short_run();
+    let flags = &format!("--steps={steps} --dtype=f16 --dropout=0.1 --accumulate=2");
     let unbroken = loss(flags)?;
-    assert!((loss(&format!("{flags} --checkpoint"))? - unbroken).abs() < 1e-3 && unbroken < 4.0);
-    assert!(loss(&format!("{flags} --until=5 --save={base}"))? > unbroken);
+    assert!((loss(&format!("{flags} --checkpoint"))? - unbroken).abs() < 1e-3 && unbroken < learnt);
+    let stop = (steps / 2).min(5);
+    assert!(loss(&format!("{flags} --until={stop} --save={base}"))? > unbroken);
     assert_eq!(
         loss(&format!("{flags} --resume={base} --save={base}"))?,
         unbroken
@@ -103,12 +131,15 @@ fn runs_resume_and_fine_tune() -> Result<()> {
     );
     assert!(error(&format!("--save={base}/run")).contains("cannot be written"));
 
-    let flags = format!("--steps=12 --init={base} --lora=4");
+    let flags = format!("--steps={steps} --init={base} --lora=4");
     let adapted = loss(&format!("{flags} --save={tuned}"))?;
-    assert!(adapted < unbroken - 0.02, "{adapted} against {unbroken}");
+    assert!(
+        adapted < unbroken - adapters_gain,
+        "{adapted} against {unbroken}"
+    );
     assert!(std::fs::metadata(&tuned)?.len() < std::fs::metadata(&base)?.len() / 5);
     assert_eq!(loss(&format!("{flags} --resume={tuned}"))?, adapted);
-    assert!(loss(&format!("--steps=12 --init={base}"))? < adapted);
+    assert!(loss(&format!("--steps={steps} --init={base}"))? < adapted);
     Ok(())
 }
 

@@ -2,16 +2,17 @@
 
 use serde_json::json;
 
-use crate::support::{Desk, FAMILIES, assert_close};
+use crate::support::{Desk, FAMILIES, assert_close, is_tiny};
 
 #[test]
 fn a_resumed_run_has_the_bits_of_an_unbroken_one() {
     // 14 steps go into a second epoch.
+    let (steps, stop) = if is_tiny() { (2, 1) } else { (14, 5) };
     for kind in ["", "--dtype bf16 --accumulate 2", "--lora 2 --dtype bf16"] {
         let desk = Desk::new("qwen2");
-        let run = |flags: &str| desk.run(&format!("--steps 14 {kind} {flags}"));
+        let run = |flags: &str| desk.run(&format!("--steps {steps} {kind} {flags}"));
         let whole = run("--output whole");
-        let first = run("--output parts --until 5 --save-every 2");
+        let first = run(&format!("--output parts --until {stop} --save-every 2"));
         let second = run("--output parts --resume");
         assert_eq!([first.losses, second.losses].concat(), whole.losses);
         assert_eq!(second.samples[1], whole.samples[1]);

@@ -24,6 +24,11 @@ const USUAL_FLAGS: [(&str, &str); 8] = [
     ("--sample", "4"),
 ];
 
+/// Under racecheck a step takes seconds, and later steps launch no other kernels.
+pub fn is_tiny() -> bool {
+    std::env::var("CANDLE_FUSED_TEST_SMALL").is_ok_and(|level| level == "2")
+}
+
 #[derive(Debug, Deserialize, PartialEq)]
 pub struct Report {
     pub losses: Vec<f64>,

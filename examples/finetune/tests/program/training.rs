@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::Value;
 
-use crate::support::{Desk, FAMILIES, FIXTURES, assert_close};
+use crate::support::{Desk, FAMILIES, FIXTURES, assert_close, is_tiny};
 
 /// As proof/compare.py runs it. At the usual rate, transformers' own bf16 strays by over 1%.
 const AS_IN_TRANSFORMERS: &str = "--steps 20 --lr 0.003 --validation 4 --in-order";
@@ -18,10 +18,14 @@ fn curve_of_transformers(name: &str) -> Vec<f64> {
 #[test]
 fn each_family_follows_transformers() {
     for family in FAMILIES {
-        let (desk, expected) = (Desk::new(family), curve_of_transformers(family));
-        assert_close(&desk.run(AS_IN_TRANSFORMERS).losses, &expected, 1e-5);
-        let in_bf16 = desk.run(&format!("{AS_IN_TRANSFORMERS} --dtype bf16"));
-        assert_close(&in_bf16.losses, &expected, 5e-3);
+        let (desk, curve) = (Desk::new(family), curve_of_transformers(family));
+        let steps = if is_tiny() { 2 } else { curve.len() };
+        for (dtype, tolerance) in [("f32", 1e-5), ("bf16", 5e-3)] {
+            let report = desk.run(&format!(
+                "{AS_IN_TRANSFORMERS} --until {steps} --dtype {dtype}"
+            ));
+            assert_close(&report.losses, &curve[..steps], tolerance);
+        }
     }
 }
 

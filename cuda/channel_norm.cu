@@ -27,6 +27,7 @@ struct Forward : SetOperator {
   float eps;
 
   static constexpr int INPUTS = 1;
+  static constexpr bool PREFETCHES = true;
   using Summary = Moments;
   struct State {
     size_t channel;
@@ -81,6 +82,7 @@ struct Backward : SetOperator {
   int given_stats;
 
   static constexpr int INPUTS = 2;
+  static constexpr bool PREFETCHES = true;
   using Summary = Sums<2>;
   struct State {
     Sums<2>* span_sums;

@@ -112,3 +112,10 @@ DEVICE void store_bits(void* to, uint4 bits) {
 }
 
 DEVICE void prefetch(const void* data) { asm volatile("prefetch.global.L2 [%0];" ::"l"(data)); }
+
+// From a 16-byte boundary. It does nothing before capability 9.0.
+DEVICE void prefetch_packs(const void* data, unsigned packs) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data), "r"(packs * PACK_BYTES));
+#endif
+}

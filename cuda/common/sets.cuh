@@ -37,6 +37,8 @@ struct SetGeometry {
   int held;                      // spans per thread and input
   int across;                    // threadIdx.x runs over sets, and threadIdx.y within one
   int gathers;                   // 0 skips the first pass
+  // A waiting block prefetches `prefetched` spans of each input for the block `ahead` of it.
+  unsigned ahead, prefetched;
 };
 
 struct Chunk {
@@ -74,6 +76,8 @@ struct Closing {
 struct SetOperator {
   // Whether the operator has a `format` for its output.
   static constexpr bool CONVERTS = false;
+  // Whether its teams are large enough to pay for the registers that prefetching takes.
+  static constexpr bool PREFETCHES = false;
 
   // Every thread of the block calls it, after gathering a chunk.
   template <class State>
@@ -93,6 +97,24 @@ DEVICE void store_result(const Op& op, const SetSpan<Span>& span, size_t start, 
     if (op.format == Format::F32) return store_as(0.f);
   }
   store_as(Element{});
+}
+
+// Memory would idle while a large team waits for its summaries.
+template <class Op>
+DEVICE void prefetch_ahead(const Op& op, const SetGeometry& geometry) {
+  constexpr unsigned RUN = 16;  // spans per thread
+  const unsigned block = blockIdx.x + geometry.ahead, set = block / geometry.team;
+  if (block >= gridDim.x) return;
+  const Chunk chunk(geometry, block - set * geometry.team, true);
+  const unsigned place = threadIdx.x * RUN;
+  if (place >= min(chunk.places(), geometry.prefetched)) return;
+  const unsigned line = __umulhi(2 * place, geometry.chunk_spans_inverse);
+  const unsigned span = place - line * geometry.chunk_spans;
+#pragma unroll
+  for (const Sets& input : op.inputs) {
+    const Element* start = input.starts[set] + (chunk.first_line + line) * input.line_stride;
+    prefetch_packs(start + (chunk.first_span + span) * PACK, min(RUN, chunk.spans - span));
+  }
 }
 
 template <class Span, class Op>
@@ -182,6 +204,7 @@ DEVICE void reduce_sets(const Op& op, const SetGeometry& geometry) {
 
     if (lane == 0) board.post(place_of(member ^ distance), summary);
     if (distance == 0) {
+      if (Op::PREFETCHES && Span::WHOLE && geometry.prefetched) prefetch_ahead(op, geometry);
       // Sets side by side have few threads each, so each thread has many summaries to read.
       const bool complete = board.collect<Span::ALIGNED ? 1 : 4>(
           place_of(lane), place_of(geometry.team), lanes * block_sets, summary);

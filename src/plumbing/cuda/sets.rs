@@ -16,6 +16,10 @@ const PACKS_PER_THREAD: usize = 8;
 const TEAM_PACKS_PER_THREAD: [usize; 2] = [12, 16];
 /// Every member reads every summary. Beyond this, reading the set twice in a smaller team is cheaper.
 const SUMMARIES_PER_THREAD: usize = 16;
+/// A waiting block prefetches for a later one: how far ahead, of the blocks that run at once, and how
+/// much of its chunk. More would leave the L2 cache before it is read.
+const AHEAD_EIGHTHS: usize = 5;
+const PREFETCHED_EIGHTHS: usize = 6;
 /// Enough for a set's threads to read whole cache lines.
 const MIN_LANES: usize = 8;
 const MIN_THREADS: usize = 128;
@@ -129,6 +133,8 @@ struct Geometry {
     held: i32,
     across: i32,
     gathers: i32,
+    ahead: u32,
+    prefetched: u32,
 }
 
 /// How blocks cover the sets.
@@ -246,15 +252,16 @@ impl Gpu<'_> {
         let name = [kernel.name, variant].concat();
         let function = self.function(kernel.module, &name, shared_bytes)?;
         let teams = shape.sets().div_ceil(block_sets);
-        let team = if kernel.summary != Summary::OfSet || chunks == 1 {
-            chunks
+        let (team, ahead, prefetched) = if kernel.summary != Summary::OfSet || chunks == 1 {
+            (chunks, 0, 0)
         } else {
             // A team that cannot all run at once is right, but slow.
             let resident = self.resident_blocks(&function, threads, shared_bytes)?;
             if chunks <= resident.min(lanes * SUMMARIES_PER_THREAD) {
-                chunks
+                let prefetched = chunk_lines * chunk_spans * PREFETCHED_EIGHTHS / 8;
+                (chunks, resident * AHEAD_EIGHTHS / 8, prefetched)
             } else {
-                (resident / teams).clamp(1, chunks)
+                ((resident / teams).clamp(1, chunks), 0, 0)
             }
         };
 
@@ -283,6 +290,8 @@ impl Gpu<'_> {
                 held: held as i32,
                 across: across.into(),
                 gathers: (kernel.summary != Summary::None).into(),
+                ahead: narrow(ahead)?,
+                prefetched: narrow(prefetched)?,
             },
             blocks: teams * team,
             block: if across {

@@ -113,13 +113,29 @@ pub(crate) struct Factor<'a> {
 struct Strided<'a>(&'a [f32], isize, isize);
 
 impl Factor<'_> {
+    /// Whether this has enough lines for reading the other factor to cost less than multiplying.
+    fn has_many_lines(&self) -> bool {
+        self.lines.len() > 4
+    }
+
+    /// The lines and the depth to take at once, which also bound what is widened.
+    fn largest_part(&self, other: &Self, depth: usize) -> [usize; 2] {
+        if self.transposed || other.has_many_lines() {
+            return [self.lines.len(), 512];
+        }
+        // Memory is fastest read in order, so rows stay whole. `gemm` reads four side by side, which
+        // is slow for short rows; for the shortest, a call each is slower still.
+        let is_short = (256..1024).contains(&depth);
+        [if is_short { 1 } else { 64 }, depth]
+    }
+
     fn part<'a>(
         &'a self,
         depth: Range<usize>,
         other: &Self,
         scratch: &'a mut Vec<f32>,
     ) -> Result<Strided<'a>> {
-        let is_reread = other.lines.len() > 4;
+        let is_reread = other.has_many_lines();
         Ok(if self.transposed {
             let (values, stride) =
                 self.matrix
@@ -151,29 +167,33 @@ impl Scratch {
 
     /// Computes `a b^T`.
     pub fn multiply(&mut self, a: &Factor, b: &Factor, depth: usize) -> Result<()> {
-        /// Bounds what is widened at once.
-        const LONGEST_STEP: usize = 512;
-
         let (height, width) = (a.lines.len(), b.lines.len());
-        if depth == 0 {
+        if depth == 0 || width == 0 {
             self.zero(height * width);
+            return Ok(());
         }
         self.products
             .resize(self.products.len().max(height * width), 0.0);
-        for step in even_ranges(depth, LONGEST_STEP) {
+        let [most_lines, longest_step] = b.largest_part(a, depth);
+        for step in even_ranges(depth, longest_step) {
             let Strided(left, a_across, a_along) = a.part(step.clone(), b, &mut self.a)?;
-            let Strided(right, b_across, b_along) = b.part(step.clone(), a, &mut self.b)?;
-            // SAFETY: the parts have these shapes and strides, and the products have room.
-            #[rustfmt::skip]
-            unsafe {
-                gemm::gemm(
-                    height, width, step.len(),
-                    self.products.as_mut_ptr(), 1, width as isize, step.start > 0,
-                    left.as_ptr(), a_along, a_across,
-                    right.as_ptr(), b_across, b_along,
-                    1.0, 1.0, false, false, false, gemm::Parallelism::None,
-                );
-            };
+            for first in (0..width).step_by(most_lines) {
+                let (start, count) = (b.lines.start + first, most_lines.min(width - first));
+                let lines = start..start + count;
+                let b = Factor { lines, ..*b };
+                let Strided(right, b_across, b_along) = b.part(step.clone(), a, &mut self.b)?;
+                // SAFETY: the parts have these shapes and strides, and the products have room.
+                #[rustfmt::skip]
+                unsafe {
+                    gemm::gemm(
+                        height, count, step.len(),
+                        self.products.as_mut_ptr().wrapping_add(first), 1, width as isize, step.start > 0,
+                        left.as_ptr(), a_along, a_across,
+                        right.as_ptr(), b_across, b_along,
+                        1.0, 1.0, false, false, false, gemm::Parallelism::None,
+                    );
+                };
+            }
         }
         Ok(())
     }

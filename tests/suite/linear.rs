@@ -32,6 +32,29 @@ fn a_transposed_batch_is_right_where_candles_matmul_is_not() -> Result<()> {
 }
 
 #[test]
+fn the_cpu_is_exact_on_a_few_rows_of_small_integers() -> Result<()> {
+    // Around the sizes at which it reads the weights another way.
+    for (rows, inputs, outputs) in [
+        (1, 255, 65),
+        (1, 256, 3),
+        (2, 1023, 130),
+        (4, 1024, 129),
+        (5, 1024, 129),
+        (3, 2100, 700),
+    ] {
+        let draw = |seed, dims: &[usize]| random(seed, dims, DType::F64, &Device::Cpu).round();
+        let (x, wider) = (draw(0, &[rows, inputs])?, draw(1, &[outputs, inputs + 3])?);
+        let expected = x.matmul(&wider.narrow(1, 3, inputs)?.contiguous()?.t()?)?;
+        for dtype in KERNEL_DTYPES {
+            let weight = wider.to_dtype(dtype)?.narrow(1, 3, inputs)?;
+            let y = ops::linear(&x.to_dtype(dtype)?, &weight, None)?;
+            assert_close(&y, &values(&expected.to_dtype(dtype)?), 0.0);
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn it_is_one_node_at_any_rank() -> Result<()> {
     for device in devices() {
         let draw = |dims: &[usize]| random(0, dims, DType::BF16, device);

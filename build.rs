@@ -14,11 +14,15 @@ mod cuda {
     use std::error::Error;
     use std::path::{Path, PathBuf};
     use std::process::Command;
-    use std::{env, fs};
+    use std::{env, fs, iter};
 
     type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
     const OLDEST_CAPABILITY: usize = 75;
+    /// The first release with `sm_90a` and the tensor memory accelerator.
+    const RELEASE_FOR_HOPPER: usize = 12;
+    const NO_NVCC: &str = "the `cuda` feature needs nvcc: install the CUDA toolkit, and add its bin \
+                           folder to PATH or set CUDA_HOME";
     const DTYPES: [(&str, &str); 3] = [
         ("f32", "-DDTYPE_F32"),
         ("f16", "-DDTYPE_F16"),
@@ -30,12 +34,17 @@ mod cuda {
         println!("cargo::rerun-if-changed=cuda");
         println!("cargo::rerun-if-env-changed=CUDA_COMPUTE_CAP");
         println!("cargo::rerun-if-env-changed=CANDLE_FUSED_COMPUTE_CAP");
-        let targets = output_of("nvcc", &["--list-gpu-code"]).ok_or(
-            "the `cuda` feature needs nvcc: install the CUDA toolkit and add its bin folder to PATH",
-        )?;
-        let capability = capability(&targets)?;
-        let root = toolkit_root()
-            .ok_or("cannot find include/cuda.h: set CUDA_ROOT to the folder of the CUDA toolkit")?;
+        let tools = nvcc_folder().ok_or(NO_NVCC)?;
+        let path = env::var_os("PATH").unwrap_or_default();
+        let path = env::join_paths(iter::once(tools.clone()).chain(env::split_paths(&path)))?;
+        // bindgen_cuda runs the nvcc on PATH, and takes the capability from the environment in digits.
+        // SAFETY: no other thread has been started.
+        unsafe { env::set_var("PATH", path) };
+        let capability = capability()?;
+        // SAFETY: as above.
+        unsafe { env::set_var("CUDA_COMPUTE_CAP", capability.to_string()) };
+        // nvcc finds its own headers in any layout, so this only has to be its toolkit.
+        let root = tools.parent().unwrap_or(&tools);
         let mut kernels = Vec::new();
         for entry in fs::read_dir("cuda")? {
             let path = entry?.path();
@@ -66,7 +75,7 @@ mod cuda {
                 .arg("-std=c++17")
                 .arg(define)
                 .arg(architecture);
-            builder.cuda_root(&root);
+            builder.cuda_root(root);
             builder
                 .build_ptx()
                 .map_err(|error| format!("nvcc failed: {error:?}"))?;
@@ -75,21 +84,21 @@ mod cuda {
     }
 
     /// Checks up front what bindgen_cuda would panic on.
-    fn capability(targets: &str) -> Result<usize> {
-        const ADVICE: &str = "set CUDA_COMPUTE_CAP to the GPU's compute capability in digits, \
-                              such as 80 for an A100 or 90 for an H100";
+    fn capability() -> Result<usize> {
+        const ADVICE: &str = "set CUDA_COMPUTE_CAP to the GPU's compute capability, such as 80 for \
+                              an A100 or 90 for an H100";
+        let targets = output_of("nvcc", &["--list-gpu-code"]).ok_or(NO_NVCC)?;
         let detect = || {
             let list = output_of("nvidia-smi", &["--query-gpu=compute_cap", "--format=csv"])?;
-            Some(list.lines().nth(1)?.replace('.', ""))
+            list.lines().nth(1).map(String::from)
         };
         let text = env::var("CANDLE_FUSED_COMPUTE_CAP")
             .or_else(|_| env::var("CUDA_COMPUTE_CAP"))
             .ok()
             .or_else(detect)
             .ok_or(format!("nvidia-smi found no GPU: {ADVICE}"))?;
-        let capability: usize = text
-            .parse()
-            .map_err(|_| format!("`{text}` is not a compute capability: {ADVICE}"))?;
+        let capability = parse_capability(&text)
+            .ok_or(format!("`{text}` is not a compute capability: {ADVICE}"))?;
         if capability < OLDEST_CAPABILITY {
             return Err(format!(
                 "the kernels need compute capability {OLDEST_CAPABILITY} or later, got {capability}: {ADVICE}"
@@ -101,26 +110,59 @@ mod cuda {
             let known = targets.join(", ");
             return Err(format!("nvcc targets {known}, but not sm_{capability}: {ADVICE}").into());
         }
+        if capability == 90 && release().is_some_and(|major| major < RELEASE_FOR_HOPPER) {
+            println!(
+                "cargo::warning=the kernels for Hopper need CUDA {RELEASE_FOR_HOPPER}.0, so the \
+                 slower ones of capability 89 are built"
+            );
+            return Ok(89);
+        }
         Ok(capability)
     }
 
-    fn toolkit_root() -> Option<PathBuf> {
-        let named = ["CUDA_PATH", "CUDA_ROOT", "CUDA_TOOLKIT_ROOT_DIR"]
-            .into_iter()
-            .filter_map(|name| env::var_os(name).map(PathBuf::from));
+    /// Every spelling that candle takes, such as `86`, `sm_86`, `90a` and `9`, and nvidia-smi's `8.6`.
+    fn parse_capability(text: &str) -> Option<usize> {
+        let text = text.trim().to_lowercase().replace('.', "");
+        let digits = text.strip_prefix("sm_").unwrap_or(&text);
+        let number: usize = digits
+            .strip_suffix(['a', 'f'])
+            .unwrap_or(digits)
+            .parse()
+            .ok()?;
+        Some(if number < 20 { 10 * number } else { number })
+    }
+
+    /// The toolkit's major version.
+    fn release() -> Option<usize> {
+        let text = output_of("nvcc", &["--version"])?;
+        text.split_once("release ")?
+            .1
+            .split_once('.')?
+            .0
+            .parse()
+            .ok()
+    }
+
+    /// Where candle looks for nvcc, in its order.
+    fn nvcc_folder() -> Option<PathBuf> {
+        const ROOTS: [&str; 4] = [
+            "CUDA_HOME",
+            "CUDA_PATH",
+            "CUDA_ROOT",
+            "CUDA_TOOLKIT_ROOT_DIR",
+        ];
+        const USUAL: [&str; 4] = ["/usr/local/cuda", "/opt/cuda", "/usr/lib/cuda", "/usr"];
+        for name in iter::once("NVCC").chain(ROOTS) {
+            println!("cargo::rerun-if-env-changed={name}");
+        }
+        let named = env::var_os("NVCC").and_then(|nvcc| Some(Path::new(&nvcc).parent()?.into()));
         let path = env::var_os("PATH").unwrap_or_default();
-        let beside_nvcc = env::split_paths(&path)
-            .filter(|folder| {
-                folder
-                    .join(format!("nvcc{}", env::consts::EXE_SUFFIX))
-                    .is_file()
-            })
-            .filter_map(|folder| folder.parent().map(Path::to_path_buf));
-        let usual = ["/usr/local/cuda", "/opt/cuda", "/usr"].map(PathBuf::from);
-        named
-            .chain(beside_nvcc)
-            .chain(usual)
-            .find(|root| root.join("include/cuda.h").is_file())
+        let roots = ROOTS.into_iter().filter_map(env::var_os).map(PathBuf::from);
+        let roots = roots.chain(USUAL.map(PathBuf::from));
+        let program = format!("nvcc{}", env::consts::EXE_SUFFIX);
+        (named.into_iter().chain(env::split_paths(&path)))
+            .chain(roots.map(|root| root.join("bin")))
+            .find(|folder| folder.join(&program).is_file())
     }
 
     fn output_of(program: &str, arguments: &[&str]) -> Option<String> {

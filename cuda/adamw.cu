@@ -88,7 +88,6 @@ struct Control {
   unsigned long long* bins;  // null if nothing needs the norm
   float max_norm;            // infinite if unused
   float growth_interval;     // 0 if the loss scale is fixed
-  int skips;
 };
 
 // Integers add up exactly, so the norm depends on the order of neither blocks nor tensors.
@@ -131,7 +130,7 @@ DEVICE float norm_of(const unsigned long long* bins) {
 DEVICE void decide_step(const Table<Slot>& table, const Control& control) {
   Status status = *control.before;
   status.norm = control.bins ? norm_of(control.bins) : 0.f;
-  const bool is_skipped = control.skips && !isfinite(status.norm);
+  const bool is_skipped = !isfinite(status.norm);
   const float room = control.max_norm / (status.norm + 1e-6f);
   status.factor = (isinf(control.max_norm) || room >= 1.f ? 1.f : room) / status.loss_scale;
   status.skipped = is_skipped;

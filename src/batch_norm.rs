@@ -1,16 +1,68 @@
 //! The BatchNorm layer: candle-nn's, with fused kernels, and training in half precision.
 
-use candle_core::{ModuleT, Result, Tensor, Var};
+use candle_core::{DType, ModuleT, Result, Tensor, Var};
 #[doc(no_inline)]
 pub use candle_nn::batch_norm::BatchNormConfig;
 use candle_nn::{Init, VarBuilder};
 
 use crate::channel_norm::check_channels;
+use crate::lora::really_contains;
 use crate::ops::{self, BatchNormOptions};
 use crate::plumbing::check::fail;
 use crate::plumbing::route::compute_dtype;
 
 const NAME: &str = "batch_norm";
+/// After a frozen running statistic's name, this asks a builder for the variable that will be saved.
+pub(crate) const VARIABLE_SUFFIX: &str = "__variable__";
+
+pub(crate) fn is_running_statistic(name: &str) -> bool {
+    matches!(
+        name.rsplit('.').next(),
+        Some("running_mean" | "running_var")
+    )
+}
+
+#[derive(Clone, Debug)]
+struct Statistic {
+    /// What training updates.
+    state: Var,
+    /// What the layer shows. Models that fold it into a convolution expect the dtype of their weights.
+    shown: Tensor,
+}
+
+impl Statistic {
+    /// A variable is updated in place. Anything else is copied, and widened, since half precision
+    /// would lose small updates.
+    fn new(given: Tensor) -> Result<Self> {
+        if given.is_variable() {
+            let state = Var::from_tensor(&given)?;
+            return Ok(Self {
+                state,
+                shown: given,
+            });
+        }
+        let wide = given.detach().to_dtype(compute_dtype(given.dtype()))?;
+        Self::shown_as(given.dtype(), &wide)
+    }
+
+    fn shown_as(dtype: DType, state: &Tensor) -> Result<Self> {
+        let state = Var::from_tensor(state)?;
+        let shown = state.as_detached_tensor().to_dtype(dtype)?;
+        Ok(Self { state, shown })
+    }
+
+    /// In one dtype, the two share their storage.
+    fn show_update(&self) -> Result<()> {
+        if self.shown.dtype() == self.state.dtype() || self.shown.elem_count() == 0 {
+            return Ok(());
+        }
+        let rounded = self
+            .state
+            .as_detached_tensor()
+            .to_dtype(self.shown.dtype())?;
+        self.shown.slice_set(&rounded, 0, 0)
+    }
+}
 
 /// Normalises each channel over the batch; see [`ops::batch_norm`]. Clones share their running
 /// statistics.
@@ -28,8 +80,8 @@ const NAME: &str = "batch_norm";
 /// ```
 #[derive(Clone, Debug)]
 pub struct BatchNorm {
-    running_mean: Var,
-    running_var: Var,
+    running_mean: Statistic,
+    running_var: Statistic,
     /// Otherwise those two are constant, and every batch is normalised by its own statistics.
     tracks_stats: bool,
     weight_and_bias: Option<(Tensor, Tensor)>,
@@ -48,7 +100,8 @@ impl BatchNorm {
         bias: Tensor,
         eps: f64,
     ) -> Result<Self> {
-        let (running, affine) = ([running_mean, running_var], Some((weight, bias)));
+        let running = [Statistic::new(running_mean)?, Statistic::new(running_var)?];
+        let affine = Some((weight, bias));
         Self::checked(
             num_features,
             running,
@@ -66,7 +119,7 @@ impl BatchNorm {
     ) -> Result<Self> {
         Self::checked(
             num_features,
-            [running_mean, running_var],
+            [Statistic::new(running_mean)?, Statistic::new(running_var)?],
             None,
             BatchNormOptions::new(eps, true),
         )
@@ -105,12 +158,15 @@ impl BatchNorm {
 
     fn checked(
         channels: usize,
-        [mean, variance]: [Tensor; 2],
+        [mean, variance]: [Statistic; 2],
         weight_and_bias: Option<(Tensor, Tensor)>,
         options: BatchNormOptions,
     ) -> Result<Self> {
         options.check()?;
-        let running = [("running_mean", &mean), ("running_var", &variance)];
+        let running = [
+            ("running_mean", &mean.shown),
+            ("running_var", &variance.shown),
+        ];
         let affine = weight_and_bias
             .iter()
             .flat_map(|(weight, bias)| [("weight", weight), ("bias", bias)]);
@@ -127,8 +183,8 @@ impl BatchNorm {
             );
         }
         Ok(Self {
-            running_mean: Var::from_tensor(&mean)?,
-            running_var: Var::from_tensor(&variance)?,
+            running_mean: mean,
+            running_var: variance,
             tracks_stats: true,
             weight_and_bias,
             options,
@@ -137,17 +193,17 @@ impl BatchNorm {
 
     /// The running mean; constant zeros for a layer from [`batch_norm_no_running_stats`].
     pub fn running_mean(&self) -> &Tensor {
-        &self.running_mean
+        &self.running_mean.shown
     }
 
     /// The running variance; constant ones for a layer from [`batch_norm_no_running_stats`].
     pub fn running_var(&self) -> &Tensor {
-        &self.running_var
+        &self.running_var.shown
     }
 
     pub(crate) fn running(&self) -> Option<(&Tensor, &Tensor)> {
         self.tracks_stats
-            .then(|| (self.running_mean(), self.running_var()))
+            .then(|| (&*self.running_mean.state, &*self.running_var.state))
     }
 
     /// What is added to the variance.
@@ -175,19 +231,23 @@ impl BatchNorm {
 
 impl ModuleT for BatchNorm {
     fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
-        check_channels(NAME, x, self.running_mean.elem_count())?;
+        check_channels(NAME, x, self.running_mean.state.elem_count())?;
         let (weight, bias) = self.weight_and_bias().unzip();
         let options = BatchNormOptions {
             train: train || !self.tracks_stats,
             ..self.options
         };
-        ops::batch_norm(x, self.running(), weight, bias, options)
+        let y = ops::batch_norm(x, self.running(), weight, bias, options)?;
+        if train && self.tracks_stats {
+            self.running_mean.show_update()?;
+            self.running_var.show_update()?;
+        }
+        Ok(y)
     }
 }
 
 /// Loads `running_mean` (initially 0), `running_var` (1) and, if `config.affine`, `weight` (1) and
-/// `bias` (0). Running statistics that `vb` makes variables are f32 under half precision, which
-/// would lose small updates.
+/// `bias` (0). Running statistics are kept in f32 under half precision, which would lose small updates.
 ///
 /// ```
 /// # use candle_core::{DType, Device, Tensor, test_utils::to_vec1_round};
@@ -207,11 +267,13 @@ pub fn batch_norm<C: Into<BatchNormConfig>>(
     load(num_features, config.into(), &vb, |name, initial| {
         let dtype = compute_dtype(vb.dtype());
         let stat = vb.get_with_hints_dtype(num_features, name, Init::Const(initial), dtype)?;
-        // Models that fold a loaded layer into their convolutions expect the dtype of its weights.
+        let saved = format!("{name}{VARIABLE_SUFFIX}");
         if stat.is_variable() {
-            Ok(stat)
+            Statistic::new(stat)
+        } else if really_contains(&vb, &saved) {
+            Statistic::shown_as(vb.dtype(), &vb.get_unchecked_dtype(&saved, dtype)?)
         } else {
-            stat.to_dtype(vb.dtype())
+            Statistic::shown_as(vb.dtype(), &stat)
         }
     })
 }
@@ -233,7 +295,9 @@ pub fn batch_norm_no_running_stats(
     config: impl Into<BatchNormConfig>,
     vb: VarBuilder,
 ) -> Result<BatchNorm> {
-    let constant = |_: &str, value| Tensor::zeros(num_features, vb.dtype(), vb.device())? + value;
+    let constant = |_: &str, value| {
+        Statistic::new((Tensor::zeros(num_features, vb.dtype(), vb.device())? + value)?)
+    };
     Ok(BatchNorm {
         tracks_stats: false,
         ..load(num_features, config.into(), &vb, constant)?
@@ -244,7 +308,7 @@ fn load(
     channels: usize,
     config: BatchNormConfig,
     vb: &VarBuilder,
-    stat: impl Fn(&str, f64) -> Result<Tensor>,
+    stat: impl Fn(&str, f64) -> Result<Statistic>,
 ) -> Result<BatchNorm> {
     let options = BatchNormOptions::new(config.eps, true)
         .with_momentum(config.momentum)

@@ -7,6 +7,7 @@ pub use candle_nn::conv::*;
 
 use crate::BatchNorm;
 use crate::plumbing::check::fail;
+use crate::plumbing::mode::detach_under_no_grad;
 use crate::plumbing::route::compute_dtype;
 
 /// [`candle_nn::Conv2d`], which does the work.
@@ -82,7 +83,7 @@ impl Conv2d {
 
 impl Module for Conv2d {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.0.forward(x)
+        self.0.forward(x).map(detach_under_no_grad)
     }
 }
 

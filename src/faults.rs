@@ -60,7 +60,8 @@ pub(crate) fn read_ends(
 ///
 /// On CUDA such an index reads and writes nothing, and selects NaN. Groups' ends that decrease or
 /// pass the rows count too, as do attention's offsets: the results are NaN, and nothing is
-/// accumulated. This call waits for the GPU and names one such index with its position; the device
+/// accumulated. So does a [`checkpoint`](crate::checkpoint) whose function has changed its output.
+/// This call waits for the GPU and names one such index with its position; the device
 /// stays usable. Make it wherever you wait anyway, such as after reading the loss. On other devices
 /// the operator itself returns the error, and this does nothing.
 ///
@@ -77,7 +78,11 @@ pub fn check_indices(device: &Device) -> Result<()> {
     match device {
         #[cfg(feature = "cuda")]
         Device::Cuda(device) => {
-            crate::plumbing::cuda::take_fault(device)?.map_or(Ok(()), |bad| Err(bad.into()))
+            use crate::checkpoint::{CHANGED_OUTPUT, changed_output};
+            match crate::plumbing::cuda::take_fault(device)? {
+                Some(bad) if [bad.operator, bad.argument] == CHANGED_OUTPUT => changed_output(),
+                bad => bad.map_or(Ok(()), |bad| Err(bad.into())),
+            }
         }
         _ => Ok(()),
     }

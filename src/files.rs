@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use candle_core::{DType, Device, Error, Result, Tensor};
-use safetensors::tensor::{Metadata, TensorInfo};
+use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 use serde::de::DeserializeOwned;
 
 use crate::plumbing::lock;
@@ -93,6 +94,25 @@ impl TensorFile {
         self.tensors.get(name).map(|info| &info.shape[..])
     }
 
+    pub fn dtype(&self, name: &str) -> Option<Dtype> {
+        self.tensors.get(name).map(|info| info.dtype)
+    }
+
+    /// Part of a tensor's bytes, cut off at their end.
+    pub fn bytes(&self, name: &str, part: Range<usize>) -> Result<Vec<u8>> {
+        let Some((start, end)) = self.tensors.get(name).map(|info| info.data_offsets) else {
+            return self.fail(format!("has no {name}"));
+        };
+        let [from, to] = [part.start, part.end].map(|at| start + at.min(end - start));
+        let (mut bytes, mut file) = (vec![0; to - from], lock(&self.file));
+        reading(
+            &self.path,
+            file.seek(SeekFrom::Start(self.data_start + from as u64)),
+        )?;
+        reading(&self.path, file.read_exact(&mut bytes))?;
+        Ok(bytes)
+    }
+
     pub fn read(&self, name: &str, device: &Device) -> Result<Tensor> {
         let Some(TensorInfo {
             dtype,
@@ -108,14 +128,7 @@ impl TensorFile {
         if start == end {
             return Tensor::zeros(&shape[..], dtype, device);
         }
-        let (mut bytes, mut file) = (vec![0; end - start], lock(&self.file));
-        reading(
-            &self.path,
-            file.seek(SeekFrom::Start(self.data_start + *start as u64)),
-        )?;
-        reading(&self.path, file.read_exact(&mut bytes))?;
-        drop(file);
-        Tensor::from_raw_buffer(&bytes, dtype, shape, device)
+        Tensor::from_raw_buffer(&self.bytes(name, 0..usize::MAX)?, dtype, shape, device)
     }
 }
 
@@ -150,6 +163,27 @@ pub(crate) fn replace(path: &Path, write: impl FnOnce(&Path) -> io::Result<()>) 
         Ok(())
     };
     writing(path, attempt())
+}
+
+/// A run that has diverged must not replace what it saved before.
+pub(crate) fn check_finite(path: &Path, name: &str, tensor: &Tensor) -> Result<()> {
+    if !matches!(
+        tensor.dtype(),
+        DType::F16 | DType::BF16 | DType::F32 | DType::F64
+    ) || tensor.elem_count() == 0
+    {
+        return Ok(());
+    }
+    // Zeros sum to zero in any dtype, and what is not finite becomes NaN.
+    let mut zeros = tensor.detach().affine(0.0, 0.0)?;
+    if zeros.rank() > 1 {
+        zeros = zeros.flatten_from(1)?.sum(1)?;
+    }
+    let sum = zeros.sum_all()?.to_device(&Device::Cpu)?;
+    match sum.to_dtype(DType::F64)?.to_scalar::<f64>()?.is_nan() {
+        true => fail_on(path, format!("was not written: {name} is not finite")),
+        false => Ok(()),
+    }
 }
 
 pub(crate) fn write_tensors(

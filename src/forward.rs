@@ -13,7 +13,7 @@ use crate::dropout::Rate;
 use crate::gemm::linear::GroupedLinear;
 use crate::linear::operator::Affine;
 use crate::lora::Lora;
-use crate::loss::classes::Classes;
+use crate::loss::classes::{self, Classes, Flattened};
 use crate::loss::head::Head;
 use crate::loss::{CrossEntropyOptions, LinearCrossEntropySaved};
 use crate::norm::{Inputs, Norm};
@@ -277,7 +277,9 @@ pub fn cross_entropy(
     targets: &Tensor,
     options: &CrossEntropyOptions,
 ) -> Result<(Tensor, Tensor)> {
-    Classes::new(logits, targets, options)?.forward()
+    let flat = Flattened::new(classes::NAME, "logits", &logits.detach(), targets)?;
+    let (loss, stats) = Classes::new(&flat.logits, &flat.targets, options)?.forward()?;
+    Ok((flat.loss(loss)?, stats))
 }
 
 /// `(loss, saved)` of [`loss::linear_cross_entropy_with`](crate::loss::linear_cross_entropy_with).

@@ -7,6 +7,7 @@ use candle_nn::{Init, VarBuilder};
 
 use crate::norm::options::{LayerNormOptions, RmsNormOptions};
 use crate::norm::{Inputs, Norm};
+use crate::plumbing::mode::detach_under_no_grad;
 
 /// Normalises the trailing axes to zero mean and unit variance, then scales and shifts them.
 ///
@@ -117,10 +118,10 @@ impl Module for LayerNorm {
             let scale = (&self.weight + f64::from(self.unit_offset))?;
             y = y.broadcast_mul(&scale.to_dtype(y.dtype())?)?;
         }
-        match bias_apart {
-            Some(bias) => y.broadcast_add(&bias.to_dtype(y.dtype())?),
-            None => Ok(y),
+        if let Some(bias) = bias_apart {
+            y = y.broadcast_add(&bias.to_dtype(y.dtype())?)?;
         }
+        Ok(detach_under_no_grad(y))
     }
 }
 

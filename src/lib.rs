@@ -55,17 +55,19 @@ pub mod poly_norm;
 mod pretrained;
 mod random;
 mod replay;
+pub mod rnn;
 pub mod rotary_emb;
 mod simd;
 mod softmax;
 pub mod sublayer;
+mod unclaimed;
 
 /// The older path of [`attention::varlen`].
 pub mod varlen_attention {
     pub use crate::attention::varlen::*;
 }
 
-pub use activation::Activation;
+pub use activation::{Activation, PReLU, prelu};
 pub use batch_norm::{BatchNorm, batch_norm, batch_norm_no_running_stats};
 #[doc(no_inline)]
 pub use candle_nn::*;
@@ -88,8 +90,10 @@ pub use ops::{
     AttentionOptions, BatchNormOptions, Dropout, EmbeddingOptions, GeluOptions, GroupNormOptions,
     GroupedLinearOptions, LayerNormOptions, RmsNormOptions, SoftmaxOptions,
 };
-pub use optim::{AdamW, AdamWOptions, SaveOptions, without_gradient};
+pub use optim::{AdamW, AdamWOptions, SGD, SaveOptions, without_gradient};
+pub use plumbing::mode::{no_grad, without_adapters};
 pub use plumbing::shortcut::gradients;
 pub use poly_norm::{PolyNorm, poly_norm};
 pub use pretrained::{LoraConfig, Pretrained};
 pub use random::{RandomKey, set_seed};
+pub use rnn::{GRU, LSTM, gru, lstm};

@@ -4,6 +4,7 @@ use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::VarBuilder;
 
 use crate::plumbing::check::{Check, fail};
+use crate::plumbing::mode::Mode;
 use crate::plumbing::route::compute_dtype;
 use crate::random::{BATCH_WORDS, RandomKey};
 
@@ -11,8 +12,9 @@ const NAME: &str = "lora";
 
 /// PEFT's names for the two matrices, under their layer's.
 pub(crate) const MATRIX_NAMES: [&str; 2] = ["lora_A.weight", "lora_B.weight"];
-/// A `VarBuilder` can only hand over tensors, so it offers an adapter by having this one: its scale.
-pub(crate) const SCALE_NAME: &str = "__lora_scale__";
+/// A `VarBuilder` can only hand over tensors, so it offers an adapter by having this one. It holds the
+/// scale, the dropout probability, and 1 if tensors of the base model are changed too.
+pub(crate) const SETTINGS_NAME: &str = "__lora_settings__";
 
 /// An adapter, which adds `scale * b a` to a weight.
 ///
@@ -32,6 +34,11 @@ pub struct Lora {
     a: Tensor,
     b: Tensor,
     scale: f64,
+    dropout: f32,
+    /// The dropout mask of one call.
+    key: Option<RandomKey>,
+    /// Whether the model is not its base even without adapters.
+    changes_base: bool,
 }
 
 impl Lora {
@@ -50,7 +57,21 @@ impl Lora {
         if !scale.is_finite() {
             return fail(NAME, "scale", "be finite", scale);
         }
-        Ok(Self { a, b, scale })
+        Ok(Self {
+            a,
+            b,
+            scale,
+            dropout: 0.0,
+            key: None,
+            changes_base: false,
+        })
+    }
+
+    /// Drops each element of the adapter's input with probability `p`, as PEFT's `lora_dropout`,
+    /// except under [`no_grad`](crate::no_grad).
+    pub fn with_dropout(self, p: f32) -> Result<Self> {
+        check_dropout(NAME, p)?;
+        Ok(Self { dropout: p, ..self })
     }
 
     /// New variables that leave `weight` as it is: `b` is zero, and `a` is uniform within
@@ -109,6 +130,37 @@ impl Lora {
         self.scale
     }
 
+    /// The probability that an element of its input is dropped.
+    pub fn dropout(&self) -> f32 {
+        self.dropout
+    }
+
+    /// The adapter as one call applies it, with a mask of its own; `None` if it is switched off.
+    pub(crate) fn for_call(&self) -> Result<Option<Self>> {
+        let mode = Mode::current();
+        if !mode.adapters_enabled && self.changes_base {
+            let expected = "differ from its base by adapters alone";
+            let got = "one with other trained tensors: build the reference from the files instead";
+            return fail("without_adapters", "the model", expected, got);
+        }
+        Ok(mode.adapters_enabled.then(|| Self {
+            key: (self.dropout > 0.0 && mode.grad_enabled).then(RandomKey::draw),
+            ..self.clone()
+        }))
+    }
+
+    pub(crate) fn has_mask(&self) -> bool {
+        self.key.is_some()
+    }
+
+    /// `x` under this call's mask. That is its own gradient too.
+    pub(crate) fn masked(&self, x: &Tensor) -> Result<Tensor> {
+        match self.key {
+            Some(key) => crate::ops::dropout_with_key(x, self.dropout, key),
+            None => Ok(x.clone()),
+        }
+    }
+
     pub(crate) fn rank(&self) -> usize {
         self.a.dims()[0]
     }
@@ -148,17 +200,32 @@ impl Lora {
 
     /// The adapter that `vb` has for the layer at its prefix.
     pub(crate) fn offered_by(vb: &VarBuilder) -> Result<Option<Self>> {
-        if !really_contains(vb, SCALE_NAME) {
+        if !really_contains(vb, SETTINGS_NAME) {
             return Ok(None);
         }
         let dtype = compute_dtype(vb.dtype());
-        let scale = vb.get_unchecked_dtype(SCALE_NAME, dtype)?;
-        let scale = scale
-            .to_device(&Device::Cpu)?
-            .to_dtype(DType::F64)?
-            .to_scalar()?;
+        let settings = vb.get_unchecked_dtype(SETTINGS_NAME, dtype)?;
+        let settings = settings.to_device(&Device::Cpu)?.to_dtype(DType::F64)?;
+        let [scale, dropout, changes_base] = settings.to_vec1::<f64>()?[..] else {
+            return fail(
+                NAME,
+                SETTINGS_NAME,
+                "have 3 elements",
+                settings.elem_count(),
+            );
+        };
         let [a, b] = MATRIX_NAMES.map(|name| vb.get_unchecked_dtype(name, dtype));
-        Self::new(a?, b?, scale).map(Some)
+        Ok(Some(Self {
+            changes_base: changes_base != 0.0,
+            ..Self::new(a?, b?, scale)?.with_dropout(dropout as f32)?
+        }))
+    }
+}
+
+pub(crate) fn check_dropout(operator: &str, p: f32) -> Result<()> {
+    match (0.0..=1.0).contains(&p) {
+        true => Ok(()),
+        false => fail(operator, "dropout", "be between 0 and 1", p),
     }
 }
 

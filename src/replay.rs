@@ -3,6 +3,10 @@
 
 use std::cell::RefCell;
 
+use candle_core::Result;
+
+use crate::plumbing::check::fail;
+use crate::plumbing::versions::{Time, now};
 use crate::random::RandomKey;
 
 /// The keys that a function drew.
@@ -10,8 +14,8 @@ pub(crate) struct Tape(Vec<RandomKey>);
 
 enum Frame {
     Recording(Vec<RandomKey>),
-    /// The keys, and how many have been asked for.
-    Replaying(Vec<RandomKey>, usize),
+    /// The keys, how many have been asked for, and when the replay began.
+    Replaying(Vec<RandomKey>, usize, Time),
 }
 
 thread_local! {
@@ -45,10 +49,10 @@ impl Tape {
 
     /// Also says whether `function` drew as many keys as before.
     pub fn replay<R>(&self, function: impl FnOnce() -> R) -> (R, bool) {
-        let (result, frame) = within(Frame::Replaying(self.0.clone(), 0), function);
+        let (result, frame) = within(Frame::Replaying(self.0.clone(), 0, now()), function);
         (
             result,
-            matches!(frame, Some(Frame::Replaying(keys, asked)) if asked == keys.len()),
+            matches!(frame, Some(Frame::Replaying(keys, asked, _)) if asked == keys.len()),
         )
     }
 }
@@ -68,7 +72,7 @@ pub(crate) fn next_key(fresh: impl FnOnce() -> RandomKey) -> RandomKey {
         for frame in frames.iter_mut().rev() {
             match frame {
                 Frame::Recording(keys) => recordings.push(keys),
-                Frame::Replaying(keys, asked) => {
+                Frame::Replaying(keys, asked, _) => {
                     // Any key will do past the end, because the replay then fails.
                     replayed = Some(keys.get(*asked).copied().unwrap_or(RandomKey::new(0, 0)));
                     *asked += 1;
@@ -80,4 +84,26 @@ pub(crate) fn next_key(fresh: impl FnOnce() -> RandomKey) -> RandomKey {
         recordings.into_iter().for_each(|keys| keys.push(key));
         key
     })
+}
+
+/// When a cache was last appended to, if that was under a checkpoint.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct LastAppend(Option<Time>);
+
+impl LastAppend {
+    /// Notes another append, unless it repeats one of an earlier run.
+    pub fn note(&mut self) -> Result<()> {
+        FRAMES.with_borrow(|frames| {
+            let is_repeated = |frame: &Frame| {
+                matches!((frame, self.0), (Frame::Replaying(.., began), Some(last)) if last < *began)
+            };
+            if frames.iter().any(is_repeated) {
+                let expected = "do the same when it is called again";
+                let got = "a second append of the same entries to a KV cache";
+                return fail("checkpoint", "the function", expected, got);
+            }
+            self.0 = (!frames.is_empty()).then(now);
+            Ok(())
+        })
+    }
 }

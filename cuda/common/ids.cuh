@@ -17,7 +17,7 @@ struct Ids {
   int bytes;
   int caller;
 
-  // What `operator[]` gives for the type's maximum, which selects nothing, and for a bad index.
+  // What `operator[]` gives out of range: the type's maximum selects nothing, and the rest are bad.
   static constexpr long long NOTHING = -1, BAD = -2;
 
   DEVICE long long raw(size_t position) const {
@@ -28,8 +28,8 @@ struct Ids {
 
   DEVICE long long operator[](size_t position) const {
     const long long index = raw(position);
-    if (index == (bytes == 8 ? LLONG_MAX : bytes == 4 ? UINT_MAX : UCHAR_MAX)) return NOTHING;
     if (size_t(index) < limit) return index;
+    if (index == (bytes == 8 ? LLONG_MAX : bytes == 4 ? UINT_MAX : UCHAR_MAX)) return NOTHING;
     report(index, position, 0);
     return BAD;
   }

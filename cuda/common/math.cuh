@@ -28,6 +28,24 @@ DEVICE float power_of_two(float v) {
 // e^v. Scaling the argument adds as much error as rounding it would.
 DEVICE float exponential(float v) { return power_of_two(v * LOG2_E); }
 
+// e^v - 1 for v <= 0. Near zero, where that would cancel, it is Taylor's series.
+DEVICE float exponential_minus_one(float v) {
+  float rest = fmaf(v, 1.f / 40320.f, 1.f / 5040.f);
+  rest = fmaf(fmaf(fmaf(rest, v, 1.f / 720.f), v, 1.f / 120.f), v, 1.f / 24.f);
+  rest = fmaf(fmaf(rest, v, 1.f / 6.f), v, 0.5f);
+  const float far = exponential(v) - 1.f;
+  return v > -0.5f ? fmaf(v * v, rest, v) : far;
+}
+
+// ln(1 + v) from 0 to 1, as 2 atanh(s) with s = v / (2 + v). The polynomial is a minimax fit with a
+// relative error of 6e-9.
+DEVICE float log_of_one_plus(float v) {
+  const float twice = v * reciprocal(fmaf(v, 0.5f, 1.f)), square = twice * twice;
+  const float rest =
+      ((0.0005471094f * square + 0.0021876409f) * square + 0.012506727f) * square + 0.08333302f;
+  return fmaf(twice * square, rest, twice);
+}
+
 // To some four units in the last place, and unlike `tanhf` without a branch, so that many overlap.
 // The polynomial is a minimax fit with a relative error of 8e-8.
 DEVICE float hyperbolic_tangent(float v) {
@@ -48,6 +66,16 @@ DEVICE Curve logistic(float z) {
   const float small = exponential(-fabsf(z));
   const float upper = reciprocal(1.f + small), lower = small * upper;
   return {z < 0.f ? lower : upper, lower * upper};
+}
+
+// tanh(ln(1 + e^x)), which gates Mish. With e^x = a / b it is a ratio of quadratics, and neither of
+// the two is above 1.
+DEVICE Curve tanh_of_softplus(float x) {
+  const float small = exponential(-fabsf(x));
+  const float a = x <= 0.f ? small : 1.f, b = x <= 0.f ? 1.f : small;
+  const float numerator = a * fmaf(b, 2.f, a), inverse = reciprocal(fmaf(b + b, b, numerator));
+  const float share = (b + b) * inverse;
+  return {numerator * inverse, a * (a + b) * share * share};
 }
 
 // The standard normal distribution. Its tail is e^(-x^2/2) times a rational function of |x|, a

@@ -8,6 +8,7 @@ use candle_nn::ops::sigmoid;
 
 use super::formulas::GeluTanh;
 use super::operator::Function;
+use crate::plumbing::mode::detach_under_no_grad;
 use crate::plumbing::route::{any_tracked, compute_dtype};
 
 pub(super) fn forward(function: Function, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
@@ -34,17 +35,54 @@ pub(super) fn forward(function: Function, x: &Tensor, up: Option<&Tensor>) -> Re
         Function::Tanh => wide.tanh(),
         Function::Relu => replace_up_to(wide, 0.0, 0.0),
         Function::Threshold { threshold, value } => replace_up_to(wide, threshold, value),
+        Function::SquaredRelu => replace_up_to(wide, 0.0, 0.0)?.sqr(),
+        Function::Relu6 => clamp(wide, 0.0, 6.0),
+        Function::HardSigmoid => hard_sigmoid(wide),
+        Function::HardSwish => wide * hard_sigmoid(wide)?,
+        Function::Mish => wide * softplus(wide)?.tanh()?,
+        Function::Elu { alpha } => elu(wide, alpha),
+        Function::Selu { alpha, gamma } => elu(wide, alpha.into())? * f64::from(gamma),
+        Function::LeakyRelu { negative_slope } => {
+            if_positive(wide, wide, &(wide * negative_slope)?)
+        }
+        Function::Softplus => softplus(wide),
+        Function::LogSigmoid => softplus(&wide.neg()?)?.neg(),
     }?;
-    match up {
-        Some(up) => (y * up.to_dtype(dtype)?)?.to_dtype(x.dtype()),
-        None => y.to_dtype(x.dtype()),
-    }
+    let y = match up {
+        Some(up) => (y * up.to_dtype(dtype)?)?,
+        None => y,
+    };
+    y.to_dtype(x.dtype()).map(detach_under_no_grad)
 }
 
 fn replace_up_to(x: &Tensor, threshold: f64, value: f64) -> Result<Tensor> {
     x.detach()
         .le(threshold)?
         .where_cond(&(x.zeros_like()? + value)?, x)
+}
+
+pub(super) fn if_positive(x: &Tensor, then: &Tensor, otherwise: &Tensor) -> Result<Tensor> {
+    x.detach().gt(0.0)?.where_cond(then, otherwise)
+}
+
+/// Its gradient at both bounds is 0, where that of candle's is a half.
+fn clamp(x: &Tensor, low: f64, high: f64) -> Result<Tensor> {
+    replace_up_to(&replace_up_to(x, low, low)?.neg()?, -high, -high)?.neg()
+}
+
+fn hard_sigmoid(x: &Tensor) -> Result<Tensor> {
+    (clamp(x, -3.0, 3.0)? + 3.0)? / 6.0
+}
+
+/// The branch that is not taken gets zeros, since its gradient could be infinity times zero.
+fn elu(x: &Tensor, alpha: f64) -> Result<Tensor> {
+    let below = (if_positive(x, &x.zeros_like()?, x)?.exp()? - 1.0)?;
+    if_positive(x, x, &(below * alpha)?)
+}
+
+pub(crate) fn softplus(x: &Tensor) -> Result<Tensor> {
+    let small = if_positive(x, &x.neg()?, x)?.exp()?;
+    replace_up_to(x, 0.0, 0.0)? + (small + 1.0)?.log()?
 }
 
 pub(super) fn backward_from_output(function: Function, dy: &Tensor, y: &Tensor) -> Result<Tensor> {

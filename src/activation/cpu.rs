@@ -2,8 +2,12 @@
 
 use candle_core::{Result, Tensor, bail};
 
-use super::formulas::{Formula, GeluErf, GeluTanh, Sigmoid, Silu, Tanh, Threshold};
-use super::operator::{Call, Function};
+use super::formulas::{
+    Elu, Formula, GeluErf, GeluTanh, HardSigmoid, HardSwish, LeakyRelu, Mish, Relu6, Sigmoid, Silu,
+    Softplus, SquaredRelu, Tanh, Threshold,
+};
+use super::function::Function;
+use super::operator::Call;
 use crate::plumbing::host::{Buffer, Rows};
 use crate::plumbing::operands::Operands;
 use crate::plumbing::output::Output;
@@ -12,7 +16,8 @@ use crate::simd::{Element, LineKernel, MapKernel, Row, Simd, map, on_line};
 
 /// Maps `kernel`, paired with the function's formula.
 macro_rules! map_with_formula {
-    ($function:expr, $kernel:expr, $shape:expr) => {
+    ($function:expr, $kernel:expr, $shape:expr) => {{
+        let [first, second] = $function.constants();
         match $function {
             Function::Gelu => map(&($kernel, GeluTanh), $shape),
             Function::GeluErf => map(&($kernel, GeluErf), $shape),
@@ -20,8 +25,7 @@ macro_rules! map_with_formula {
             Function::Sigmoid => map(&($kernel, Sigmoid), $shape),
             Function::Tanh => map(&($kernel, Tanh), $shape),
             Function::Relu | Function::Threshold { .. } => {
-                let (threshold, value) = $function.threshold().unwrap_or_default();
-                let (threshold, replacement) = (threshold as f32, value as f32);
+                let (threshold, replacement) = (first, second);
                 map(
                     &(
                         $kernel,
@@ -33,8 +37,19 @@ macro_rules! map_with_formula {
                     $shape,
                 )
             }
+            Function::SquaredRelu => map(&($kernel, SquaredRelu), $shape),
+            Function::Relu6 => map(&($kernel, Relu6), $shape),
+            Function::HardSigmoid => map(&($kernel, HardSigmoid), $shape),
+            Function::HardSwish => map(&($kernel, HardSwish), $shape),
+            Function::Mish => map(&($kernel, Mish), $shape),
+            Function::Elu { .. } | Function::Selu { .. } => {
+                let (below, above) = (first, second);
+                map(&($kernel, Elu { below, above }), $shape)
+            }
+            Function::LeakyRelu { .. } => map(&($kernel, LeakyRelu(first)), $shape),
+            Function::Softplus | Function::LogSigmoid => map(&($kernel, Softplus(first)), $shape),
         }
-    };
+    }};
 }
 
 pub(super) fn forward<T: Element>(call: Call) -> Result<Output> {
@@ -42,7 +57,7 @@ pub(super) fn forward<T: Element>(call: Call) -> Result<Output> {
     let kernel = Forward::<T> {
         x: operands.rows(call.x, axes)?,
         up: operands.optional_rows(call.up, axes)?,
-        y: Buffer::new(call.x.dims())?.written_slowly(call.function.threshold().is_none()),
+        y: Buffer::new(call.x.dims())?.written_slowly(call.function.has_exponential()),
     };
     map_with_formula!(call.function, &kernel, RowShape::of(call.x, axes))?;
     // SAFETY: every piece has been written.
@@ -60,7 +75,11 @@ impl<T: Element, F: Formula> MapKernel for (&Forward<'_, T>, F) {
     fn piece<S: Simd>(&self, piece: Row<S>, _: &mut [f32]) {
         let (kernel, formula) = *self;
         let (x, y) = (piece.of(&kernel.x), piece.target(&kernel.y));
-        let up = kernel.up.as_ref().map(|up| piece.of(up));
+        let up = kernel
+            .up
+            .as_ref()
+            .filter(|_| F::GATES)
+            .map(|up| piece.of(up));
         piece.for_each(
             #[inline(always)]
             |span| {
@@ -84,7 +103,7 @@ pub(super) fn backward<T: Element>(
     [wants_dx, wants_dup]: [bool; 2],
 ) -> Result<[Option<Output>; 2]> {
     let (axes, operands) = (call.axes(Some(dy)), Operands::default());
-    let has_exponential = call.function.threshold().is_none() && !call.function.saves_output();
+    let has_exponential = call.function.has_exponential() && !call.function.saves_output();
     let kernel = Backward::<T> {
         dy: operands.rows(dy, axes)?,
         saved: operands.rows(call.x, axes)?,
@@ -112,7 +131,11 @@ impl<T: Element, F: Formula> MapKernel for (&Backward<'_, T>, F) {
     fn piece<S: Simd>(&self, piece: Row<S>, scratch: &mut [f32]) {
         let (kernel, formula) = *self;
         let (dy, saved) = (piece.of(&kernel.dy), piece.of(&kernel.saved));
-        let up = kernel.up.as_ref().map(|up| piece.of(up));
+        let up = kernel
+            .up
+            .as_ref()
+            .filter(|_| F::GATES)
+            .map(|up| piece.of(up));
         let parts = 1 + usize::from(kernel.packed);
         let dx = kernel
             .dx

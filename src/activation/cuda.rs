@@ -1,13 +1,26 @@
-//! Launches the kernels of cuda/activation.cu, whose structs these mirror.
+//! Launches the kernels of cuda/common/activation_ops.cuh, whose structs these mirror.
 
 use candle_core::{Result, Tensor};
 
-use super::operator::Call;
+use super::operator::{Call, Function};
 use crate::plumbing::cuda::{Buffer, Gpu, Module, Rows, include_module};
 use crate::plumbing::output::Output;
 use crate::plumbing::rows::RowShape;
 
-static MODULE: Module = include_module!("activation");
+static USUAL: Module = include_module!("activation");
+static RARE: Module = include_module!("activation_rare");
+
+/// Some functions share their kernels.
+fn kernels_of(function: Function) -> (&'static Module, &'static str) {
+    use Function::{Gelu, GeluErf, LogSigmoid, Relu, Selu, Sigmoid, Silu, Tanh, Threshold};
+    match function {
+        Gelu | GeluErf | Silu | Sigmoid | Tanh => (&USUAL, function.name()),
+        Relu | Threshold { .. } => (&USUAL, "threshold"),
+        Selu { .. } => (&RARE, "elu"),
+        LogSigmoid => (&RARE, "softplus"),
+        _ => (&RARE, function.name()),
+    }
+}
 
 #[repr(C)]
 struct Op<const TENSORS: usize> {
@@ -26,13 +39,10 @@ unsafe fn launch<const TENSORS: usize>(
     shape: RowShape,
     tensors: [Rows; TENSORS],
 ) -> Result<()> {
-    let (formula, constants) = match call.function.threshold() {
-        Some((threshold, value)) => ("threshold", [threshold as f32, value as f32]),
-        None => (call.function.name(), [0.0; 2]),
-    };
+    let ((module, formula), constants) = (kernels_of(call.function), call.function.constants());
     let name = [formula, call.up.map_or("_", |_| "_mul_"), pass].concat();
     // SAFETY: the caller vouches for the tensors.
-    unsafe { gpu.map(&MODULE, &name, shape, &Op { tensors, constants }) }
+    unsafe { gpu.map(module, &name, shape, &Op { tensors, constants }) }
 }
 
 pub(super) fn forward(call: Call) -> Result<Output> {

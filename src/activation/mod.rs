@@ -1,15 +1,16 @@
-//! Activations as layers: candle-nn's, with fused kernels for the common ones.
+//! Activations as layers: candle-nn's, with fused kernels.
 
-mod composed;
+pub(crate) mod composed;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod formulas;
+mod function;
 pub(crate) mod operator;
+pub(crate) mod prelu;
 
 use candle_core::{Module, Result, Tensor};
-#[doc(no_inline)]
-pub use candle_nn::activation::{PReLU, prelu};
+pub use prelu::layer::{PReLU, prelu};
 
 use crate::ops;
 
@@ -33,9 +34,9 @@ pub enum Activation {
     NewGelu,
     /// [`ops::relu`].
     Relu,
-    /// The square of [`ops::relu`].
+    /// [`ops::squared_relu`].
     Relu2,
-    /// Clamps to `[0, 6]`.
+    /// [`ops::relu6`].
     Relu6,
     /// [`ops::silu`].
     Silu,
@@ -49,9 +50,9 @@ pub enum Activation {
     Swish,
     /// [`ops::mish`].
     Mish,
-    /// `x * hard_sigmoid(x)`.
+    /// [`ops::hard_swish`].
     HardSwish,
-    /// `alpha * (e^x - 1)` below zero.
+    /// [`ops::elu`] with this `alpha`.
     Elu(f64),
     /// [`ops::leaky_relu`] with this slope.
     LeakyRelu(f64),
@@ -62,23 +63,24 @@ pub enum Activation {
 
 impl Module for Activation {
     fn forward(&self, xs: &Tensor) -> Result<Tensor> {
-        match self {
-            Self::Relu | Self::Relu2 if !xs.dtype().is_float() => self.stock().forward(xs),
+        match *self {
+            Self::Relu | Self::Relu2 | Self::Relu6 if !xs.dtype().is_float() => {
+                candle_nn::Activation::from(*self).forward(xs)
+            }
             Self::Gelu => ops::gelu_erf(xs),
             Self::NewGelu | Self::GeluPytorchTanh => ops::gelu(xs),
             Self::Relu => ops::relu(xs),
-            Self::Relu2 => ops::relu(xs)?.sqr(),
+            Self::Relu2 => ops::squared_relu(xs),
+            Self::Relu6 => ops::relu6(xs),
             Self::Silu | Self::Swish => ops::silu(xs),
             Self::Sigmoid => ops::sigmoid(xs),
             Self::Swiglu => ops::swiglu(xs),
-            _ => self.stock().forward(xs),
+            Self::HardSigmoid => ops::hard_sigmoid(xs),
+            Self::HardSwish => ops::hard_swish(xs),
+            Self::Mish => ops::mish(xs),
+            Self::Elu(alpha) => ops::elu(xs, alpha),
+            Self::LeakyRelu(slope) => ops::leaky_relu(xs, slope),
         }
-    }
-}
-
-impl Activation {
-    fn stock(self) -> candle_nn::Activation {
-        self.into()
     }
 }
 

@@ -4,6 +4,7 @@ use candle_core::{Context, D, Result, Tensor};
 
 #[cfg(feature = "cuda")]
 use super::cuda;
+pub(crate) use super::function::Function;
 use super::{composed, cpu};
 use crate::plumbing::check::Check;
 use crate::plumbing::graph::{attach, attach_with_output};
@@ -13,62 +14,7 @@ use crate::plumbing::route::{
 };
 use crate::plumbing::rows::adjacent_axes;
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Function {
-    Gelu,
-    GeluErf,
-    Silu,
-    Sigmoid,
-    Tanh,
-    Relu,
-    Threshold { threshold: f64, value: f64 },
-}
-
 impl Function {
-    pub fn gelu(options: GeluOptions) -> Self {
-        if options.erf {
-            Self::GeluErf
-        } else {
-            Self::Gelu
-        }
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Gelu => "gelu",
-            Self::GeluErf => "gelu_erf",
-            Self::Silu => "silu",
-            Self::Sigmoid => "sigmoid",
-            Self::Tanh => "tanh",
-            Self::Relu => "relu",
-            Self::Threshold { .. } => "threshold",
-        }
-    }
-
-    /// Whether the gradient comes from the output instead of the input.
-    pub(super) fn saves_output(self) -> bool {
-        matches!(self, Self::Sigmoid | Self::Tanh)
-    }
-
-    /// The threshold and its replacement, for a function that is one.
-    pub(super) fn threshold(self) -> Option<(f64, f64)> {
-        match self {
-            Self::Relu => Some((0.0, 0.0)),
-            Self::Threshold { threshold, value } => Some((threshold, value)),
-            _ => None,
-        }
-    }
-
-    fn check<'a>(self, x_name: &'static str, x: &'a Tensor) -> Result<Check<'a>> {
-        let check = Check::float(self.name(), x_name, x)?;
-        match self.threshold() {
-            Some((threshold, _)) if threshold.is_nan() => {
-                check.fail("threshold", "be a number", threshold)
-            }
-            _ => Ok(check),
-        }
-    }
-
     /// `f(x)`, in the graph.
     pub fn apply(self, x: &Tensor) -> Result<Tensor> {
         self.check("x", x)?;

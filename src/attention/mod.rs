@@ -118,7 +118,8 @@ pub mod cpu_flash {
             AttnMask::Mask(mask) => Some(mask),
             _ => None,
         };
-        if ours::needs_ours([q, k, v], mask) {
+        let is_wrong = ours::is_wrong_in_candle_nn(q, attn_mask.is_causal(), max_bias, softcap);
+        if is_wrong || ours::needs_ours([q, k, v], mask) {
             return ours::flash_attn(
                 "flash_attn",
                 [q, k, v],
@@ -148,7 +149,9 @@ pub mod cpu_flash {
             max_bias: Option<f32>,
             softcap: Option<f32>,
         ) -> Result<Tensor> {
-            if ours::needs_ours([q, k, v], None) {
+            if ours::is_wrong_in_candle_nn(q, true, max_bias, softcap)
+                || ours::needs_ours([q, k, v], None)
+            {
                 let (name, mask) = ("run_causal_attn_cpu", AttnMask::Causal { kv_offset });
                 return ours::flash_attn(name, [q, k, v], softmax_scale, &mask, max_bias, softcap);
             }

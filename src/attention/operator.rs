@@ -9,6 +9,7 @@ use super::form::Form;
 use super::options::AttentionOptions;
 use super::{composed, cpu};
 use crate::plumbing::graph::attach_many;
+use crate::plumbing::mode::detach_under_no_grad;
 use crate::plumbing::output::Output;
 use crate::plumbing::route::{
     any_tracked, composed_gradients, compute_dtype, run_kernel, wants_second_order,
@@ -39,7 +40,9 @@ impl Call {
         }
         if !self.has_kernel() || wants_second_order(&edges) {
             let inputs: Vec<Tensor> = inputs.iter().copied().cloned().collect();
-            return Ok(composed::forward(&self, &inputs, mask)?.0);
+            return Ok(detach_under_no_grad(
+                composed::forward(&self, &inputs, mask)?.0,
+            ));
         }
         let (y, lse) = run_kernel!(self.views[0], forward(&self, any_tracked(&edges)))?;
         let Some(lse) = lse.map(Output::into_tensor) else {

@@ -16,6 +16,19 @@ pub(super) fn needs_ours([q, k, v]: [&Tensor; 3], other: Option<&Tensor>) -> boo
     any_tracked(&[Some(q), Some(k), Some(v), other]) || !q.device().is_cpu()
 }
 
+/// With one query, a causal mask and a soft cap, candle-nn adds an ALiBi bias that nobody asked for.
+pub(super) fn is_wrong_in_candle_nn(
+    q: &Tensor,
+    causal: bool,
+    max_bias: Option<f32>,
+    softcap: Option<f32>,
+) -> bool {
+    causal
+        && softcap.is_some()
+        && max_bias.is_none_or(|most| most <= 0.0)
+        && q.dims().get(1) == Some(&1)
+}
+
 pub(crate) fn sdpa(
     inputs: [&Tensor; 3],
     mask: Option<&Tensor>,

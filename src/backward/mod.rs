@@ -18,6 +18,7 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 
+mod activations;
 mod attending;
 mod indexing;
 mod losses;
@@ -27,9 +28,15 @@ mod products;
 mod rotations;
 mod softmaxes;
 
+pub use activations::{
+    elu, hard_sigmoid, hard_swish, leaky_relu, log_sigmoid, mish, prelu, relu6, selu, softplus,
+    squared_relu,
+};
 pub use attending::{attention, attention_qkv};
 pub use indexing::{embedding, index_select};
-pub use losses::{cross_entropy, linear_cross_entropy};
+pub use losses::{
+    binary_cross_entropy_with_logit, cross_entropy, huber, linear_cross_entropy, mse,
+};
 pub use norms::{
     add_rms_norm, batch_norm, group_norm, layer_norm, poly_norm, poly_norm_mul, rms_norm,
     weight_norm,

@@ -12,6 +12,7 @@ use candle_core::{Context, Result, Tensor};
 
 use crate::plumbing::check::Check;
 use crate::plumbing::graph::attach;
+use crate::plumbing::mode::detach_under_no_grad;
 use crate::plumbing::output::Output;
 use crate::plumbing::route::{
     any_tracked, composed_gradients, lacks_kernel, run_kernel, wants_second_order, zero_gradients,
@@ -102,7 +103,7 @@ impl ChannelNorm {
     pub fn apply(self, inputs: Inputs, running: Running) -> Result<Tensor> {
         let call = self.check_forward(inputs, running)?;
         if lacks_kernel(call.x) || wants_second_order(&inputs) {
-            return Ok(composed::forward(call)?.0);
+            return Ok(detach_under_no_grad(composed::forward(call)?.0));
         }
         let (y, stats) = call.launch(any_tracked(&inputs))?;
         let Some(stats) = stats else {

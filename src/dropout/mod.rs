@@ -8,6 +8,7 @@ use candle_core::{Context, DType, ModuleT, Result, Tensor};
 
 use crate::plumbing::check::Check;
 use crate::plumbing::graph::attach;
+use crate::plumbing::mode::detach_under_no_grad;
 use crate::plumbing::output::Output;
 use crate::plumbing::route::{
     compute_dtype, kernel_device, lacks_kernel, run_kernel, wants_second_order,
@@ -99,7 +100,8 @@ impl Rate {
             return Ok((x.clone(), self.uniform_mask(x, recorded)?));
         }
         if lacks_kernel(x) || wants_second_order(&[Some(x)]) {
-            return self.composed(x, choice);
+            let (y, mask) = self.composed(x, choice)?;
+            return Ok((detach_under_no_grad(y), mask));
         }
         let (y, mask) = self.launch(x, choice)?;
         let y = attach("dropout", y, [Some(x)], move |dy, _| {

@@ -7,6 +7,7 @@ use super::cpu;
 use super::cuda;
 use super::{EmbeddingOptions, Select};
 use crate::plumbing::graph::attach;
+use crate::plumbing::mode::is_tracked;
 use crate::plumbing::output::Output;
 use crate::plumbing::route::{compute_dtype, kernel_device, run_kernel};
 
@@ -32,15 +33,34 @@ pub(super) fn forward(select: Select) -> Result<Tensor> {
         });
     }
 
-    let ids = in_range.where_cond(&ids, &ids.zeros_like()?)?;
+    let ids = widened(&in_range.where_cond(&ids, &ids.zeros_like()?)?)?;
     let mut y = x.contiguous()?.index_select(&ids, axis)?;
-    if x.track_op() && options != EmbeddingOptions::new() {
+    if is_tracked(x) && options != EmbeddingOptions::new() {
         y = weigh_gradient(select, &y, &ids, &in_range, &along_axis)?;
     }
     let in_range = in_range.reshape(along_axis)?.broadcast_as(dims)?;
     in_range
         .where_cond(&y, &fill)?
         .reshape(select.result_dims())
+}
+
+/// candle's kernel alone, as in candle-nn. Unlike [`forward`] it leaves Metal's indices on the device.
+pub(super) fn unchecked(select: Select) -> Result<Tensor> {
+    let mut ids = select.ids.detach().flatten_all()?.contiguous()?;
+    if select.size() > u8::MAX.into() {
+        ids = widened(&ids)?;
+    }
+    let x = select.x.detach().contiguous()?;
+    x.index_select(&ids, select.axis)?
+        .reshape(select.result_dims())
+}
+
+/// candle takes a u8 index of 255 for no index at all.
+fn widened(ids: &Tensor) -> Result<Tensor> {
+    match ids.dtype() {
+        DType::U8 => ids.to_dtype(DType::U32),
+        _ => Ok(ids.clone()),
+    }
 }
 
 /// The kernel's result on a table of ones, so that it reports bad indices as it always does.

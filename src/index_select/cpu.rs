@@ -12,15 +12,15 @@ use crate::plumbing::output::Output;
 use crate::plumbing::rows::RowShape;
 use crate::simd::{Element, MapKernel, Row, Simd, map};
 
-/// Stands for the index type's maximum, and for an index to skip.
+/// Stands for the index type's maximum if that is out of range, and for an index to skip.
 const NOTHING: usize = usize::MAX;
 
 fn checked_ids(select: Select) -> Result<Vec<usize>> {
     fn read<I: IntDType + Into<i64>>(select: Select) -> Result<Vec<usize>> {
         let (operands, limit) = (Operands::default(), select.size());
         let check = |(position, &id): (usize, &I)| match usize::try_from(id.into()) {
-            _ if id == I::max_value() => Ok(NOTHING),
             Ok(index) if index < limit => Ok(index),
+            _ if id == I::max_value() => Ok(NOTHING),
             _ => Err(BadIndex {
                 operator: select.name,
                 argument: "ids",

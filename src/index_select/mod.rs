@@ -10,6 +10,7 @@ use candle_core::{Result, Tensor};
 
 use crate::plumbing::check::{Check, fail};
 use crate::plumbing::graph::attach;
+use crate::plumbing::mode::{detach_under_no_grad, is_tracked};
 use crate::plumbing::output::Output;
 use crate::plumbing::route::{composed_gradients, has_kernel, run_kernel, wants_second_order};
 
@@ -126,8 +127,10 @@ impl<'a> Select<'a> {
         let (x, dims) = (self.x, self.result_dims());
         let y = if dims.contains(&0) {
             Output::zeros(&dims, x.dtype(), x.device())?
+        } else if x.device().is_metal() && !is_tracked(x) && self.size() > 0 {
+            return composed::unchecked(self);
         } else if !has_kernel(x) || wants_second_order(&[Some(x)]) {
-            return composed::forward(self);
+            return composed::forward(self).map(detach_under_no_grad);
         } else {
             run_kernel!(x, forward(self))?
         };
@@ -223,5 +226,25 @@ impl EmbeddingOptions {
             ),
             _ => Ok(()),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use candle_core::Device;
+
+    use super::*;
+
+    #[test]
+    fn the_path_for_metal_selects_what_the_kernels_do() -> Result<()> {
+        let ids = Tensor::new(&[[255u8, 0], [3, 3]], &Device::Cpu)?.t()?;
+        for rows in [4, 256] {
+            let table =
+                Tensor::arange(0f32, 2.0 * rows as f32, &Device::Cpu)?.reshape((rows, 2))?;
+            let select = Select::embedding(&table, &ids, EmbeddingOptions::new())?;
+            let expected = select.apply()?.to_vec3::<f32>()?;
+            assert_eq!(composed::unchecked(select)?.to_vec3::<f32>()?, expected);
+        }
+        Ok(())
     }
 }

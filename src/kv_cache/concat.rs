@@ -2,7 +2,9 @@
 
 use candle_core::{Result, Tensor};
 
-use super::{delegate, splice};
+use super::{TrackedPrefix, delegate};
+use crate::plumbing::mode::{detach_under_no_grad, is_tracked};
+use crate::replay::LastAppend;
 
 /// Keys and values, each one tensor.
 ///
@@ -14,19 +16,25 @@ use super::{delegate, splice};
 /// cache.append(&k, &k)?;
 /// let (keys, _) = cache.append(&k, &k)?;
 /// assert_eq!(keys.to_vec1::<f32>()?, [1., 2., 1., 2.]);
-/// assert_eq!(keys.backward()?.get(&k).unwrap().to_vec1::<f32>()?, [1., 1.]);
+/// assert_eq!(keys.backward()?.get(&k).unwrap().to_vec1::<f32>()?, [2., 2.]);
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 #[derive(Clone, Debug)]
 pub struct ConcatKvCache {
     stock: candle_nn::kv_cache::ConcatKvCache,
+    /// Of the keys, and of the values.
+    prefixes: [TrackedPrefix; 2],
+    last_append: LastAppend,
 }
 
 impl ConcatKvCache {
     /// An empty cache that appends along `dim`.
     pub fn new(dim: usize) -> Self {
-        let stock = candle_nn::kv_cache::ConcatKvCache::new(dim);
-        Self { stock }
+        Self {
+            stock: candle_nn::kv_cache::ConcatKvCache::new(dim),
+            prefixes: Default::default(),
+            last_append: LastAppend::default(),
+        }
     }
 
     delegate! { stock:
@@ -39,32 +47,45 @@ impl ConcatKvCache {
 
     /// Adds positions, and returns all keys and values so far.
     pub fn append(&mut self, k: &Tensor, v: &Tensor) -> Result<(Tensor, Tensor)> {
-        let dim = self.dim();
-        let (all_k, all_v) = self.stock.append(k, v)?;
-        // candle-nn detaches what it holds at the next append.
-        let retrack = |all: Tensor, entries: &Tensor, held: Option<&mut Tensor>| match held {
-            Some(held) if entries.track_op() => {
-                *held = splice(&all, dim, all.dim(dim)? - entries.dim(dim)?, entries)?;
-                Result::Ok(held.clone())
+        self.last_append.note()?;
+        for (prefix, held) in self
+            .prefixes
+            .iter_mut()
+            .zip([self.stock.k(), self.stock.v()])
+        {
+            // The caller may have replaced what the cache holds.
+            if prefix.0.is_none() {
+                prefix.0 = held.filter(|held| held.track_op()).cloned();
             }
-            _ => Ok(all),
+        }
+        // candle-nn detaches all that it holds.
+        let (dim, (all_k, all_v)) = (self.dim(), self.stock.append(k, v)?);
+        let retrack = |prefix: &mut TrackedPrefix, all, entries, held: Option<&mut Tensor>| {
+            let all = prefix.extend(&all, dim, entries)?.unwrap_or(all);
+            held.into_iter().for_each(|held| held.clone_from(&all));
+            Result::Ok(detach_under_no_grad(all))
         };
-        let all_k = retrack(all_k, k, self.stock.k_mut())?;
-        Ok((all_k, retrack(all_v, v, self.stock.v_mut())?))
+        let all_k = retrack(&mut self.prefixes[0], all_k, k, self.stock.k_mut())?;
+        Ok((
+            all_k,
+            retrack(&mut self.prefixes[1], all_v, v, self.stock.v_mut())?,
+        ))
     }
 
     /// Empties the cache.
     pub fn reset(&mut self) {
-        self.stock.reset();
+        *self = Self::new(self.dim());
     }
 
     /// The keys, to change.
     pub fn k_mut(&mut self) -> Option<&mut Tensor> {
+        self.prefixes[0] = TrackedPrefix::default();
         self.stock.k_mut()
     }
 
     /// The values, to change.
     pub fn v_mut(&mut self) -> Option<&mut Tensor> {
+        self.prefixes[1] = TrackedPrefix::default();
         self.stock.v_mut()
     }
 
@@ -86,8 +107,10 @@ impl ConcatKvCache {
 #[derive(Clone, Debug)]
 pub struct InterleavedKvCache {
     stock: candle_nn::kv_cache::InterleavedKvCache,
-    /// The contents after an append of tracked entries.
+    prefix: TrackedPrefix,
+    /// The contents, if any of them is tracked.
     tracked: Option<Tensor>,
+    last_append: LastAppend,
 }
 
 impl InterleavedKvCache {
@@ -95,7 +118,9 @@ impl InterleavedKvCache {
     pub fn new(head_dim: usize) -> Self {
         Self {
             stock: candle_nn::kv_cache::InterleavedKvCache::new(head_dim),
+            prefix: TrackedPrefix::default(),
             tracked: None,
+            last_append: LastAppend::default(),
         }
     }
 
@@ -107,17 +132,14 @@ impl InterleavedKvCache {
 
     /// Adds `[1, heads, sequence, head_dim]` keys and values, and returns the contents.
     pub fn append(&mut self, k: &Tensor, v: &Tensor) -> Result<Tensor> {
-        let start = self.current_seq_len();
+        self.last_append.note()?;
         let all = self.stock.append(k, v)?;
-        self.tracked = None;
-        if !k.track_op() && !v.track_op() {
+        if self.tracked.is_none() && !is_tracked(k) && !is_tracked(v) {
             return Ok(all);
         }
         let entries = Tensor::cat(&[k.squeeze(0)?, v.squeeze(0)?], 2)?.transpose(0, 1)?;
-        Ok(self
-            .tracked
-            .insert(splice(&all, 0, start, &entries)?)
-            .clone())
+        self.tracked = self.prefix.extend(&all, 0, &entries)?;
+        Ok(detach_under_no_grad(self.tracked.clone().unwrap_or(all)))
     }
 
     /// The contents, unless the cache is empty.
@@ -127,7 +149,6 @@ impl InterleavedKvCache {
 
     /// Empties the cache.
     pub fn reset(&mut self) {
-        self.stock.reset();
-        self.tracked = None;
+        *self = Self::new(self.head_dim());
     }
 }

@@ -4,7 +4,9 @@ use std::sync::OnceLock;
 
 use candle_core::{Context, Result, Tensor};
 
-use super::{delegate, key_value_pair, splice};
+use super::{TrackedPrefix, delegate, key_value_pair, splice};
+use crate::plumbing::mode::detach_under_no_grad;
+use crate::replay::LastAppend;
 
 /// One growing tensor.
 ///
@@ -21,10 +23,12 @@ use super::{delegate, key_value_pair, splice};
 #[derive(Clone, Debug)]
 pub struct Cache {
     stock: candle_nn::kv_cache::Cache,
+    prefix: TrackedPrefix,
     tracked: Option<Tracked>,
+    last_append: LastAppend,
 }
 
-/// The contents after an append of tracked entries.
+/// The contents, if any of them is tracked.
 #[derive(Clone, Debug)]
 struct Tracked {
     current: Tensor,
@@ -37,7 +41,9 @@ impl Cache {
     pub fn new(dim: usize, max_seq_len: usize) -> Self {
         Self {
             stock: candle_nn::kv_cache::Cache::new(dim, max_seq_len),
+            prefix: TrackedPrefix::default(),
             tracked: None,
+            last_append: LastAppend::default(),
         }
     }
 
@@ -60,7 +66,7 @@ impl Cache {
     /// The positions so far.
     pub fn current_data(&self) -> Result<Option<Tensor>> {
         match &self.tracked {
-            Some(tracked) => Ok(Some(tracked.current.clone())),
+            Some(tracked) => Ok(Some(detach_under_no_grad(tracked.current.clone()))),
             None => self.stock.current_data(),
         }
     }
@@ -68,21 +74,19 @@ impl Cache {
     /// Empties the cache.
     pub fn reset(&mut self) {
         self.stock.reset();
-        self.tracked = None;
+        (self.prefix, self.tracked, self.last_append) = Default::default();
     }
 
     /// Adds positions at the end.
     pub fn append(&mut self, src: &Tensor) -> Result<()> {
-        let start = self.current_seq_len();
+        self.last_append.note()?;
         self.stock.append(&src.detach().contiguous()?)?;
-        self.tracked = None;
-        if src.track_op() {
-            let history = self.stock.current_data()?.context("the cache is empty")?;
-            self.tracked = Some(Tracked {
-                current: splice(&history, self.dim(), start, src)?,
-                all: OnceLock::new(),
-            });
-        }
+        let contents = self.stock.current_data()?.context("the cache is empty")?;
+        let current = self.prefix.extend(&contents, self.stock.dim(), src)?;
+        self.tracked = current.map(|current| Tracked {
+            current,
+            all: OnceLock::new(),
+        });
         Ok(())
     }
 }
@@ -97,7 +101,7 @@ impl Cache {
 /// cache.append(&k, &k)?;
 /// let (keys, _) = cache.append(&k, &k)?;
 /// assert_eq!(keys.to_vec1::<f32>()?, [1., 2., 1., 2.]);
-/// assert_eq!(keys.backward()?.get(&k).unwrap().to_vec1::<f32>()?, [1., 1.]);
+/// assert_eq!(keys.backward()?.get(&k).unwrap().to_vec1::<f32>()?, [2., 2.]);
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 #[derive(Clone, Debug)]

@@ -1,7 +1,7 @@
 //! candle-nn's key-value caches, without the gradient cut.
 //!
-//! candle-nn's caches hold the data. After an append of tracked entries, a cache returns its
-//! detached history joined to those entries, so the gradient reaches the latest append alone.
+//! candle-nn's caches hold the data. Once a cache has tracked entries, it returns a copy of its
+//! contents that passes gradients to all of them, until it is reset.
 
 mod concat;
 mod linear;
@@ -12,6 +12,7 @@ use candle_core::{Result, Tensor};
 #[doc(no_inline)]
 pub use candle_nn::kv_cache::*;
 
+use crate::plumbing::mode::{detach_under_no_grad, is_tracked};
 pub use concat::{ConcatKvCache, InterleavedKvCache};
 pub use linear::{Cache, KvCache};
 pub use rotating::{RotatingCache, RotatingKvCache};
@@ -95,4 +96,36 @@ fn splice(history: &Tensor, dim: usize, start: usize, entries: &Tensor) -> Resul
         parts.push(history.narrow(dim, end, len - end)?);
     }
     Tensor::cat(&parts, dim)?.contiguous()
+}
+
+/// A growing cache's contents, up to the end of its last tracked append.
+#[derive(Clone, Debug, Default)]
+struct TrackedPrefix(Option<Tensor>);
+
+impl TrackedPrefix {
+    /// `contents`, which end in `entries`, in the graph; `None` if none of them is tracked.
+    fn extend(
+        &mut self,
+        contents: &Tensor,
+        dim: usize,
+        entries: &Tensor,
+    ) -> Result<Option<Tensor>> {
+        let start = contents.dim(dim)? - entries.dim(dim)?;
+        let (mut parts, mut known) = (Vec::new(), 0);
+        if let Some(prefix) = &self.0 {
+            known = prefix.dim(dim)?;
+            parts.push(prefix.clone());
+        } else if !is_tracked(entries) {
+            return Ok(None);
+        }
+        if known < start {
+            parts.push(contents.narrow(dim, known, start - known)?);
+        }
+        parts.push(detach_under_no_grad(entries.clone()));
+        let joined = Tensor::cat(&parts, dim)?.contiguous()?;
+        if is_tracked(entries) {
+            self.0 = Some(joined.clone());
+        }
+        Ok(Some(joined))
+    }
 }

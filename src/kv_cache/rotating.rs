@@ -3,6 +3,9 @@
 use candle_core::{Context, Device, Result, Tensor};
 
 use super::{delegate, key_value_pair, splice};
+use crate::plumbing::mode::{detach_under_no_grad, is_tracked};
+use crate::plumbing::versions::mark_updated;
+use crate::replay::LastAppend;
 
 /// The last `max_seq_len` positions of one tensor.
 ///
@@ -18,8 +21,11 @@ use super::{delegate, key_value_pair, splice};
 #[derive(Clone, Debug)]
 pub struct RotatingCache {
     stock: candle_nn::kv_cache::RotatingCache,
-    /// The ring after an append of tracked entries.
+    /// The ring, if any of it is tracked.
     tracked: Option<Tensor>,
+    /// The positions since the last tracked one.
+    untracked: usize,
+    last_append: LastAppend,
 }
 
 impl RotatingCache {
@@ -28,6 +34,8 @@ impl RotatingCache {
         Self {
             stock: candle_nn::kv_cache::RotatingCache::new(dim, max_seq_len),
             tracked: None,
+            untracked: 0,
+            last_append: LastAppend::default(),
         }
     }
 
@@ -53,34 +61,39 @@ impl RotatingCache {
     pub fn current_data(&self) -> Result<Option<Tensor>> {
         let filled = self.current_seq_len().min(self.max_seq_len());
         let ring = self.all_data().as_ref();
-        ring.map(|ring| ring.narrow(self.dim(), 0, filled))
+        ring.map(|ring| ring.narrow(self.dim(), 0, filled).map(detach_under_no_grad))
             .transpose()
     }
 
     /// Empties the cache.
     pub fn reset(&mut self) {
-        self.stock.reset();
-        self.tracked = None;
+        *self = Self::new(self.dim(), self.max_seq_len());
     }
 
     /// Adds positions and returns the window, or `src` itself if that fills one.
     pub fn append(&mut self, src: &Tensor) -> Result<Tensor> {
         let (dim, capacity, offset) = (self.dim(), self.max_seq_len(), self.offset());
+        self.last_append.note()?;
+        let (src, len) = (&detach_under_no_grad(src.clone()), src.dim(dim)?);
         let window = self.stock.append(&src.detach())?;
-        self.tracked = None;
-        if !src.track_op() {
+        if self.current_seq_len() > capacity {
+            mark_updated("an append to a KV cache", self.stock.all_data());
+        }
+        self.untracked = if is_tracked(src) {
+            0
+        } else {
+            self.untracked + len
+        };
+        let history = self.tracked.take().filter(|_| self.untracked < capacity);
+        if history.is_none() && !is_tracked(src) {
             return Ok(window);
         }
-        let len = src.dim(dim)?;
         if len >= capacity {
             self.tracked = Some(src.narrow(dim, len - capacity, capacity)?);
             return Ok(src.clone());
         }
-        let ring = self
-            .stock
-            .all_data()
-            .as_ref()
-            .context("the cache is empty")?;
+        let ring = history.as_ref().or(self.stock.all_data().as_ref());
+        let ring = ring.context("the cache is empty")?;
         let before_end = len.min(capacity - offset);
         let mut ring = splice(ring, dim, offset, &src.narrow(dim, 0, before_end)?)?;
         if before_end < len {
@@ -106,7 +119,7 @@ impl RotatingCache {
 /// cache.append(&k, &k)?;
 /// let (keys, _) = cache.append(&k, &k)?;
 /// assert_eq!(keys.to_vec1::<f32>()?, [1., 2., 1., 2.]);
-/// assert_eq!(keys.backward()?.get(&k).unwrap().to_vec1::<f32>()?, [1., 1.]);
+/// assert_eq!(keys.backward()?.get(&k).unwrap().to_vec1::<f32>()?, [2., 2.]);
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 #[derive(Clone, Debug)]

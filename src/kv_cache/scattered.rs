@@ -4,6 +4,9 @@ use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::kv_cache::{self as stock, IndicesAndMask};
 
 use super::delegate;
+use crate::plumbing::mode::{detach_under_no_grad, is_tracked};
+use crate::plumbing::versions::mark_updated;
+use crate::replay::LastAppend;
 
 /// Keys and values of shape `[batch, heads, context, head_dim]`.
 ///
@@ -20,8 +23,9 @@ use super::delegate;
 #[derive(Clone, Debug)]
 pub struct ScatteredKvCache {
     stock: stock::ScatteredKvCache,
-    /// The contents after an append of tracked entries.
+    /// The contents, since the first tracked append.
     tracked: Option<(Tensor, Tensor)>,
+    last_append: LastAppend,
 }
 
 impl ScatteredKvCache {
@@ -34,14 +38,17 @@ impl ScatteredKvCache {
         iam: &IndicesAndMask,
     ) -> Result<(Tensor, Tensor)> {
         let (batch, _, context, _) = self.stock.k().dims4()?;
-        let len = k.dim(2)?;
+        let ([k, v], len) = ([k, v].map(|t| detach_under_no_grad(t.clone())), k.dim(2)?);
         if len >= context {
-            return Ok((k.clone(), v.clone()));
+            return Ok((k, v));
         }
+        self.last_append.note()?;
         let (all_k, all_v) = self.stock.append(&k.detach(), &v.detach(), iam)?;
-        self.tracked = None;
-        if len == 0 || !(k.track_op() || v.track_op()) {
-            return Ok((all_k, all_v));
+        mark_updated("an append to a KV cache", [&all_k, &all_v]);
+        let has_tracked = self.tracked.is_some() || is_tracked(&k) || is_tracked(&v);
+        let (all_k, all_v) = self.tracked.clone().unwrap_or((all_k, all_v));
+        if len == 0 || !has_tracked {
+            return Ok((detach_under_no_grad(all_k), detach_under_no_grad(all_v)));
         }
 
         // The indices are private, so a scratch cache shows where each entry lands: it gets the
@@ -57,10 +64,9 @@ impl ScatteredKvCache {
         let join = |entries: &Tensor, history: &Tensor| {
             is_new.where_cond(&entries.contiguous()?.gather(&source, 2)?, history)
         };
-        Ok(self
-            .tracked
-            .insert((join(k, &all_k)?, join(v, &all_v)?))
-            .clone())
+        let (all_k, all_v) = (join(&k, &all_k)?, join(&v, &all_v)?);
+        self.tracked = Some((all_k.clone(), all_v.clone()));
+        Ok((detach_under_no_grad(all_k), detach_under_no_grad(all_v)))
     }
 
     /// The keys.
@@ -107,6 +113,7 @@ impl ScatteredCacheBuilder {
         Ok(ScatteredKvCache {
             stock: self.stock.make_cache(num_heads, head_dim)?,
             tracked: None,
+            last_append: LastAppend::default(),
         })
     }
 

@@ -7,6 +7,7 @@ use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
 use crate::lora::Lora;
+use crate::plumbing::mode::detach_under_no_grad;
 use operator::Affine;
 use products::Map;
 
@@ -78,12 +79,12 @@ impl Linear {
         }
     }
 
-    fn loaded(stock: &candle_nn::Linear, vb: &VarBuilder) -> Result<Self> {
-        let layer = Self::new(stock.weight().clone(), stock.bias().cloned());
-        match Lora::offered_by(vb)? {
-            Some(lora) => layer.with_lora(lora),
-            None => Ok(layer),
-        }
+    /// With its adapter as one call applies it.
+    pub(crate) fn for_call(&self) -> Result<Self> {
+        Ok(Self {
+            lora: self.lora().map(Lora::for_call).transpose()?.flatten(),
+            ..Self::new(self.weight.clone(), self.bias.clone())
+        })
     }
 }
 
@@ -93,7 +94,7 @@ impl Module for Linear {
         match self.bias() {
             // candle-nn takes any bias that broadcasts.
             Some(bias) if Some(bias.dims()) != self.weight.dims().get(..1) => {
-                affine(None)?.broadcast_add(bias)
+                affine(None)?.broadcast_add(bias).map(detach_under_no_grad)
             }
             bias => affine(bias),
         }
@@ -146,8 +147,12 @@ pub fn linear_no_bias(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<L
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn linear_b(in_dim: usize, out_dim: usize, bias: bool, vb: VarBuilder) -> Result<Linear> {
-    Linear::loaded(
-        &candle_nn::linear_b(in_dim, out_dim, bias, vb.clone())?,
-        &vb,
-    )
+    // First, because a builder refuses the weight of a layer whose adapter has not been taken.
+    let lora = Lora::offered_by(&vb)?;
+    let stock = candle_nn::linear_b(in_dim, out_dim, bias, vb)?;
+    let layer = Linear::new(stock.weight().clone(), stock.bias().cloned());
+    match lora {
+        Some(lora) => layer.with_lora(lora),
+        None => Ok(layer),
+    }
 }

@@ -7,6 +7,7 @@ use crate::dense::Factor;
 use crate::lora::Lora;
 use crate::plumbing::check::Check;
 use crate::plumbing::graph::attach;
+use crate::plumbing::mode::detach_under_no_grad;
 use crate::plumbing::output::Output;
 use crate::plumbing::route::{any_tracked, compute_dtype, lacks_kernel, wants_second_order};
 
@@ -73,12 +74,17 @@ impl<'a> Affine<'a> {
     /// The forward pass, in the graph.
     pub fn apply(self) -> Result<Tensor> {
         self.check()?;
+        let lora = self.lora.map(Lora::for_call).transpose()?.flatten();
+        Affine::new(self.x, self.weight, self.bias, lora.as_ref()).attach()
+    }
+
+    fn attach(self) -> Result<Tensor> {
         let inputs = self.inputs();
         let is_empty = inputs.iter().flatten().any(|input| input.elem_count() == 0);
         if wants_second_order(&inputs)
             || (lacks_kernel(self.x) && !any_tracked(&inputs) && !is_empty)
         {
-            return self.composed();
+            return self.composed().map(detach_under_no_grad);
         }
         let (y, reduced) = self.launch()?;
         if !any_tracked(&inputs) {
@@ -97,7 +103,10 @@ impl<'a> Affine<'a> {
 
     /// The output and `x a^T`, outside the graph.
     pub fn forward(self) -> Result<(Tensor, Tensor)> {
-        self.check()?;
+        let check = self.check()?;
+        if let Some(lora) = self.lora.filter(|lora| lora.dropout() > 0.0) {
+            return check.fail("lora", "have no dropout outside the graph", lora.dropout());
+        }
         let (y, reduced) = self.launch()?;
         Ok((y.into_tensor(), reduced.context("there is no adapter")?))
     }
@@ -145,7 +154,7 @@ impl<'a> Affine<'a> {
         let x = operand(self.x)?.reshape((rows, ()))?;
         let mut y = times(&x, self.weight)?;
         if let Some(lora) = self.lora {
-            y = (y + (times(&times(&x, lora.a())?, lora.b())? * lora.scale())?)?;
+            y = (y + (times(&times(&lora.masked(&x)?, lora.a())?, lora.b())? * lora.scale())?)?;
         }
         if let Some(bias) = self.bias {
             y = y.broadcast_add(&operand(bias)?)?;

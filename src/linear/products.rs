@@ -27,6 +27,14 @@ pub(crate) fn dims_with(x: &Tensor, columns: usize) -> Vec<usize> {
     [&x.dims()[..x.rank() - 1], &[columns]].concat()
 }
 
+/// An adapter's term of `dx`, from the gradient of its `x a^T`.
+pub(crate) fn adapter_input_gradient(lora: &Lora, dreduced: &Tensor) -> Result<Tensor> {
+    let dtype = dreduced.dtype();
+    let product = Factor::new(dreduced, dtype)?.times(&Factor::new(lora.a(), dtype)?);
+    let place = Place::New(dims_with(dreduced, lora.a().dim(1)?), dtype);
+    lora.masked(&product.run(place)?.into_tensor())
+}
+
 impl<'a> Map<'a> {
     /// The weight, the bias and the adapter's two matrices.
     pub fn parameters(self) -> [Option<&'a Tensor>; 4] {
@@ -39,7 +47,8 @@ impl<'a> Map<'a> {
         let factor = |tensor| Factor::new(tensor, x.dtype());
         let reduce = |lora: &'a Lora| {
             let place = Place::New(dims_with(x, lora.rank()), x.dtype());
-            let product = factor(x)?.times(&factor(lora.a())?.t());
+            let x = Factor::new(&lora.masked(&x.detach())?, x.dtype())?;
+            let product = x.times(&factor(lora.a())?.t());
             Ok(product.run(place)?.into_tensor())
         };
         self.lora.map(reduce).transpose()
@@ -84,7 +93,9 @@ impl<'a> Map<'a> {
         if let Some(lora) = self.lora.filter(|_| wants_dx || wants_da) {
             let product = dy.times(&factor(lora.b())?).scaled(lora.scale());
             let dreduced = dreduced.insert(product.run(place(lora.rank()))?.into_tensor());
-            if wants_dx {
+            if wants_dx && lora.has_mask() {
+                dx = Place::Over(adapter_input_gradient(lora, dreduced)?);
+            } else if wants_dx {
                 dx = Place::Onto(factor(dreduced)?.times(&factor(lora.a())?).run(dx)?);
             }
         }
@@ -104,8 +115,8 @@ impl<'a> Map<'a> {
         [wants_dweight, wants_dbias, wants_da, wants_db]: [bool; 4],
     ) -> Result<[Option<Tensor>; 4]> {
         let factor = |tensor: &Tensor| Factor::new(tensor, dy.tensor().dtype());
-        let x = x.filter(|_| wants_dweight || wants_da);
-        let x = x.map(factor).transpose()?;
+        let input = x.filter(|_| wants_dweight || wants_da);
+        let x = input.map(factor).transpose()?;
         let mut gradients = [const { None }; 4];
         if let Some(x) = x.as_ref().filter(|_| wants_dweight) {
             gradients[0] = Some(dy.t().times(x).run(Place::like(self.weight))?);
@@ -114,6 +125,10 @@ impl<'a> Map<'a> {
             gradients[1] = Some(bias_gradient(dy, bias)?);
         }
         if let (Some(lora), Some(x), Some(dreduced), true) = (self.lora, &x, dreduced, wants_da) {
+            let x = match input.filter(|_| lora.has_mask()) {
+                Some(input) => &factor(&lora.masked(&input.detach())?)?,
+                None => x,
+            };
             gradients[2] = Some(factor(dreduced)?.t().times(x).run(Place::like(lora.a()))?);
         }
         if let (Some(lora), Some(reduced), true) = (self.lora, reduced, wants_db) {

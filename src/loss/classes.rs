@@ -8,12 +8,76 @@ use super::targets::{Objective, STATS, matrix_shape};
 use super::{CrossEntropyOptions, composed, cpu};
 use crate::plumbing::check::Check;
 use crate::plumbing::graph::attach;
+use crate::plumbing::mode::detach_under_no_grad;
 use crate::plumbing::output::Output;
 use crate::plumbing::route::{
     composed_gradients, compute_dtype, lacks_kernel, run_kernel, wants_second_order,
 };
 
-const NAME: &str = "cross_entropy";
+pub(crate) const NAME: &str = "cross_entropy";
+
+/// Logits of `[N, classes, ...]` and their targets, with one row for each target.
+pub(crate) struct Flattened {
+    pub logits: Tensor,
+    pub targets: Tensor,
+    /// Of the targets, if they have several axes.
+    dims: Option<Vec<usize>>,
+}
+
+impl Flattened {
+    pub fn new(
+        operator: &'static str,
+        name: &'static str,
+        logits: &Tensor,
+        targets: &Tensor,
+    ) -> Result<Self> {
+        let check = Check::new(operator, name, logits, 2)?;
+        let (rank, rows) = (logits.rank(), targets.elem_count());
+        if rank == 2 {
+            return Ok(Self {
+                logits: logits.clone(),
+                targets: targets.clone(),
+                dims: None,
+            });
+        }
+        let dims = [&logits.dims()[..1], &logits.dims()[2..]].concat();
+        check.tensor("targets", Some(targets), &dims, [targets.dtype(); 2])?;
+        let classes_last =
+            logits.permute(Vec::from_iter([0].into_iter().chain(2..rank).chain([1])))?;
+        Ok(Self {
+            logits: classes_last.reshape((rows, logits.dim(1)?))?,
+            targets: targets.reshape(rows)?,
+            dims: Some(dims),
+        })
+    }
+
+    /// An unreduced loss gets the targets' shape.
+    pub fn loss(&self, loss: Tensor) -> Result<Tensor> {
+        match &self.dims {
+            Some(dims) if loss.rank() == 1 => loss.reshape(&dims[..]),
+            _ => Ok(loss),
+        }
+    }
+
+    /// The other way, for its gradient.
+    pub fn incoming(&self, dy: &Tensor) -> Result<Tensor> {
+        match &self.dims {
+            Some(dims) if dy.dims() == dims => dy.detach().flatten_all(),
+            _ => Ok(dy.clone()),
+        }
+    }
+
+    /// From the gradient of the rows to that of the logits as they were given.
+    pub fn gradient(&self, of_rows: Tensor) -> Result<Tensor> {
+        let Some(dims) = &self.dims else {
+            return Ok(of_rows);
+        };
+        let classes_last = of_rows.reshape([&dims[..], &[of_rows.dim(1)?]].concat())?;
+        classes_last.permute(Vec::from_iter(
+            [0, dims.len()].into_iter().chain(1..dims.len()),
+        ))
+    }
+}
 
 #[derive(Clone, Copy)]
 pub(crate) struct Classes<'a> {
@@ -47,7 +111,8 @@ impl<'a> Classes<'a> {
     pub fn apply(self) -> Result<Tensor> {
         let Self { logits, objective } = self;
         if lacks_kernel(logits) || wants_second_order(&[Some(logits)]) {
-            return composed::forward(objective, logits, self.dtype()).map(|(loss, _)| loss);
+            return composed::forward(objective, logits, self.dtype())
+                .map(|(loss, _)| detach_under_no_grad(loss));
         }
         let (loss, stats) = self.launch()?;
         let (saved, targets) = (logits.detach(), objective.targets.detach());

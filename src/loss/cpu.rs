@@ -27,8 +27,8 @@ fn targets(objective: Objective, first: usize, rows: usize) -> Result<Vec<Target
                 return Ok(Err(Role::Ignored));
             }
             match usize::try_from(index) {
-                _ if is_maximum => Ok(Err(Role::Nothing)),
                 Ok(class) if class < objective.classes => Ok(Ok(class)),
+                _ if is_maximum => Ok(Err(Role::Nothing)),
                 _ => Err(BadIndex {
                     operator: objective.name,
                     argument: "targets",

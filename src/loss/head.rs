@@ -19,6 +19,7 @@ use crate::ops;
 use crate::plumbing::check::Check;
 use crate::plumbing::graph::attach;
 use crate::plumbing::lock;
+use crate::plumbing::mode::{detach_under_no_grad, is_tracked};
 use crate::plumbing::output::Output;
 use crate::plumbing::route::{
     composed_gradients, compute_dtype, has_kernel, run_kernel, wants_second_order, zero_gradients,
@@ -106,9 +107,9 @@ impl<'a> Head<'a> {
     /// The forward pass, in the graph.
     pub fn apply(self) -> Result<Tensor> {
         if self.lacks_kernel() || wants_second_order(&self.inputs()) {
-            return Ok(self.composed(self.inputs())?.0);
+            return Ok(detach_under_no_grad(self.composed(self.inputs())?.0));
         }
-        let (loss, saved) = self.forward([self.hidden, self.weight].map(Tensor::track_op))?;
+        let (loss, saved) = self.forward([self.hidden, self.weight].map(is_tracked))?;
         let (stats, gradients) = (saved.stats, Mutex::new(saved.gradients));
         let [hidden, weight, targets] =
             [self.hidden, self.weight, self.objective.targets].map(Tensor::detach);

@@ -4,6 +4,7 @@ use candle_core::{Result, Tensor};
 
 use super::{CrossEntropyOptions, Reduction};
 use crate::plumbing::check::{Check, fail};
+use crate::plumbing::mode::is_tracked;
 use crate::plumbing::route::compute_dtype;
 
 /// The columns of a row's statistics; see [`forward::cross_entropy`](crate::forward::cross_entropy).
@@ -13,7 +14,8 @@ pub(super) const STATS: usize = 5;
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Role {
     Class = 0,
-    /// The maximum of u8 or i64. As in candle-nn it adds nothing, but counts towards the mean.
+    /// The maximum of u8 or i64, if that is no class. As in candle-nn it adds nothing, but counts
+    /// towards the mean.
     Nothing = -1,
     /// Out of range, which only a GPU lets pass.
     Bad = -2,
@@ -85,7 +87,7 @@ impl<'a> Objective<'a> {
             &[classes],
             [x.dtype(), compute_dtype(x.dtype())],
         )?;
-        if weights.is_some_and(Tensor::track_op) {
+        if weights.is_some_and(is_tracked) {
             return check.fail(
                 "class_weights",
                 "be detached, because they get no gradient",

@@ -5,6 +5,7 @@ use candle_core::{Context, DType, Result, Tensor};
 use super::routing::Routing;
 use crate::gemm::{GemmLayout, GroupedGemmOptions, grouped_gemm};
 use crate::plumbing::graph::attach_many;
+use crate::plumbing::mode::detach_under_no_grad;
 use crate::plumbing::route::{lacks_kernel, wants_second_order};
 use crate::{backward, ops};
 
@@ -20,7 +21,9 @@ pub(super) fn apply(
     let inputs: Vec<&Tensor> = [x, shares].into_iter().chain(weights).collect();
     if lacks_kernel(x) || wants_second_order(&inputs.iter().copied().map(Some).collect::<Vec<_>>())
     {
-        return composed(x, shares, weights, routing)?.reshape(dims);
+        return composed(x, shares, weights, routing)?
+            .reshape(dims)
+            .map(detach_under_no_grad);
     }
     let (x, shares) = (x.detach(), shares.detach());
     let cast: Vec<Tensor> = weights

@@ -11,6 +11,7 @@ use candle_core::{Context, Result, Tensor};
 
 use crate::plumbing::check::Check;
 use crate::plumbing::graph::attach;
+use crate::plumbing::mode::{detach_under_no_grad, is_tracked};
 use crate::plumbing::output::Output;
 use crate::plumbing::route::{
     any_tracked, composed_gradients, lacks_kernel, run_kernel, wants_second_order, zero_gradients,
@@ -122,7 +123,7 @@ impl Norm {
                     sum: None,
                     stats: None,
                 }),
-                None => composed::forward(self, inputs),
+                None => Ok(composed::forward(self, inputs)?.map(detach_under_no_grad)),
             };
         }
         let Outputs { y, sum, stats } = self.launch(inputs, any_tracked(&inputs.all()))?;
@@ -245,7 +246,7 @@ impl Norm {
     /// candle-nn's Metal kernel, where it applies and no gradient is at stake.
     fn on_metal_kernel(self, inputs: Inputs) -> Option<Result<Tensor>> {
         let x = inputs.x;
-        let plain = |t: &&Tensor| !t.track_op() && t.is_contiguous() && t.dtype() == x.dtype();
+        let plain = |t: &&Tensor| !is_tracked(t) && t.is_contiguous() && t.dtype() == x.dtype();
         let applies = x.device().is_metal()
             && inputs.all().iter().flatten().all(plain)
             && inputs.residual.is_none()

@@ -3,7 +3,9 @@
 //! They take f32, f16, bf16 or f64 input of any strides. A norm's parameters have the input's
 //! dtype, or f32 under half-precision input.
 
+mod activations;
 mod attending;
+mod composed;
 mod indexing;
 mod norms;
 mod pointwise;
@@ -21,7 +23,12 @@ pub use crate::gemm::linear::GroupedLinearOptions;
 pub use crate::index_select::EmbeddingOptions;
 pub use crate::norm::options::{LayerNormOptions, RmsNormOptions};
 pub use crate::softmax::SoftmaxOptions;
+pub use activations::{
+    elu, hard_sigmoid, hard_swish, leaky_relu, log_sigmoid, mish, prelu, relu6, selu, softplus,
+    squared_relu,
+};
 pub use attending::{attention, attention_qkv, attention_with, sdpa};
+pub use composed::{layer_norm_slow, replication_pad2d, rms_norm_slow};
 pub use indexing::{embedding, index_select};
 pub use norms::{
     add_rms_norm, add_rms_norm_with, batch_norm, group_norm, layer_norm, layer_norm_with,

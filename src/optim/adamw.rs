@@ -7,10 +7,12 @@ use candle_core::{Device, Result, Tensor, Var};
 use candle_nn::{Optimizer, ParamsAdamW};
 
 use super::rule::{self, State, Status, Term, Update};
+use super::scaling::Scaler;
 use super::{AdamWOptions, ParamGroup};
 use crate::plumbing::check::{Check, fail};
 use crate::plumbing::in_place::storage_address;
-use crate::plumbing::route::compute_dtype;
+use crate::plumbing::versions::mark_updated;
+use crate::unclaimed;
 
 pub(super) const NAME: &str = "AdamW";
 
@@ -39,6 +41,8 @@ pub struct AdamW {
     pub(super) steps: u64,
     /// Whether the last step had any gradient.
     pub(super) has_report: bool,
+    /// With a loss scale, once there are variables.
+    scaler: Option<Scaler>,
 }
 
 /// The variables of one device.
@@ -93,13 +97,14 @@ impl Optimizer for AdamW {
     }
 
     /// Updates the variables that have a gradient in `grads`, or from [`AdamW::accumulate`], which is
-    /// added. Under loss scaling the gradients must be those of [`AdamW::scale_loss`].
+    /// added. Under loss scaling, gradients that are not those of [`AdamW::scale_loss`] are an error.
     fn step(&mut self, grads: &GradStore) -> Result<()> {
         let params = self
             .groups
             .iter()
             .map(|group| group.applied_to(&self.params));
         let params = params.collect::<Result<Vec<_>>>()?;
+        unclaimed::check(NAME, self.slots().map(|slot| slot.variable.as_tensor()))?;
         let mut gradients = self.gradients(grads)?;
         // The large allocations come first, so that running out of memory changes nothing.
         for (slot, gradient) in self.slots_mut().zip(gradients.iter().flatten()) {
@@ -128,10 +133,15 @@ impl Optimizer for AdamW {
             let mut updates: Vec<_> = updates.collect();
             if !updates.is_empty() {
                 rule::step(&mut updates, status, self.options)?;
+                mark_updated(
+                    "a step of AdamW",
+                    updates.iter().map(|u| u.variable.as_tensor()),
+                );
                 self.has_report = true;
             }
             slots.iter_mut().for_each(|slot| slot.sum = None);
         }
+        self.scaler.iter().for_each(Scaler::use_all_passes);
         self.steps += 1;
         Ok(())
     }
@@ -172,6 +182,7 @@ impl AdamW {
             options,
             steps: 0,
             has_report: false,
+            scaler: None,
         };
         optimizer.add_group(vars, ParamGroup::new())?;
         Ok(optimizer)
@@ -211,6 +222,9 @@ impl AdamW {
             .iter()
             .map(bank)
             .collect::<Result<Vec<_>>>()?;
+        if let Some(bank) = added.first().filter(|_| self.options.loss_scale.is_some()) {
+            self.scaler = Some(Scaler::new(bank.status.device())?);
+        }
         self.banks.extend(added);
         for variable in vars {
             let slots = &mut self.banks[homes[&variable.id()]].slots;
@@ -242,20 +256,10 @@ impl AdamW {
 
     /// `loss` times the loss scale, in f32 for half precision. Without loss scaling it is `loss`.
     pub fn scale_loss(&self, loss: &Tensor) -> Result<Tensor> {
-        let Some(bank) = self
-            .banks
-            .first()
-            .filter(|_| self.options.loss_scale.is_some())
-        else {
-            return Ok(loss.clone());
-        };
-        let dtype = compute_dtype(loss.dtype());
-        let scale = bank
-            .status
-            .get(0)?
-            .to_device(loss.device())?
-            .to_dtype(dtype)?;
-        loss.to_dtype(dtype)?.broadcast_mul(&scale)
+        match self.scaler.as_ref().zip(self.banks.first()) {
+            Some((scaler, bank)) => scaler.scale(loss, &bank.status.get(0)?),
+            None => Ok(loss.clone()),
+        }
     }
 
     /// Adds `weight * grads` to f32 sums, which the next step uses and clears. For the mean of `n`
@@ -276,6 +280,7 @@ impl AdamW {
             let mut terms: Vec<_> = terms.collect();
             if !terms.is_empty() {
                 rule::accumulate(&mut terms, weight)?;
+                self.scaler.iter().for_each(Scaler::use_one_pass);
             }
         }
         Ok(())
@@ -332,9 +337,13 @@ impl AdamW {
                 false => Ok(Some(gradient)),
             }
         };
-        self.banks
-            .iter()
-            .map(|bank| bank.slots.iter().map(of).collect())
-            .collect()
+        let of_bank = |bank: &Bank| bank.slots.iter().map(of).collect();
+        let gradients: Gradients = self.banks.iter().map(of_bank).collect::<Result<_>>()?;
+        if let Some(scaler) = &self.scaler
+            && gradients.iter().flatten().any(Option::is_some)
+        {
+            scaler.check(grads)?;
+        }
+        Ok(gradients)
     }
 }

@@ -81,7 +81,6 @@ struct Control {
     bins: Address,
     max_norm: f32,
     growth_interval: f32,
-    skips: i32,
 }
 
 pub(super) fn step(updates: &[Update], status: &Tensor, options: AdamWOptions) -> Result<()> {
@@ -121,7 +120,6 @@ pub(super) fn step(updates: &[Update], status: &Tensor, options: AdamWOptions) -
         bins: Buffer::address_of(&bins),
         max_norm: options.max_grad_norm.unwrap_or(f64::INFINITY) as f32,
         growth_interval: options.growth_interval().unwrap_or(0) as f32,
-        skips: options.skips().into(),
     };
     let launches = [
         ("squares", blocks, READING_THREADS),

@@ -8,6 +8,8 @@ mod cuda;
 mod options;
 mod rule;
 mod saved;
+mod scaling;
+mod sgd;
 
 use candle_core::backprop::GradStore;
 use candle_nn::VarMap;
@@ -17,6 +19,7 @@ pub use candle_nn::optim::*;
 pub use adamw::{AdamW, StepReport};
 pub use options::{AdamWOptions, LossScale, ParamGroup};
 pub use saved::SaveOptions;
+pub use sgd::SGD;
 
 use crate::plumbing::lock;
 

@@ -6,7 +6,8 @@ use candle_nn::ParamsAdamW;
 use super::adamw::NAME;
 use crate::plumbing::check::{check_eps, fail};
 
-/// Guards on each step of [`AdamW`](super::AdamW). On a GPU none of them waits for the host.
+/// Guards on each step of [`AdamW`](super::AdamW). Each computes the gradients' norm, and leaves out a
+/// step where that is not finite. On a GPU none of them waits for the host.
 ///
 /// ```
 /// # use candle_core::{Device, Var};
@@ -23,7 +24,7 @@ use crate::plumbing::check::{check_eps, fail};
 pub struct AdamWOptions {
     /// What the norm of all gradients together is clipped to.
     pub max_grad_norm: Option<f64>,
-    /// Whether a step is left out if that norm is not finite.
+    /// Whether that norm is computed even if no other option needs it.
     pub skip_non_finite: bool,
     /// What the loss is multiplied by.
     pub loss_scale: Option<LossScale>,
@@ -42,7 +43,8 @@ impl AdamWOptions {
         self
     }
 
-    /// A step that is left out changes no variable, moment or variable's step count.
+    /// Leaves out such steps without clipping or scaling. One that is left out changes no variable,
+    /// moment or variable's step count.
     #[must_use]
     pub fn with_skip_non_finite(mut self, skip: bool) -> Self {
         self.skip_non_finite = skip;
@@ -56,12 +58,8 @@ impl AdamWOptions {
         self
     }
 
-    pub(super) fn skips(self) -> bool {
-        self.skip_non_finite || self.loss_scale.is_some()
-    }
-
     pub(super) fn needs_norm(self) -> bool {
-        self.skips() || self.max_grad_norm.is_some()
+        self.skip_non_finite || self.loss_scale.is_some() || self.max_grad_norm.is_some()
     }
 
     pub(super) fn growth_interval(self) -> Option<u32> {

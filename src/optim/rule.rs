@@ -96,7 +96,7 @@ impl Status {
     }
 
     fn after(mut self, norm: f64, options: AdamWOptions) -> Self {
-        (self.norm, self.skipped) = (norm as f32, options.skips() && !norm.is_finite());
+        (self.norm, self.skipped) = (norm as f32, !norm.is_finite());
         let Some(interval) = options.growth_interval() else {
             return self;
         };

@@ -10,10 +10,12 @@ use candle_nn::{ParamsAdamW, VarMap};
 use super::adamw::{AdamW, NAME};
 use super::options::{ParamGroup, is_loss_scale};
 use super::rule::{State, Status};
-use crate::files::{TensorFile, write_tensors};
+use crate::batch_norm::is_running_statistic;
+use crate::files::{TensorFile, check_finite, write_tensors};
 use crate::plumbing::check::fail;
 use crate::plumbing::lock;
 use crate::plumbing::route::compute_dtype;
+use crate::plumbing::versions::mark_updated;
 use crate::random::RandomKey;
 
 const VERSION: u32 = 1;
@@ -75,7 +77,8 @@ fn key(name: &str, part: &str) -> String {
 
 impl AdamW {
     /// Writes the optimizer's state and dropout's to a safetensors file, under the names that its
-    /// variables have in `variables`. The file is replaced whole or not at all.
+    /// variables have in `variables`. The file is replaced whole or not at all, and not if a variable
+    /// is no longer finite.
     pub fn save(&self, variables: &VarMap, path: impl AsRef<Path>) -> Result<()> {
         self.save_with(variables, path, &SaveOptions::new())
     }
@@ -93,6 +96,9 @@ impl AdamW {
         // `load` would refuse these.
         ParamGroup::new().applied_to(&self.params)?;
         let (variables, mut tensors) = (sorted(variables), Vec::new());
+        for (name, variable) in &variables {
+            check_finite(path.as_ref(), name, variable)?;
+        }
         for (slot, name) in self.slots().zip(self.names(&variables)?) {
             let blank;
             let State {
@@ -203,15 +209,12 @@ impl AdamW {
             .map(|bank| status.to_tensor(bank.status.device()));
         let statuses = statuses.collect::<Result<Vec<_>>>()?;
 
-        for (variable, value) in variables
-            .values()
-            .zip(values)
-            .filter(|(_, value)| value.elem_count() > 0)
-        {
+        for (variable, value) in values.iter().filter(|(_, value)| value.elem_count() > 0) {
             variable.set(&value.to_device(variable.device())?)?;
+            mark_updated("loading a saved run", [variable.as_tensor()]);
         }
         for (slot, state) in self.slots_mut().zip(states) {
-            (slot.state, slot.sum) = (Some(state), None);
+            (slot.state, slot.sum) = (state, None);
         }
         self.banks
             .iter_mut()
@@ -304,39 +307,55 @@ impl Saved {
         }
     }
 
-    fn states<'a>(&self, named: impl Iterator<Item = (&'a Var, &'a str)>) -> Result<Vec<State>> {
+    /// Files from 0.1.0 lack the running statistics of frozen layers, which then stay as they are.
+    fn may_lack(&self, name: &str, key: &str) -> bool {
+        is_running_statistic(name) && self.0.dims(key).is_none()
+    }
+
+    fn states<'a>(
+        &self,
+        named: impl Iterator<Item = (&'a Var, &'a str)>,
+    ) -> Result<Vec<Option<State>>> {
         let (mut states, mut keys) = (Vec::new(), BTreeSet::new());
         for (variable, name) in named {
+            if self.may_lack(name, &key(name, PARTS[0])) {
+                states.push(None);
+                continue;
+            }
             let mut read = |part, dims: &[usize], dtype| {
                 keys.insert(key(name, part));
                 self.read(&key(name, part), dims, dtype, variable.device())
             };
             let steps = read(PARTS[0], &[], DType::U32)?;
             let mut wide = |part| read(part, variable.dims(), compute_dtype(variable.dtype()));
-            states.push(State {
+            states.push(Some(State {
                 steps,
                 first: wide(PARTS[1])?,
                 second: wide(PARTS[2])?,
                 master: State::has_master(variable)
                     .then(|| wide(PARTS[3]))
                     .transpose()?,
-            });
+            }));
         }
         self.check_no_other(&keys, |name| name.starts_with(STATE))?;
         Ok(states)
     }
 
-    /// On the host, in the order of `variables`; none if they were not saved.
-    fn values(&self, variables: &BTreeMap<String, Var>) -> Result<Vec<Tensor>> {
+    /// Each variable with its value on the host; none if they were not saved.
+    fn values<'a>(&self, variables: &'a BTreeMap<String, Var>) -> Result<Vec<(&'a Var, Tensor)>> {
         if self.0.names().all(|name| name.starts_with(STATE)) {
             return Ok(Vec::new());
         }
         self.check_no_other(&variables.keys().cloned().collect(), |name| {
             !name.starts_with(STATE)
         })?;
-        let read = |(name, variable): (&String, &Var)| {
-            self.read(name, variable.dims(), variable.dtype(), &Device::Cpu)
+        let read = |(name, variable): (&String, &'a Var)| {
+            let value = self.read(name, variable.dims(), variable.dtype(), &Device::Cpu)?;
+            Ok((variable, value))
         };
-        variables.iter().map(read).collect()
+        let saved = variables
+            .iter()
+            .filter(|(name, _)| !self.may_lack(name, name));
+        saved.map(read).collect()
     }
 }

@@ -3,19 +3,15 @@
 //! Kernels run first and are attached afterwards, so one launch can feed several nodes, and a node
 //! can depend on any number of tensors of any dtype.
 
-use std::cell::Cell;
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
-use std::thread::{self, ThreadId};
+use std::sync::Arc;
 
-use candle_core::backprop::GradStore;
-use candle_core::{
-    Context, CpuStorage, CudaStorage, CustomOp1, CustomOp2, CustomOp3, DType, Error, Layout,
-    MetalStorage, Result, Shape, Storage, Tensor, bail,
-};
+use candle_core::{Context, DType, Result, Tensor, bail};
 
+use super::fan_in::Use;
+use super::mode::{detach_under_no_grad, is_tracked};
+use super::node::{Backward, Gradients, Parked, collect_parked, link, this_pass};
 use super::output::Output;
-use super::{lock, shortcut};
+use super::{captures, lock, versions};
 
 /// Makes `output` depend on `inputs`.
 ///
@@ -78,7 +74,7 @@ pub(crate) fn attach_many(
             })
             .collect()
     };
-    link(name, output, &edges, Box::new(per_edge))
+    connect(name, output, inputs, &edges, Box::new(per_edge))
 }
 
 /// Makes all `outputs` depend on all `inputs`, which must be tracked, with one call of `backward`.
@@ -111,7 +107,7 @@ pub(crate) fn attach_outputs(
         let backward = Box::new(move |dy: &Tensor, _: &Tensor| backward(vec![Some(dy.clone())]));
         return outputs
             .pop()
-            .map(|output| link(name, output, &edges, backward))
+            .map(|output| connect(name, output, &edges, &edges, backward))
             .into_iter()
             .collect();
     }
@@ -119,9 +115,10 @@ pub(crate) fn attach_outputs(
     let parked = Parked::default();
     let pickup = Arc::clone(&parked);
     let hand_on = move |_: &Tensor, _: &Tensor| backward(collect_parked(name, &pickup)?);
-    let token = link(
+    let token = connect(
         name,
         Output::zeros(&[0], DType::F32, inputs[0].device())?,
+        &edges,
         &edges,
         Box::new(hand_on),
     )?;
@@ -151,214 +148,63 @@ pub(crate) fn refuse_backward(
         })?;
         result = result.broadcast_add(&refusal)?;
     }
-    Ok(result)
+    Ok(detach_under_no_grad(result))
 }
 
 /// Indices computed from a variable count as tracked, but the engine never visits them.
 pub(crate) fn carries_gradient(input: &Tensor) -> bool {
-    input.track_op() && input.dtype().is_float()
+    is_tracked(input) && input.dtype().is_float()
 }
 
-type Gradients = Vec<Option<Tensor>>;
-
-/// From the incoming gradient and the output to one gradient per edge.
-type Backward = Box<dyn Fn(&Tensor, &Tensor) -> Result<Gradients> + Send + Sync>;
-
-/// Gradients on their way from one node to a later one, for each [`this_pass`].
-type Parked = Arc<Mutex<HashMap<(ThreadId, usize), Gradients>>>;
-
-thread_local!(static NESTING: Cell<usize> = const { Cell::new(0) });
-
-/// Tells the running `backward()` from others that share its nodes.
-fn this_pass() -> (ThreadId, usize) {
-    (thread::current().id(), NESTING.get())
-}
-
-/// `start.backward()`, inside another's.
-pub(crate) fn nested_backward(start: &Tensor) -> Result<GradStore> {
-    let outer = NESTING.replace(NESTING.get() + 1);
-    let gradients = shortcut::gradients(start);
-    NESTING.set(outer);
-    gradients
-}
-
-fn collect_parked(name: &str, parked: &Parked) -> Result<Gradients> {
-    let gradients = lock(parked).remove(&this_pass());
-    gradients.with_context(|| format!("{name}: gradients were not parked"))
-}
-
-fn link(
+/// [`link`] for an operator. Its backward pass fails if one of the `inputs` has changed. `edges` are
+/// those that are tracked, and the node reaches some of them through other tensors.
+fn connect(
     name: &'static str,
     output: Output,
+    inputs: &[&Tensor],
     edges: &[&Tensor],
     backward: Backward,
 ) -> Result<Tensor> {
-    match *edges {
-        [] => Ok(output.into_tensor()),
-        [a] => a.apply_op1(Node::new(name, output, backward)),
-        [a, b] => a.apply_op2(b, Node::new(name, output, backward)),
-        [a, b, c] => a.apply_op3(b, c, Node::new(name, output, backward)),
-        // candle's nodes have three edges at most, so an empty token stands in for each third. They
-        // form a tree, because the engine walks the graph recursively.
-        _ => {
-            let third = |i: usize| &edges[i * edges.len() / 3..(i + 1) * edges.len() / 3];
-            let branches = (0..3).map(|i| Branch::new(name, third(i)));
-            let (ends, branches): (Vec<_>, Vec<_>) = branches.collect::<Result<_>>()?;
-            let park = move |dy: &Tensor, y: &Tensor| {
-                let mut gradients = backward(dy, y)?.into_iter();
-                Ok(branches
-                    .iter()
-                    .map(|branch: &Branch| branch.park(&mut gradients))
-                    .collect())
-            };
-            link(
-                name,
-                output,
-                &ends.iter().collect::<Vec<_>>(),
-                Box::new(park),
-            )
-        }
+    if edges.is_empty() {
+        return Ok(output.into_tensor());
     }
-}
-
-/// One edge that stands for several.
-enum Branch {
-    Direct,
-    /// The engine visits the token after its node, on the same thread, and it hands on the
-    /// gradients that the node has parked.
-    Token {
-        edges: usize,
-        parked: Parked,
-        gradient: Tensor,
-    },
-}
-
-impl Branch {
-    /// With the tensor that it ends in.
-    fn new(name: &'static str, edges: &[&Tensor]) -> Result<(Tensor, Self)> {
-        if let [only] = *edges {
-            return Ok((only.clone(), Self::Direct));
-        }
-        let parked = Parked::default();
-        let pickup = Arc::clone(&parked);
-        let hand_on = move |_: &Tensor, _: &Tensor| collect_parked(name, &pickup);
-        let empty = Output::zeros(&[0], DType::F32, edges[0].device())?;
-        let token = link(name, empty, edges, Box::new(hand_on))?;
-        let (edges, gradient) = (edges.len(), token.detach());
-        Ok((
-            token,
-            Self::Token {
-                edges,
-                parked,
-                gradient,
-            },
-        ))
+    let (mut ends, mut uses) = (Vec::new(), Vec::new());
+    for edge in edges {
+        let edge = captures::edge_to(edge)?;
+        let usage = Use::of(&edge)?;
+        ends.push(usage.as_ref().and_then(Use::edge).cloned().unwrap_or(edge));
+        uses.push(usage);
     }
-
-    /// Takes its edges' gradients, and returns its own.
-    fn park(&self, gradients: &mut impl Iterator<Item = Option<Tensor>>) -> Option<Tensor> {
-        let Self::Token {
-            edges,
-            parked,
-            gradient,
-        } = self
-        else {
-            return gradients.next().flatten();
+    let watch = |input: &&Tensor| match carries_gradient(input) {
+        true => (*input).clone(),
+        false => input.detach(),
+    };
+    let inputs: Vec<Tensor> = inputs.iter().map(watch).collect();
+    let update_before = versions::latest_update();
+    let checked = move |dy: &Tensor, y: &Tensor| {
+        versions::check_node(name, y, &inputs, update_before)?;
+        let pass_on = |(gradient, usage): (_, &Option<Use>)| match usage {
+            Some(usage) => usage.pass_on(gradient),
+            None => Ok(gradient),
         };
-        lock(parked).insert(this_pass(), gradients.take(*edges).collect());
-        Some(gradient.clone())
-    }
-}
-
-/// A custom op whose forward only hands over the finished output.
-struct Node {
-    name: &'static str,
-    output: Mutex<Option<Output>>,
-    backward: Backward,
-}
-
-impl Node {
-    fn new(name: &'static str, output: Output, backward: Backward) -> Self {
-        Self {
-            name,
-            output: Mutex::new(Some(output)),
-            backward,
-        }
-    }
-
-    fn gradients<const N: usize>(
-        &self,
-        inputs: [&Tensor; N],
-        y: &Tensor,
-        dy: &Tensor,
-    ) -> Result<[Option<Tensor>; N]> {
-        let mut left = [const { None }; N];
-        for ((left, input), gradient) in left.iter_mut().zip(inputs).zip((self.backward)(dy, y)?) {
-            *left = gradient.map_or(Ok(None), |gradient| shortcut::offer(y, input, gradient))?;
-        }
-        Ok(left)
-    }
-}
-
-/// The forward methods of a custom op, given one name per input.
-macro_rules! forward_methods {
-    ($($input:ident),+) => {
-        fn name(&self) -> &'static str {
-            self.name
-        }
-        forward_methods!(@on cpu_fwd Cpu CpuStorage: $($input),+);
-        forward_methods!(@on cuda_fwd Cuda CudaStorage: $($input),+);
-        forward_methods!(@on metal_fwd Metal MetalStorage: $($input),+);
+        backward(dy, y)?
+            .into_iter()
+            .zip(&uses)
+            .map(pass_on)
+            .collect()
     };
-    (@on $method:ident $device:ident $storage:ty: $($input:ident),+) => {
-        fn $method(&self, $($input: &$storage, _: &Layout),+) -> Result<($storage, Shape)> {
-            match lock(&self.output).take() {
-                Some(Output { storage: Storage::$device(storage), shape }) => Ok((storage, shape)),
-                _ => Err(Error::msg(format!("{}: inputs are on different devices", self.name))),
-            }
-        }
-    };
-}
-
-impl CustomOp1 for Node {
-    forward_methods!(_a);
-
-    fn bwd(&self, a: &Tensor, y: &Tensor, dy: &Tensor) -> Result<Option<Tensor>> {
-        self.gradients([a], y, dy).map(|[da]| da)
-    }
-}
-
-impl CustomOp2 for Node {
-    forward_methods!(_a, _b);
-
-    fn bwd(
-        &self,
-        a: &Tensor,
-        b: &Tensor,
-        y: &Tensor,
-        dy: &Tensor,
-    ) -> Result<(Option<Tensor>, Option<Tensor>)> {
-        self.gradients([a, b], y, dy).map(Into::into)
-    }
-}
-
-impl CustomOp3 for Node {
-    forward_methods!(_a, _b, _c);
-
-    fn bwd(
-        &self,
-        a: &Tensor,
-        b: &Tensor,
-        c: &Tensor,
-        y: &Tensor,
-        dy: &Tensor,
-    ) -> Result<(Option<Tensor>, Option<Tensor>, Option<Tensor>)> {
-        self.gradients([a, b, c], y, dy).map(Into::into)
-    }
+    link(
+        name,
+        output,
+        &ends.iter().collect::<Vec<_>>(),
+        Box::new(checked),
+    )
 }
 
 #[cfg(test)]
 mod tests {
+    use std::thread;
+
     use candle_core::Var;
 
     use super::*;

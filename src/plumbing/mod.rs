@@ -1,18 +1,24 @@
 //! What every operator stands on. Only this module touches candle's storage and graph.
 
+pub(crate) mod captures;
 pub(crate) mod check;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
+pub(crate) mod deferred;
+mod fan_in;
 pub(crate) mod floats;
 pub(crate) mod graph;
 pub(crate) mod host;
 pub(crate) mod in_place;
+pub(crate) mod mode;
+pub(crate) mod node;
 pub(crate) mod operands;
 pub(crate) mod output;
 pub(crate) mod route;
 pub(crate) mod rows;
 pub(crate) mod sets;
 pub(crate) mod shortcut;
+pub(crate) mod versions;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

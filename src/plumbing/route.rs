@@ -4,6 +4,8 @@ use std::sync::LazyLock;
 
 use candle_core::{DType, Device, Result, Tensor, Var};
 
+use super::mode::{Mode, is_tracked};
+
 /// Where a composed version can borrow a kernel for `x`. Metal has none.
 pub(crate) fn kernel_device(x: &Tensor) -> &Device {
     if x.device().is_metal() {
@@ -36,7 +38,7 @@ pub(crate) fn is_kernel_dtype(dtype: DType) -> bool {
 }
 
 pub(crate) fn any_tracked(inputs: &[Option<&Tensor>]) -> bool {
-    inputs.iter().flatten().any(|input| input.track_op())
+    inputs.iter().flatten().any(|input| is_tracked(input))
 }
 
 pub(crate) fn keeps_graph_of_gradients() -> bool {
@@ -66,7 +68,7 @@ pub(crate) fn composed_gradients<const N: usize>(
             *leaf = Var::from_tensor(leaf)?.into_inner();
         }
     }
-    let y = forward(leaves.each_ref().map(Option::as_ref))?;
+    let y = Mode::DEFAULT.run(|| forward(leaves.each_ref().map(Option::as_ref)))?;
     let gradients = y.mul(&dy.detach())?.backward()?;
     Ok(leaves.map(|leaf| {
         let variable = leaf.filter(Tensor::is_variable)?;

@@ -1,18 +1,28 @@
 //! Takes the gradients of variables past candle's engine, which would add each to a tensor of zeros.
 
 use std::cell::RefCell;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use candle_core::backprop::GradStore;
-use candle_core::{Result, Tensor, TensorId};
+use candle_core::{DType, Result, Tensor, TensorId};
 
+use super::deferred::{self, Sum};
+use super::node::nested;
 use super::route::keeps_graph_of_gradients;
+use super::versions::{self, Time, created_at};
 
 /// One running call of [`gradients`].
+#[derive(Default)]
 struct Collection {
     /// An operator may run a `backward()` of its own, whose nodes are not these.
     nodes: HashSet<TensorId>,
-    found: GradStore,
+    /// Each with the dtype of its variable, which a sum does not have yet.
+    found: HashMap<TensorId, (Tensor, DType)>,
+    /// Older nodes belong to an enclosing pass.
+    start: Time,
+    /// What those were left.
+    deferred: Vec<Arc<Sum>>,
 }
 
 thread_local! {
@@ -24,6 +34,7 @@ thread_local! {
 ///
 /// This crate's operators hand those over as they are, so several may be parts of one allocation.
 /// Where a variable is used more than twice, its terms may be added in another order.
+/// It fails if an optimizer has changed a variable since any op, candle's included, used it.
 /// [`AdamW`](crate::AdamW)'s `backward_step` calls this.
 ///
 /// ```
@@ -36,6 +47,16 @@ thread_local! {
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn gradients(loss: &Tensor) -> Result<GradStore> {
+    Ok(collect(loss, 0)?.0)
+}
+
+/// [`gradients`] inside another backward pass. This crate's nodes from before `start` do not run, and
+/// get their gradient in that pass instead, as long as the returned sums are held.
+pub(crate) fn nested_gradients(loss: &Tensor, start: Time) -> Result<(GradStore, Vec<Arc<Sum>>)> {
+    nested(|| collect(loss, start))
+}
+
+fn collect(loss: &Tensor, start: Time) -> Result<(GradStore, Vec<Arc<Sum>>)> {
     /// Also ends the collection in a panic.
     struct Depth(usize);
 
@@ -45,38 +66,66 @@ pub fn gradients(loss: &Tensor) -> Result<GradStore> {
         }
     }
 
+    let nodes = loss.sorted_nodes();
+    versions::check_graph("backward", &nodes)?;
     if keeps_graph_of_gradients() {
-        return loss.backward();
+        return Ok((loss.backward()?, Vec::new()));
     }
     let collection = Collection {
-        nodes: loss.sorted_nodes().into_iter().map(Tensor::id).collect(),
-        found: GradStore::default(),
+        nodes: nodes.into_iter().map(Tensor::id).collect(),
+        start,
+        ..Collection::default()
     };
     let _depth = Depth(RUNNING.with_borrow(Vec::len));
     RUNNING.with_borrow_mut(|running| running.push(collection));
     let mut gradients = loss.backward()?;
-    if let Some(collection) = RUNNING.with_borrow_mut(Vec::pop) {
-        gradients.extend(collection.found)?;
+    let collection = RUNNING.with_borrow_mut(Vec::pop).unwrap_or_default();
+    let mut found = GradStore::default();
+    for (variable, (gradient, dtype)) in collection.found {
+        found.insert_id(variable, gradient.to_dtype(dtype)?);
     }
-    Ok(gradients)
+    gradients.extend(found)?;
+    Ok((gradients, deferred::open_sums()))
 }
 
-/// What is left for the engine of the `gradient` that `node` has for its `input`.
-pub(super) fn offer(node: &Tensor, input: &Tensor, gradient: Tensor) -> Result<Option<Tensor>> {
-    if !input.is_variable() {
-        return Ok(Some(gradient));
-    }
+/// Calls `visit` if `node` is being visited by [`gradients`].
+fn with_collection<R>(node: &Tensor, visit: impl FnOnce(&mut Collection) -> R) -> Option<R> {
     RUNNING.with_borrow_mut(|running| {
         let innermost = running.last_mut();
-        let Some(Collection { found, .. }) = innermost.filter(|c| c.nodes.contains(&node.id()))
-        else {
-            return Ok(Some(gradient));
-        };
-        let sum = match found.get(input) {
-            Some(earlier) => earlier.add(&gradient.detach())?,
-            None => gradient.detach().contiguous()?,
-        };
-        found.insert(input, sum);
-        Ok(None)
+        innermost
+            .filter(|c| c.nodes.contains(&node.id()))
+            .map(visit)
     })
+}
+
+/// Whether `node` belongs to an enclosing pass, for which `dy` has then been put aside.
+pub(super) fn defers(node: &Tensor, dy: &Tensor) -> Result<bool> {
+    let defer = |collection: &mut Collection| {
+        let is_outside = created_at(node) < collection.start;
+        if is_outside {
+            let opened = deferred::add(node.id(), Some(dy.clone()))?;
+            collection.deferred.extend(opened);
+        }
+        Ok(is_outside)
+    };
+    with_collection(node, defer).unwrap_or(Ok(false))
+}
+
+/// What is left for the engine of the `gradient` that `node` has for its `input`. That of a
+/// half-precision variable may come in f32.
+pub(super) fn offer(node: &Tensor, input: &Tensor, gradient: Tensor) -> Result<Option<Tensor>> {
+    // The engine must hold a tracked one, which may be a keeper of deferred sums.
+    if !input.is_variable() || gradient.track_op() {
+        return Ok(Some(gradient));
+    }
+    let take = |Collection { found, .. }: &mut Collection| {
+        let sum = match found.get(&input.id()) {
+            None => gradient.contiguous()?,
+            Some((earlier, _)) if earlier.dtype() == gradient.dtype() => earlier.add(&gradient)?,
+            Some((earlier, _)) => deferred::add_wide(earlier, &gradient)?,
+        };
+        found.insert(input.id(), (sum, input.dtype()));
+        Ok(None)
+    };
+    with_collection(node, take).unwrap_or_else(|| gradient.to_dtype(input.dtype()).map(Some))
 }

@@ -7,6 +7,7 @@ use super::cuda;
 use super::{composed, cpu};
 use crate::plumbing::check::Check;
 use crate::plumbing::graph::attach;
+use crate::plumbing::mode::detach_under_no_grad;
 use crate::plumbing::output::Output;
 use crate::plumbing::route::{
     any_tracked, composed_gradients, lacks_kernel, run_kernel, wants_second_order, zero_gradients,
@@ -44,7 +45,7 @@ impl<'a> Poly<'a> {
     pub fn apply(self) -> Result<Tensor> {
         self.check()?;
         if lacks_kernel(self.x) || wants_second_order(&self.inputs()) {
-            return Ok(composed::forward(self)?.0);
+            return Ok(detach_under_no_grad(composed::forward(self)?.0));
         }
         let (y, stats) = self.launch(any_tracked(&self.inputs()))?;
         let Some(stats) = stats.map(Output::into_tensor) else {

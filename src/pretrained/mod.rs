@@ -1,10 +1,13 @@
 //! Pretrained weights for a model that is built from a [`VarBuilder`], with no edit to it.
 
 mod builder;
+mod config;
 mod peft;
+mod saving;
 mod shards;
+mod ties;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
@@ -12,13 +15,12 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::{VarBuilder, VarMap};
 
-use crate::files::write_tensors;
-use crate::lora::{Lora, MATRIX_NAMES};
+use crate::lora::check_dropout;
 use crate::plumbing::check::fail;
-use crate::plumbing::lock;
 use builder::Builder;
+pub use config::LoraConfig;
+use config::{PeftConfig, has_no_lm_head, keeps_tied};
 use peft::Adapters;
-pub use peft::LoraConfig;
 use shards::Shards;
 
 const NAME: &str = "Pretrained";
@@ -47,9 +49,13 @@ type Choice = Arc<dyn Fn(&str) -> bool + Send + Sync>;
 #[derive(Clone)]
 pub struct Pretrained {
     shards: Arc<Shards>,
-    is_trainable: Choice,
-    is_new: Choice,
+    trainable: Option<Choice>,
+    new: Option<Choice>,
+    is_untied: bool,
     adapters: Option<Arc<Adapters>>,
+    dropout: Option<f32>,
+    /// What the caller has said for `adapter_config.json`.
+    peft_fields: PeftConfig,
 }
 
 impl fmt::Debug for Pretrained {
@@ -65,25 +71,32 @@ impl fmt::Debug for Pretrained {
 impl Pretrained {
     /// Opens a safetensors file, a `.json` index of shards, or a folder with `model.safetensors` or
     /// `model.safetensors.index.json`. Tensors are read when the model asks for them.
+    ///
+    /// An output layer is tied to the embedding if the files lack it or hold equal values for it, unless
+    /// a `config.json` beside them has `tie_word_embeddings` false. Both names then give one tensor.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Self::from_files(&shards::files_at(path.as_ref())?)
     }
 
     /// Opens these shards. No two may have the same name in them.
     pub fn from_files(paths: &[impl AsRef<Path>]) -> Result<Self> {
+        let paths: Vec<&Path> = paths.iter().map(AsRef::as_ref).collect();
         Ok(Self {
-            shards: Arc::new(Shards::open(paths.iter().map(AsRef::as_ref))?),
-            is_trainable: Arc::new(|_| false),
-            is_new: Arc::new(|_| false),
+            shards: Arc::new(Shards::open(&paths)?),
+            trainable: None,
+            new: None,
+            is_untied: false,
             adapters: None,
+            dropout: None,
+            peft_fields: PeftConfig::new(),
         })
     }
 
-    /// Makes variables of the tensors whose full names `choose` accepts.
+    /// Makes variables of the tensors whose full names in the files `choose` accepts.
     #[must_use]
     pub fn with_trainable(self, choose: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
         Self {
-            is_trainable: Arc::new(choose),
+            trainable: Some(Arc::new(choose)),
             ..self
         }
     }
@@ -93,7 +106,42 @@ impl Pretrained {
     #[must_use]
     pub fn with_new(self, choose: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
         Self {
-            is_new: Arc::new(choose),
+            new: Some(Arc::new(choose)),
+            ..self
+        }
+    }
+
+    /// Makes `name` a second name of `source`, for a tie that [`Self::open`] does not know. If the files
+    /// have both, their values must be equal.
+    pub fn with_tie(mut self, name: &str, source: &str) -> Result<Self> {
+        let shards = Arc::make_mut(&mut self.shards);
+        let ties = &shards.ties.sources;
+        let source = ties.get(source).map_or(source, String::as_str).to_string();
+        if !shards.has(&source) {
+            return fail(NAME, "source", "be a tensor of the files", source);
+        }
+        if name == source || ties.values().any(|other| other == name) {
+            return fail(NAME, "name", "not be the source of a tie", name);
+        }
+        if shards.has(name) && !shards.are_equal(name, &source)? {
+            return fail(
+                NAME,
+                name,
+                format!("equal {source} to be tied"),
+                "other values",
+            );
+        }
+        shards.ties.sources.insert(name.into(), source);
+        shards.ties.are_certain = true;
+        Ok(self)
+    }
+
+    /// Makes each tied name a tensor of its own, for a model that is built without the tie. Only then
+    /// can an adapter change the output layer or the embedding alone.
+    #[must_use]
+    pub fn untied(self) -> Self {
+        Self {
+            is_untied: true,
             ..self
         }
     }
@@ -101,14 +149,17 @@ impl Pretrained {
     /// Gives the targets new adapters, which [`linear`](crate::linear()) and its siblings attach. A
     /// target that matches no matrix in the files is an error.
     pub fn with_lora(self, config: LoraConfig) -> Result<Self> {
+        check_dropout(NAME, config.dropout)?;
         Ok(Self {
             adapters: Some(Arc::new(Adapters::new(&config, &self.shards)?)),
+            dropout: Some(config.dropout).filter(|p| *p > 0.0),
             ..self
         })
     }
 
     /// The same, with the adapters that PEFT or [`Self::save_adapter`] wrote to `folder`. Any whole
-    /// tensors there replace those of the files, as variables.
+    /// tensors there replace those of the files, as variables. As after loading in PEFT, their dropout
+    /// is off; see [`Self::with_adapter_dropout`].
     pub fn with_adapter(self, folder: impl AsRef<Path>) -> Result<Self> {
         Ok(Self {
             adapters: Some(Arc::new(Adapters::load(folder.as_ref(), &self.shards)?)),
@@ -116,19 +167,66 @@ impl Pretrained {
         })
     }
 
+    /// Gives loaded adapters the dropout of [`LoraConfig::with_dropout`], to train them further.
+    pub fn with_adapter_dropout(self, p: f32) -> Result<Self> {
+        check_dropout(NAME, p)?;
+        Ok(Self {
+            dropout: Some(p),
+            ..self
+        })
+    }
+
+    /// Names these weights in a saved adapter, by their Hugging Face name or their folder, so that
+    /// PEFT's `AutoPeftModelForCausalLM` loads it alone.
+    #[must_use]
+    pub fn with_base_model(mut self, name: impl Into<String>) -> Self {
+        (self.peft_fields).insert("base_model_name_or_path".into(), name.into().into());
+        self
+    }
+
+    /// PEFT's `task_type` for a saved adapter, such as `SEQ_CLS`. With a base model it is `CAUSAL_LM`
+    /// otherwise, unless a loaded adapter has its own.
+    #[must_use]
+    pub fn with_task_type(mut self, task: impl Into<String>) -> Self {
+        (self.peft_fields).insert("task_type".into(), task.into().into());
+        self
+    }
+
     /// A builder that casts the tensors to `dtype`, and keeps its variables in `variables`. Those
-    /// that are there already are used as they are. Adapters are added at once, in f32.
+    /// that are there already are used as they are, but another adapter's are an error. So is a
+    /// [`Self::with_trainable`] that leaves nothing to train.
+    ///
+    /// Adapters are added at once, in f32. One that no layer takes is an error from the builder, a step
+    /// or a save. If anything is trained, BatchNorm's running statistics are variables too.
     pub fn var_builder(
         &self,
         variables: &VarMap,
         dtype: DType,
         device: &Device,
     ) -> Result<VarBuilder<'static>> {
+        let floats = || {
+            self.shards
+                .names()
+                .filter(|name| self.shards.is_float(name))
+        };
+        if self.trainable.is_some()
+            && (self.new.is_none() && self.adapters.is_none())
+            && !floats().any(|name| self.is_chosen(name))
+        {
+            let expected = match floats().next() {
+                Some(name) => format!("accept a name in the files, such as {name}"),
+                None => "accept a name in the files".into(),
+            };
+            return fail(NAME, "with_trainable", expected, "none");
+        }
         if let Some(adapters) = &self.adapters {
+            self.check_stays_tied(adapters)?;
             adapters.add_to(variables, dtype, device)?;
         }
+        let is_changed = |name| self.is_chosen(name) || self.is_new(name);
         let builder = Builder {
             source: self.clone(),
+            changes_base: floats().any(is_changed),
             variables: variables.clone(),
         };
         Ok(VarBuilder::from_backend(
@@ -138,69 +236,100 @@ impl Pretrained {
         ))
     }
 
-    /// Writes `adapter_model.safetensors` and `adapter_config.json` to `folder`, for PEFT or
-    /// [`Self::with_adapter`]. Layers with other variables go there whole, as `modules_to_save`.
-    pub fn save_adapter(&self, variables: &VarMap, folder: impl AsRef<Path>) -> Result<()> {
-        match &self.adapters {
-            Some(adapters) => adapters.save(&tensors_of(variables), &self.shards, folder.as_ref()),
-            None => fail(
-                NAME,
-                "save_adapter",
-                "follow with_lora or with_adapter",
-                "no adapters",
-            ),
-        }
+    /// Whether the tensor of this name is a variable that starts from a file.
+    fn is_chosen(&self, name: &str) -> bool {
+        let accepts = |name: &str| self.trainable.as_ref().is_some_and(|choose| choose(name));
+        let is_chosen_as =
+            |(second, source)| source == name && self.shards.has(second) && accepts(second);
+        accepts(name) || self.in_adapter(name).is_some() || self.ties().any(is_chosen_as)
     }
 
-    /// Writes the whole model as it is now to one safetensors file, with its adapters merged. Variables
-    /// keep their dtype, and other tensors that of the files. It needs host memory for all of them.
-    pub fn save_merged(&self, variables: &VarMap, path: impl AsRef<Path>) -> Result<()> {
-        let mut tensors = tensors_of(variables);
-        for name in self.shards.names().chain(
-            self.adapters
-                .iter()
-                .flat_map(|adapters| adapters.whole_names()),
-        ) {
-            if !tensors.contains_key(name) {
-                tensors.insert(name.into(), self.read(name, &Device::Cpu)?);
-            }
+    fn is_new(&self, name: &str) -> bool {
+        self.new.as_ref().is_some_and(|choose| choose(name)) && self.in_adapter(name).is_none()
+    }
+
+    fn trains_anything(&self) -> bool {
+        self.trainable.is_some() || self.new.is_some() || self.adapters.is_some()
+    }
+
+    fn in_adapter(&self, name: &str) -> Option<&Tensor> {
+        self.adapters.as_ref()?.whole(name)
+    }
+
+    /// Each second name, with the weight's own. A new output layer on the old embedding ends a tie.
+    fn ties(&self) -> impl Iterator<Item = (&str, &str)> {
+        let all = self.shards.ties.sources.iter();
+        all.map(|(name, source)| (name.as_str(), source.as_str()))
+            .filter(|(name, source)| !self.is_untied && (!self.is_new(name) || self.is_new(source)))
+    }
+
+    /// What an adapter's `adapter_config.json` says, with the caller's fields.
+    fn peft_config(&self, adapters: &Adapters) -> PeftConfig {
+        let mut config = adapters.config.clone();
+        config.extend(self.peft_fields.clone());
+        if self.peft_fields.contains_key("base_model_name_or_path")
+            && config.get("task_type").is_none_or(|task| task.is_null())
+        {
+            config.insert("task_type".into(), "CAUSAL_LM".into());
         }
-        for (layer, scale) in self.adapters.iter().flat_map(|adapters| adapters.scales()) {
-            let [a, b] = MATRIX_NAMES.map(|matrix| tensors.remove(&format!("{layer}.{matrix}")));
-            let (Some(a), Some(b), Some(weight)) =
-                (a, b, tensors.get_mut(&format!("{layer}.weight")))
-            else {
+        if let Some(p) = self.dropout {
+            // By way of its digits, so that 0.05 stays 0.05.
+            config.insert(
+                "lora_dropout".into(),
+                p.to_string().parse::<f64>().ok().into(),
+            );
+        }
+        config
+    }
+
+    /// A model that ties a weight reads it once, and would miss a change to one of its two uses.
+    fn check_stays_tied(&self, adapters: &Adapters) -> Result<()> {
+        let config = self.peft_config(adapters);
+        for (name, source) in self.ties().filter(|_| !has_no_lm_head(&config)) {
+            let [ours, theirs] = [name, source].map(|name| adapters.whole(name).is_some());
+            let adapts = |name| adapters.scale(layer_of(name)).is_some();
+            let follows = !ours && (!theirs || keeps_tied(&adapters.config, layer_of(source)));
+            let value = |name| self.read(name, &Device::Cpu);
+            if adapts(name)
+                || adapts(source)
+                || !(follows || are_equal(&value(name)?, &value(source)?)?)
+            {
+                let got =
+                    "one that changes them apart: build the model without the tie, on `untied()`";
                 return fail(
                     NAME,
-                    "variables",
-                    "be those of var_builder",
-                    format!("no adapter for {layer}"),
+                    "the adapter",
+                    format!("keep {name} tied to {source}"),
+                    got,
                 );
-            };
-            *weight = Lora::new(a, b, scale)?.merge_into(&weight.to_device(&Device::Cpu)?)?;
+            }
         }
-        write_tensors(path.as_ref(), tensors.into_iter().collect(), for_pytorch())
+        Ok(())
     }
 
     /// From the adapter's file if that has it.
     fn read(&self, name: &str, device: &Device) -> Result<Tensor> {
-        let whole = self
-            .adapters
-            .as_ref()
-            .and_then(|adapters| adapters.whole(name));
-        whole.map_or_else(
-            || self.shards.read(name, device),
-            |tensor| tensor.to_device(device),
-        )
+        match self.in_adapter(name) {
+            Some(tensor) => tensor.to_device(device),
+            None => self.shards.read(name, device),
+        }
     }
 }
 
-fn tensors_of(variables: &VarMap) -> BTreeMap<String, Tensor> {
-    let variables = lock(variables.data());
-    variables
-        .iter()
-        .map(|(name, variable)| (name.clone(), variable.as_detached_tensor()))
-        .collect()
+fn are_equal(first: &Tensor, second: &Tensor) -> Result<bool> {
+    let values = |t: &Tensor| t.flatten_all()?.to_dtype(DType::F32)?.to_vec1::<f32>();
+    Ok(first.dims() == second.dims()
+        && (first.elem_count() == 0 || values(first)? == values(second)?))
+}
+
+/// Whether `name` is `ending`, or has it after a dot.
+fn ends_in(name: &str, ending: &str) -> bool {
+    let rest = name.strip_suffix(ending);
+    rest.is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+}
+
+fn layer_of(name: &str) -> &str {
+    name.rsplit_once('.').map_or("", |(layer, _)| layer)
 }
 
 /// transformers looks for this.

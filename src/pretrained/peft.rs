@@ -1,63 +1,27 @@
 //! A model's adapters, and the two files in which PEFT keeps them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs;
 use std::path::Path;
+use std::sync::Mutex;
 
-use candle_core::{DType, Device, Result, Tensor, Var};
+use candle_core::{DType, Device, Result, Tensor, TensorId, Var};
 use candle_nn::VarMap;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
+use super::config::{LoraConfig, PeftConfig, check_config, is_copied};
 use super::shards::Shards;
-use super::{NAME, for_pytorch};
-use crate::files::{TensorFile, fail_on, read_json, replace, write_tensors, writing};
+use super::{NAME, are_equal, ends_in, for_pytorch, layer_of};
+use crate::files::{TensorFile, read_json, replace, write_tensors, writing};
 use crate::lora::{Lora, MATRIX_NAMES};
 use crate::plumbing::check::fail;
 use crate::plumbing::lock;
 use crate::plumbing::route::compute_dtype;
+use crate::unclaimed;
 
 const CONFIG_FILE: &str = "adapter_config.json";
 const TENSOR_FILE: &str = "adapter_model.safetensors";
 const PREFIX: &str = "base_model.model.";
-
-/// Which layers get new adapters, and of what size.
-///
-/// An adapter adds `alpha / rank * b a` to its weight. [`Pretrained`](crate::Pretrained) takes it.
-///
-/// ```
-/// # use candle_fused::LoraConfig;
-/// let config = LoraConfig::new(8, ["q_proj", "v_proj"]).with_alpha(16.);
-/// assert_eq!(config.alpha / config.rank as f64, 2.);
-/// # Ok::<(), candle_core::Error>(())
-/// ```
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct LoraConfig {
-    /// The width between an adapter's two matrices.
-    pub rank: usize,
-    /// An adapter's scale is `alpha / rank`.
-    pub alpha: f64,
-    /// Each matches the layers whose names are it, or end in it after a dot.
-    pub targets: Vec<String>,
-}
-
-impl LoraConfig {
-    /// With a scale of 1.
-    pub fn new(rank: usize, targets: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self {
-            rank,
-            alpha: rank as f64,
-            targets: targets.into_iter().map(Into::into).collect(),
-        }
-    }
-
-    /// Makes the scale `alpha / rank`.
-    #[must_use]
-    pub fn with_alpha(mut self, alpha: f64) -> Self {
-        self.alpha = alpha;
-        self
-    }
-}
 
 enum Start {
     /// The weight's shape, and the rank.
@@ -69,15 +33,11 @@ pub(super) struct Adapters {
     /// Each with its scale.
     layers: BTreeMap<String, (Start, f64)>,
     /// Tensors that the adapter's file has whole.
-    whole: BTreeMap<String, Tensor>,
+    pub whole: BTreeMap<String, Tensor>,
     /// Written back as it was read.
-    config: Map<String, Value>,
-}
-
-fn matches(layer: &str, target: &str) -> bool {
-    layer
-        .strip_suffix(target)
-        .is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+    pub config: PeftConfig,
+    /// The variables that were made of these adapters, in any map.
+    variables: Mutex<HashSet<TensorId>>,
 }
 
 /// The shape of the layer's weight, if it is a matrix.
@@ -85,8 +45,9 @@ fn matrix_of(shards: &Shards, layer: &str) -> Option<[usize; 2]> {
     shards.dims(&format!("{layer}.weight"))?.try_into().ok()
 }
 
-fn layer_of(name: &str) -> &str {
-    name.rsplit_once('.').map_or("", |(layer, _)| layer)
+/// Of the layer's two matrices.
+pub(super) fn matrix_names(layer: &str) -> [String; 2] {
+    MATRIX_NAMES.map(|matrix| format!("{layer}.{matrix}"))
 }
 
 impl Adapters {
@@ -95,6 +56,7 @@ impl Adapters {
             rank,
             alpha,
             targets,
+            ..
         }: &LoraConfig,
         shards: &Shards,
     ) -> Result<Self> {
@@ -110,9 +72,9 @@ impl Adapters {
         let mut layers = BTreeMap::new();
         for target in targets {
             let named = shards
-                .names()
+                .all_names()
                 .map(layer_of)
-                .filter(|layer| matches(layer, target));
+                .filter(|layer| ends_in(layer, target));
             let found: Vec<_> = named
                 .filter_map(|layer| Some((layer, matrix_of(shards, layer)?)))
                 .collect();
@@ -146,6 +108,7 @@ impl Adapters {
             layers,
             whole: BTreeMap::new(),
             config,
+            variables: Mutex::default(),
         })
     }
 
@@ -203,10 +166,21 @@ impl Adapters {
         if layers.is_empty() {
             return file.fail("has no adapter");
         }
+        let ties = shards.ties.sources.iter();
+        for (name, other) in ties.flat_map(|(name, source)| [(name, source), (source, name)]) {
+            if let Some(tensor) = whole.get(name)
+                && !is_copied(&config, name)
+                && !whole.contains_key(other)
+                && !are_equal(tensor, &shards.read(other, &Device::Cpu)?)?
+            {
+                whole.insert(other.clone(), tensor.clone());
+            }
+        }
         Ok(Self {
             layers,
             whole,
             config,
+            variables: Mutex::default(),
         })
     }
 
@@ -224,15 +198,27 @@ impl Adapters {
         self.whole.get(name)
     }
 
-    pub fn whole_names(&self) -> impl Iterator<Item = &str> {
-        self.whole.keys().map(String::as_str)
-    }
-
-    /// Ahead of the model, so that an adapter which no layer takes shows as having no gradient.
+    /// Ahead of the model, so that an adapter which no layer takes is noticed.
     pub fn add_to(&self, variables: &VarMap, dtype: DType, device: &Device) -> Result<()> {
         let (mut variables, dtype) = (lock(variables.data()), compute_dtype(dtype));
+        let mut own = lock(&self.variables);
+        let is_first = !variables.values().any(|v| own.contains(&v.id()));
+        let is_foreign = |(name, variable): &(&String, &Var)| {
+            let is_matrix = MATRIX_NAMES.iter().any(|matrix| ends_in(name, matrix));
+            (is_matrix && !own.contains(&variable.id()))
+                || (is_first && self.whole.contains_key(*name))
+        };
+        if let Some(name) = variables
+            .iter()
+            .filter(is_foreign)
+            .map(|(name, _)| name)
+            .min()
+        {
+            let expected = "hold no other adapter: give each a `VarMap` of its own";
+            return fail(NAME, "variables", expected, name);
+        }
         for (layer, (start, scale)) in &self.layers {
-            let names = MATRIX_NAMES.map(|matrix| format!("{layer}.{matrix}"));
+            let names = matrix_names(layer);
             if names.iter().all(|name| variables.contains_key(name)) {
                 continue;
             }
@@ -242,26 +228,26 @@ impl Adapters {
             };
             for (name, matrix) in names.into_iter().zip([lora.a(), lora.b()]) {
                 let variable = Var::from_tensor(&matrix.to_dtype(dtype)?.to_device(device)?)?;
-                variables.entry(name).or_insert(variable);
+                let variable = variables.entry(name).or_insert(variable);
+                own.insert(variable.id());
+                unclaimed::add(variable, layer);
             }
         }
         Ok(())
     }
 
+    /// `others` has their variables, and any further tensors to save. `copies` names those of them that
+    /// must be in `modules_to_save`.
     pub fn save(
         &self,
-        variables: &BTreeMap<String, Tensor>,
+        mut others: BTreeMap<String, Tensor>,
+        copies: &[&str],
+        mut config: PeftConfig,
         shards: &Shards,
         folder: &Path,
     ) -> Result<()> {
-        let mut others = self.whole.clone();
-        others.extend(variables.clone());
         let mut tensors = BTreeMap::new();
-        for name in self
-            .layers
-            .keys()
-            .flat_map(|layer| MATRIX_NAMES.map(|matrix| format!("{layer}.{matrix}")))
-        {
+        for name in self.layers.keys().flat_map(|layer| matrix_names(layer)) {
             let Some(matrix) = others.remove(&name) else {
                 return fail(
                     NAME,
@@ -275,7 +261,7 @@ impl Adapters {
         // The configuration already accounts for what came with it.
         let added: BTreeSet<&str> = others
             .keys()
-            .filter(|name| !self.whole.contains_key(*name))
+            .filter(|name| !self.whole.contains_key(*name) || copies.contains(&name.as_str()))
             .map(|name| layer_of(name))
             .collect();
         for layer in &added {
@@ -296,13 +282,12 @@ impl Adapters {
                 );
             }
             for name in shards
-                .names()
+                .all_names()
                 .filter(|name| is_inside(name) && !others.contains_key(*name))
             {
                 tensors.insert(name.into(), shards.read(name, &Device::Cpu)?);
             }
         }
-        let mut config = self.config.clone();
         if !added.is_empty() {
             let mut modules = config
                 .get("modules_to_save")
@@ -327,45 +312,5 @@ impl Adapters {
         replace(&folder.join(CONFIG_FILE), |draft| {
             fs::write(draft, format!("{:#}\n", Value::Object(config)))
         })
-    }
-}
-
-/// `lora_alpha` and `use_rslora`. Settings that would make the adapters mean something else are errors.
-fn check_config(config: &Map<String, Value>, path: &Path) -> Result<(f64, bool)> {
-    const VARIANTS: [&str; 9] = [
-        "use_dora",
-        "use_qalora",
-        "fan_in_fan_out",
-        "lora_bias",
-        "alpha_pattern",
-        "layer_replication",
-        "alora_invocation_tokens",
-        "target_parameters",
-        "trainable_token_indices",
-    ];
-    let get = |key: &str| config.get(key).unwrap_or(&Value::Null);
-    let unsupported = |key: &str| {
-        fail_on(
-            path,
-            format!("has {key} = {}, which is not supported", get(key)),
-        )
-    };
-    if get("peft_type") != "LORA" {
-        return unsupported("peft_type");
-    }
-    let is_set = |key: &&str| ![Value::Null, json!(false), json!({}), json!([])].contains(get(key));
-    if let Some(key) = VARIANTS.into_iter().find(is_set) {
-        return unsupported(key);
-    }
-    // The other named ways to start also change the base weights.
-    if get("init_lora_weights")
-        .as_str()
-        .is_some_and(|start| !["gaussian", "eva", "orthogonal"].contains(&start))
-    {
-        return unsupported("init_lora_weights");
-    }
-    match get("lora_alpha").as_f64() {
-        Some(alpha) => Ok((alpha, get("use_rslora") == true)),
-        None => unsupported("lora_alpha"),
     }
 }

@@ -7,6 +7,7 @@ use super::cpu;
 use super::cuda;
 use crate::plumbing::check::Check;
 use crate::plumbing::graph::attach;
+use crate::plumbing::mode::detach_under_no_grad;
 use crate::plumbing::output::Output;
 use crate::plumbing::route::{
     any_tracked, compute_dtype, lacks_kernel, run_kernel, wants_second_order, zero_gradients,
@@ -73,7 +74,7 @@ impl Rotation {
             || any_tracked(&[Some(cos), Some(sin)])
             || wants_second_order(&[Some(xs)])
         {
-            return self.composed(xs, cos, sin);
+            return self.composed(xs, cos, sin).map(detach_under_no_grad);
         }
         let y = self.launch(xs, &tables, 1.0)?;
         attach(self.name, y, [Some(xs)], move |dy, _| {

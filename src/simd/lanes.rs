@@ -97,6 +97,12 @@ impl<S: Simd> Lanes<S> {
             },
         )
     }
+
+    /// `then` where `self > bound`, and `otherwise` elsewhere, NaN included.
+    #[inline(always)]
+    pub fn if_above(self, bound: f32, then: Self, otherwise: Self) -> Self {
+        (-self).if_at_most(-bound.next_up(), then, otherwise)
+    }
 }
 
 macro_rules! lanewise {

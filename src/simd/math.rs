@@ -62,14 +62,51 @@ impl<S: Simd> Lanes<S> {
         self.if_at_most(UNDERFLOW, Self::splat(0.0), excess.mul_add(power, power))
     }
 
+    /// `e^self - 1` for `self <= 0`, which does not cancel near zero.
+    #[inline(always)]
+    pub fn exp_m1(self) -> Self {
+        let Reduced { power, excess } = self.reduced_exp();
+        self.if_at_most(
+            UNDERFLOW,
+            Self::splat(-1.0),
+            excess.mul_add(power, power - 1.0),
+        )
+    }
+
+    /// `ln(1 + self)` from 0 to 1, as `2 atanh(s)` with `s = self / (2 + self)`. The polynomial is a
+    /// minimax fit with a relative error of 6e-9.
+    #[inline(always)]
+    pub fn ln_1p(self) -> Self {
+        let twice = self / self.linear(0.5, 1.0);
+        let square = twice * twice;
+        let high = square.linear(0.000_547_109_4, 0.002_187_640_9);
+        let rest = high.mul_add(square * square, square.linear(0.012_506_727, 0.083_333_02));
+        (twice * square).mul_add(rest, twice)
+    }
+
+    /// `tanh(ln(1 + e^self))`, which gates Mish. With `e^self = a / b` it is a ratio of quadratics,
+    /// and neither of the two is above 1.
+    #[inline(always)]
+    pub fn tanh_of_softplus(self) -> Curve<S> {
+        let (small, one) = ((-self.abs()).exp(), Self::splat(1.0));
+        let (a, b) = (
+            self.if_at_most(0.0, small, one),
+            self.if_at_most(0.0, one, small),
+        );
+        let numerator = a * b.mul_add(Self::splat(2.0), a);
+        let inverse = one / (b + b).mul_add(b, numerator);
+        let share = (b + b) * inverse;
+        Curve {
+            value: numerator * inverse,
+            slope: a * (a + b) * share * share,
+        }
+    }
+
     /// From `e^(-2|x|) - 1`, which does not cancel near zero. To three units in the last place.
     #[inline(always)]
     pub fn tanh(self) -> Self {
-        let exponent = self.abs() * -2.0;
-        let Reduced { power, excess } = exponent.reduced_exp();
-        let minus_one = excess.mul_add(power, power - 1.0);
-        let negative =
-            exponent.if_at_most(UNDERFLOW, Self::splat(-1.0), minus_one / (minus_one + 2.0));
+        let minus_one = (self.abs() * -2.0).exp_m1();
+        let negative = minus_one / (minus_one + 2.0);
         self.if_at_most(0.0, negative, -negative)
     }
 

@@ -20,7 +20,7 @@ use dispatch::{InstructionSet, apart_if_scalar, is_fallback};
 pub(crate) use lanes::{Element, Lanes};
 pub(crate) use line::{LineKernel, convert, on_line};
 pub(crate) use macerator::Simd;
-pub(crate) use map::{MapKernel, map};
+pub(crate) use map::{MapKernel, SumKernel, map, map_and_sum};
 pub(crate) use math::Curve;
 pub(crate) use row::{Row, inverse_sqrt};
 pub(crate) use sets::{SetKernel, Sets, reduce_sets};

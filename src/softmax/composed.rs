@@ -3,10 +3,11 @@
 use candle_core::{Result, Tensor};
 
 use super::{Call, Form};
+use crate::plumbing::mode::is_tracked;
 use crate::plumbing::route::compute_dtype;
 
 pub(super) fn forward(Call { form, axis, dtype }: Call, x: &Tensor) -> Result<Tensor> {
-    let on_metal_kernel = x.device().is_metal() && !x.track_op() && x.is_contiguous();
+    let on_metal_kernel = x.device().is_metal() && !is_tracked(x) && x.is_contiguous();
     if on_metal_kernel && (form, axis + 1, dtype) == (Form::Plain, x.rank(), x.dtype()) {
         return candle_nn::ops::softmax_last_dim(x);
     }

@@ -10,6 +10,7 @@ use candle_core::{DType, Result, Tensor};
 
 use crate::plumbing::check::Check;
 use crate::plumbing::graph::attach_with_output;
+use crate::plumbing::mode::detach_under_no_grad;
 use crate::plumbing::output::Output;
 use crate::plumbing::route::{
     compute_dtype, is_kernel_dtype, lacks_kernel, run_kernel, wants_second_order,
@@ -89,7 +90,7 @@ impl Form {
             dtype,
         };
         if lacks_kernel(x) || wants_second_order(&[Some(x)]) {
-            return composed::forward(call, x);
+            return composed::forward(call, x).map(detach_under_no_grad);
         }
         let y = match x.elem_count() {
             0 => Output::zeros(x.dims(), dtype, x.device())?,

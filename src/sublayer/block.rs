@@ -8,6 +8,7 @@ use super::sequences::Sequences;
 use crate::activation::operator::Gate;
 use crate::kv_cache::ConcatKvCache;
 use crate::plumbing::check::{Check, check_eps, fail};
+use crate::plumbing::mode::detach_under_no_grad;
 use crate::{Linear, RmsNorm};
 
 #[derive(Clone, Debug)]
@@ -136,6 +137,16 @@ impl Block {
         Ok(block)
     }
 
+    /// With its adapters as one call applies them.
+    pub fn for_call(&self) -> Result<Self> {
+        let projections = self.projections.iter().map(Linear::for_call);
+        Ok(Self {
+            norm: self.norm.clone(),
+            projections: projections.collect::<Result<_>>()?,
+            ..*self
+        })
+    }
+
     pub fn inputs(&self) -> &[Linear] {
         &self.projections[..self.projections.len() - 1]
     }
@@ -186,6 +197,6 @@ impl Block {
                 heads.composed(qkv, Sequences::required(sequences)?, cache)?
             }
         };
-        x + self.output().forward(&inner)?
+        (x + self.output().forward(&inner)?).map(detach_under_no_grad)
     }
 }

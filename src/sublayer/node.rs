@@ -26,6 +26,17 @@ pub(super) fn apply(blocks: &[Block], x: &Tensor, sequences: Option<&Sequences>)
     };
     blocks.iter().try_for_each(|block| block.check(x))?;
     let name = last.core.name();
+    let is_composed = lacks_kernel(x)
+        || keeps_graph_of_gradients()
+        || sequences.is_some_and(Sequences::is_tracked);
+    if is_composed && x.elem_count() > 0 {
+        let apply = |x: Tensor, block: &Block| block.composed(&x, sequences, None);
+        return blocks.iter().try_fold(x.clone(), apply);
+    }
+    let blocks = blocks
+        .iter()
+        .map(Block::for_call)
+        .collect::<Result<Vec<_>>>()?;
     let parameters = blocks.iter().flat_map(Block::parameters);
     let inputs: Vec<&Tensor> = std::iter::once(x).chain(parameters).collect();
     if x.elem_count() == 0 {
@@ -34,11 +45,6 @@ pub(super) fn apply(blocks: &[Block], x: &Tensor, sequences: Option<&Sequences>)
             let zeros = shapes.iter().map(|input| input.zeros_like().map(Some));
             zeros.collect()
         });
-    }
-    if lacks_kernel(x) || keeps_graph_of_gradients() || sequences.is_some_and(Sequences::is_tracked)
-    {
-        let apply = |x: Tensor, block: &Block| block.composed(&x, sequences, None);
-        return blocks.iter().try_fold(x.clone(), apply);
     }
 
     let (mut visits, mut is_tracked) = (Vec::new(), carries_gradient(x));

@@ -6,9 +6,9 @@ use std::ops::Range;
 
 use candle_core::{Context, D, Result, Tensor};
 
-use crate::dense::Factor;
+use crate::dense::{Factor, Place};
 use crate::join::{Placed, join};
-use crate::linear::products::{Map, Passed};
+use crate::linear::products::{Map, Passed, adapter_input_gradient};
 use crate::{Linear, Lora};
 
 /// One value for each of a layer's parameters, as [`Map::parameters`] orders them.
@@ -76,6 +76,51 @@ impl<'a> Packed<'a> {
         self.whole.map()
     }
 
+    /// Each adapter has a dropout mask of its own, so they then share no product with the input.
+    fn has_masks(&self) -> bool {
+        let mut adapters = self.parts.iter().filter_map(|part| part.map.lora);
+        adapters.any(Lora::has_mask)
+    }
+
+    /// [`Map::reduce`] of the whole.
+    pub fn reduce(&self, x: &Tensor) -> Result<Option<Tensor>> {
+        if !self.has_masks() {
+            return self.map().reduce(x);
+        }
+        let parts = self.parts.iter().map(|part| part.map.reduce(x));
+        let parts = parts
+            .filter_map(Result::transpose)
+            .collect::<Result<Vec<_>>>()?;
+        Tensor::cat(&parts, D::Minus1).map(Some)
+    }
+
+    /// [`Map::input_gradients`] of the whole.
+    pub fn input_gradients(
+        &self,
+        dy: &Factor,
+        like: &Tensor,
+        wanted @ [wants_dx, _]: [bool; 2],
+    ) -> Result<[Option<Tensor>; 2]> {
+        let whole = self.map();
+        if !wants_dx || !self.has_masks() {
+            return whole.input_gradients(dy, like, wanted);
+        }
+        let [_, dreduced] = whole.input_gradients(dy, like, [false, true])?;
+        let dreduced = dreduced.context("there is no adapter")?;
+        let mut terms: Option<Tensor> = None;
+        for Part { map, ranks, .. } in &self.parts {
+            let Some(lora) = map.lora else { continue };
+            let own = dreduced.narrow(D::Minus1, ranks.start, ranks.len())?;
+            let term = adapter_input_gradient(lora, &own)?;
+            terms = Some(terms.map_or(Ok(term.clone()), |earlier| earlier + term)?);
+        }
+        let onto_terms = Place::Over(terms.context("there is no adapter")?);
+        let dx = dy
+            .times(&Factor::new(whole.weight, like.dtype())?)
+            .run(onto_terms)?;
+        Ok([Some(dx.into_tensor()), Some(dreduced)])
+    }
+
     /// For each layer. Those that all layers want are slices of one product.
     pub fn parameter_gradients(
         &self,
@@ -86,7 +131,7 @@ impl<'a> Packed<'a> {
         let together = std::array::from_fn(|kind| {
             let mut owners = (self.parts.iter().zip(wanted))
                 .filter(|(part, _)| part.map.parameters()[kind].is_some());
-            kind < 3 && owners.all(|(_, wanted)| wanted[kind])
+            kind < 3 - usize::from(self.has_masks()) && owners.all(|(_, wanted)| wanted[kind])
         });
         let whole = self.map().parameter_gradients(passed, together)?;
         let of_part = |(part, wanted): (&Part, &PerParameter<bool>)| {

@@ -72,7 +72,7 @@ impl Pass<'_> {
             None => &Packed::new(self.block.inputs())?,
         };
         let map = packed.map();
-        let reduced = map.reduce(&normed.y)?;
+        let reduced = packed.reduce(&normed.y)?;
         let wide = map
             .forward(&normed.y, reduced.as_ref(), None)?
             .into_tensor();
@@ -119,7 +119,7 @@ impl Pass<'_> {
             let dwide = Factor::new(&dwide, dwide.dtype())?;
             let any_wants = |kind: usize| of_inputs.iter().any(|wanted| wanted[kind]);
             let [dnormed, dreduced] =
-                (packed.map()).input_gradients(&dwide, dy, [wants_dnormed, any_wants(2)])?;
+                packed.input_gradients(&dwide, dy, [wants_dnormed, any_wants(2)])?;
             let wanted = [wants_dx, wants_dnorm, any_wants(0) || any_wants(2)];
             let (norm, inputs) = self.norm();
             let normed;

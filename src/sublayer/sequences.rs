@@ -2,6 +2,8 @@
 
 use candle_core::{Context, Result, Tensor};
 
+use crate::plumbing::mode::is_tracked;
+
 /// The positions of a batch's tokens, and which of them see each other. All layers share one.
 ///
 /// ```
@@ -56,7 +58,7 @@ impl Sequences {
     }
 
     pub(super) fn is_tracked(&self) -> bool {
-        self.cos.track_op() || self.sin.track_op()
+        is_tracked(&self.cos) || is_tracked(&self.sin)
     }
 
     pub(super) fn required(sequences: Option<&Self>) -> Result<&Self> {

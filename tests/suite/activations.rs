@@ -1,13 +1,14 @@
 //! What the generic checks leave open about activations: their tails, edges and layers.
 
 use candle_core::{D, DType, Result, Tensor};
-use candle_fused::{Activation, Module, backward, ops, seq};
+use candle_fused::{Activation, Module, PReLU, backward, ops, seq};
 use half::bf16;
 
-use crate::harness::{Case, for_each};
-use crate::records::pointwise;
+use crate::harness::{Case, for_each, unit_roundoff};
+use crate::records::{elementwise, pointwise};
 use crate::support::{
-    ALL_DTYPES, assert_close, assert_error, devices, gradient, random, tensor, values, variable,
+    ALL_DTYPES, assert_close, assert_error, devices, everywhere, gradient, random, tensor, values,
+    variable,
 };
 
 /// Every finite one, so each tail up to the largest magnitudes; in f32 they pin the formulas' error.
@@ -17,7 +18,8 @@ fn every_bf16_value() {
     let finite: Vec<f32> = all.filter(|v| v.is_finite()).collect();
     let operators = pointwise::KERNELS
         .iter()
-        .filter(|op| op.family() != "dropout" && op.name != "swiglu");
+        .filter(|op| op.family() != "dropout" && op.name != "swiglu")
+        .chain(elementwise::ACTIVATIONS);
     for_each(
         operators,
         &[DType::F32, DType::BF16],
@@ -35,7 +37,9 @@ fn every_bf16_value() {
 fn a_dense_sweep_of_the_curved_part() {
     let sweep: Vec<f32> = (-100_000..=100_000).map(|i| i as f32 * 1.37e-4).collect();
     for_each(
-        &pointwise::KERNELS[..5],
+        pointwise::KERNELS[..5]
+            .iter()
+            .chain(elementwise::ACTIVATIONS),
         &[DType::F32],
         |operator, dtype, device| {
             let mut case = Case::new(operator, &[sweep.len()], dtype, device);
@@ -73,6 +77,71 @@ fn saturation_and_edges() -> Result<()> {
                 &backward::relu(&infinite, &at(&[-1.0, 0.0]))?,
                 &[0.0; 2],
                 0.0,
+            );
+        }
+    }
+    Ok(())
+}
+
+/// The right values are PyTorch's.
+#[test]
+fn gradients_in_the_tails_and_at_kinks() -> Result<()> {
+    let selu = |x: &Tensor| ops::selu(x, 1.673_263_2, 1.050_701);
+    for (device, dtype) in everywhere() {
+        let check = |layer: &dyn Module, points: &[f32], slopes: &[f64]| {
+            let x = variable(&tensor(points, points.len(), dtype, device));
+            let y = layer.forward(&x).unwrap();
+            assert!(values(&y).iter().all(|value| value.is_finite()));
+            assert_close(
+                &gradient(&y, &x),
+                slopes,
+                2.0 * unit_roundoff(dtype).max(1e-7),
+            );
+        };
+        check(
+            &Activation::Mish,
+            &[90., 12., -100., 6e4],
+            &[1., 1., 0., 1.],
+        );
+        check(&selu, &[90., 0., -6e4], &[1.050_701, 1.758_099_3, 0.]);
+        check(&Activation::Elu(0.5), &[90., 800., 0.], &[1., 1., 0.5]);
+        check(&Activation::LeakyRelu(0.1), &[0., -0., 1.], &[0.1, 0.1, 1.]);
+        check(&Activation::Relu2, &[0., 1.], &[0., 2.]);
+        check(&Activation::Relu6, &[0., 3., 6.], &[0., 1., 0.]);
+        check(&Activation::HardSigmoid, &[-3., 0., 3.], &[0., 1. / 6., 0.]);
+        check(&Activation::HardSwish, &[-3., 0., 3.], &[0., 0.5, 1.]);
+        check(&ops::softplus, &[-6e4, 0., 6e4], &[0., 0.5, 1.]);
+        check(&ops::log_sigmoid, &[-6e4, 0., 6e4], &[1., 0.5, 0.]);
+        let slope = tensor(&[0.25], 1, dtype, device);
+        check(&PReLU::new(slope, true), &[-1., 0., 1.], &[0.25, 0.25, 1.]);
+    }
+    Ok(())
+}
+
+#[test]
+fn prelu_takes_the_weights_that_candle_nn_does() -> Result<()> {
+    let cases: [(&[usize], &[usize], bool); 7] = [
+        (&[2, 3, 4], &[1], true),
+        (&[], &[], true),
+        (&[2, 3, 4], &[1, 3, 1], false),
+        (&[2, 3, 1, 1], &[3], false),
+        (&[2, 3, 4], &[2, 3, 4], false),
+        (&[5], &[5], false),
+        (&[5], &[1], false),
+    ];
+    for (device, (dims, weight_dims, is_scalar)) in
+        devices().iter().flat_map(|d| cases.map(|c| (d, c)))
+    {
+        let [x, weight] = [(0, dims), (1, weight_dims)]
+            .map(|(seed, dims)| variable(&random(seed, dims, DType::F32, device)));
+        let got = PReLU::new(weight.clone(), is_scalar).forward(&x)?;
+        let expected = candle_nn::PReLU::new(weight.clone(), is_scalar).forward(&x)?;
+        assert_close(&got, &values(&expected), 0.0);
+        for leaf in [&x, &weight] {
+            assert_close(
+                &gradient(&got, leaf),
+                &values(&gradient(&expected, leaf)),
+                1e-5,
             );
         }
     }
@@ -154,6 +223,14 @@ fn bad_arguments() -> Result<()> {
     assert_error(
         ops::threshold(&x, f64::NAN, 0.0),
         &["threshold: threshold must be a number, got NaN"],
+    );
+    assert_error(
+        ops::selu(&x, 1.0, f32::NAN),
+        &["selu: gamma must be finite"],
+    );
+    assert_error(
+        ops::leaky_relu(&x, f64::INFINITY),
+        &["negative_slope must be finite"],
     );
     Ok(())
 }

@@ -1,17 +1,23 @@
 //! Checkpointing against the same functions without it.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 use candle_core::{DType, Device, Module, ModuleT, Result, Tensor};
+use candle_fused::kv_cache::KvCache;
 use candle_fused::{
-    Checkpointed, CheckpointedT, Linear, VarBuilder, VarMap, batch_norm, checkpoint,
+    Checkpointed, CheckpointedT, Linear, VarBuilder, VarMap, batch_norm, check_indices, checkpoint,
     checkpoint_many, ops, set_seed,
 };
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
 
 use crate::environment::rerun;
+use crate::sampling::by_size;
+use crate::sublayer::case::distance;
 use crate::support::{
-    KERNEL_DTYPES, assert_close, assert_error, devices, gradient, random, tensor, values, variable,
+    ALL_DTYPES, KERNEL_DTYPES, assert_close, assert_error, devices, gradient, own_devices, random,
+    tensor, values, variable,
 };
 
 type Function = Arc<dyn Fn(&Tensor) -> Result<Tensor> + Send + Sync>;
@@ -227,6 +233,7 @@ fn a_function_that_changes_is_an_error() -> Result<()> {
         ),
         (|x| Tensor::cat(&[x, x], 0), "other outputs"),
         (|x| x * variable(&x.detach()), "other variables"),
+        (|x| x.sqr()? * 2.0, "other values in an output"),
         (|_| candle_core::bail!("its own failure"), "its own failure"),
     ] {
         let calls = AtomicUsize::new(0);
@@ -238,6 +245,151 @@ fn a_function_that_changes_is_an_error() -> Result<()> {
             }
         })?;
         assert_error(y.backward(), &[cause]);
+    }
+    Ok(())
+}
+
+#[test]
+fn random_numbers_from_candle_are_an_error() -> Result<()> {
+    for (device, dtype) in own_devices()
+        .iter()
+        .flat_map(|d| ALL_DTYPES.map(|t| (d, t)))
+    {
+        for len in [64, 77] {
+            let x = variable(&Tensor::ones(len, dtype, device)?);
+            let noise = move |x: &Tensor| Tensor::rand(0f32, 1.0, len, x.device())?.to_dtype(dtype);
+            let outcome = checkpoint(&x, move |x| x * noise(x)?)?.backward();
+            if let Ok(gradients) = &outcome {
+                assert!(
+                    values(gradients.get(&x).unwrap())
+                        .iter()
+                        .any(|v| v.is_nan())
+                );
+            }
+            assert_error(
+                outcome.and_then(|_| check_indices(device)),
+                &["checkpoint: the function must", "other values"],
+            );
+
+            // A NaN that comes both times is no change.
+            let y = checkpoint(&x, |x| (x * 2.0)? + f64::NAN)?;
+            assert_close(&gradient(&y, &x), &vec![2.0; len], 0.0);
+            check_indices(device)?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_kv_cache_from_outside_is_an_error_and_one_inside_is_not() -> Result<()> {
+    for device in devices() {
+        let x = variable(&Tensor::new(&[3f32], device)?);
+        let cache = Arc::new(Mutex::new(KvCache::new(0, 8)));
+        let cached = |resets: bool| {
+            let cache = Arc::clone(&cache);
+            checkpoint(&x, move |x| {
+                let mut cache = cache.lock().unwrap();
+                if resets {
+                    cache.reset();
+                }
+                cache.append(x, x)?;
+                cache.append(x, x)?.0.narrow(0, 0, 2)?.sum_all()
+            })
+        };
+        assert_error(cached(false)?.backward(), &["a second append", "KV cache"]);
+        let keys = cache.lock().unwrap().k()?.unwrap();
+        assert_eq!(keys.dims(), [2]);
+        assert_error(keys.backward(), &["has left the function in another way"]);
+        assert_close(&gradient(&cached(true)?, &x), &[2.0], 0.0);
+    }
+    Ok(())
+}
+
+#[test]
+fn captured_residuals_cost_two_calls_each() -> Result<()> {
+    type Join = fn(&Tensor, &Tensor) -> Result<Tensor>;
+    let joins: [Join; 2] = [|y, residual| y + residual, ops::silu_mul];
+    for (device, join) in devices().iter().flat_map(|d| joins.map(|join| (d, join))) {
+        let leaves: Vec<_> = (0..17)
+            .map(|i| variable(&random(i, (4, 4), DType::F32, device)))
+            .collect();
+        let calls = Arc::new(AtomicUsize::new(0));
+        let run = |wrap: fn(Function) -> Function| {
+            leaves[1..].iter().try_fold(leaves[0].clone(), |x, weight| {
+                let (residual, weight, calls) = (x.clone(), weight.clone(), Arc::clone(&calls));
+                let block = wrap(Arc::new(move |x| {
+                    calls.fetch_add(1, Relaxed);
+                    join(&ops::tanh(&ops::linear(x, &weight, None)?)?, &residual)
+                }));
+                block(&x.sin()?)? + &x
+            })
+        };
+        let got = run(wrapped)?.backward()?;
+        assert_eq!(calls.load(Relaxed), 32);
+        let expected = run(|function| function)?.backward()?;
+        for leaf in &leaves {
+            let [got, expected] = [&got, &expected].map(|all| values(all.get(leaf).unwrap()));
+            assert!(distance(&got, &expected) < 1e-4);
+        }
+    }
+    Ok(())
+}
+
+/// A graph of `steps` more nodes on any of the `earlier` ones, of which some are checkpoints.
+fn grow(
+    seed: u64,
+    earlier: &[Tensor],
+    steps: usize,
+    wrap: fn(Function) -> Function,
+) -> Result<Tensor> {
+    let (mut rng, mut nodes) = (SmallRng::seed_from_u64(seed), earlier.to_vec());
+    for _ in 0..steps {
+        let (last, other) = (
+            &nodes[nodes.len() - 1],
+            &nodes[rng.random_range(0..nodes.len())],
+        );
+        let next = match rng.random_range(0..if steps > 2 { 6 } else { 3 }) {
+            0 => (last * other)?.sin()?,
+            1 => ops::tanh(&ops::linear(last, other, None)?)?,
+            2 => (last + other)?,
+            _ => {
+                let (seed, captured) = (rng.random(), nodes.clone());
+                let inner = move |x: &Tensor| {
+                    grow(
+                        seed,
+                        &[&captured[..], std::slice::from_ref(x)].concat(),
+                        steps / 2,
+                        wrap,
+                    )
+                };
+                wrap(Arc::new(inner))(if rng.random() { last } else { other })?
+            }
+        };
+        nodes.push(next);
+    }
+    &nodes[nodes.len() - 1] + &nodes[rng.random_range(0..nodes.len())]
+}
+
+#[test]
+fn any_graph_of_nested_and_capturing_checkpoints_keeps_its_gradients() -> Result<()> {
+    let everywhere = devices()
+        .iter()
+        .flat_map(|d| [(d, DType::F64, 1e-9), (d, DType::F16, 0.05)]);
+    for (device, dtype, tolerance) in everywhere {
+        for seed in 0..by_size([150, 10, 3]) {
+            let draw = |i| variable(&(random(seed + i, (2, 2), dtype, device) * 0.3).unwrap());
+            let (leaves, steps) = ([0, 1, 2].map(draw), if dtype == DType::F64 { 8 } else { 4 });
+            let all = |gradients: candle_core::backprop::GradStore| {
+                let of = |leaf| gradients.get(leaf).map_or(vec![0.0; 4], values);
+                leaves.iter().flat_map(of).collect::<Vec<_>>()
+            };
+            let expected = all(grow(seed, &leaves, steps, |function| function)?.backward()?);
+            let y = grow(seed, &leaves, steps, wrapped)?;
+            for got in [y.backward()?, candle_fused::gradients(&y)?] {
+                let error = distance(&all(got), &expected);
+                assert!(error < tolerance, "seed {seed}, {dtype:?}: {error:e}");
+            }
+        }
     }
     Ok(())
 }

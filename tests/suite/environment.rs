@@ -30,7 +30,11 @@ pub fn rerun(tests: &[&str], settings: &[(&str, &str)]) {
 pub fn rerun_on_older_kernels(tests: &[&str]) {
     const CAPABILITY: usize = include!(concat!(env!("OUT_DIR"), "/capability"));
     let tests = &tests[..crate::sampling::by_size([tests.len(), tests.len(), 2])];
-    for instruction in &["mma", "fma"][usize::from(CAPABILITY < 80)..] {
+    let limit = std::env::var("CANDLE_FUSED_SHARED_MEMORY_KB").ok();
+    let lacks_room = limit
+        .and_then(|kb| kb.parse().ok())
+        .is_some_and(|kb: usize| kb < 99);
+    for instruction in &["mma", "fma"][usize::from(CAPABILITY < 80 || lacks_room)..] {
         rerun(tests, &[("CANDLE_FUSED_GEMM", instruction)]);
     }
 }

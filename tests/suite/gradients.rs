@@ -5,6 +5,7 @@ use candle_fused::{checkpoint, gradients, ops};
 
 use crate::harness::{Case, for_each};
 use crate::records;
+use crate::sampling::by_size;
 use crate::support::{ALL_DTYPES, assert_error, devices, gradient, tensor, values, variable};
 
 #[test]
@@ -73,5 +74,54 @@ fn other_passes_keep_their_gradients() -> Result<()> {
         &["no gradient"],
     );
     assert_eq!(values(&gradient(&square, &weight)), [4.0]);
+    Ok(())
+}
+
+/// In bf16, 256 + 1 is 256.
+#[test]
+fn many_uses_of_a_half_precision_weight_are_summed_in_f32() -> Result<()> {
+    let run = || {
+        for (device, (dtype, uses)) in devices()
+            .iter()
+            .flat_map(|d| [(d, (DType::BF16, 1000)), (d, (DType::F16, 3000))])
+        {
+            let uses = by_size([uses, 300, 300]);
+            let (weight, x) = (
+                variable(&tensor(&[1.0], (1, 1), dtype, device)),
+                tensor(&[1.0], (1, 1), dtype, device),
+            );
+            let plain = |x: &Tensor| ops::linear(x, &weight, None);
+            let checkpointed = |x: &Tensor| {
+                let weight = weight.clone();
+                checkpoint(x, move |x| ops::linear(x, &weight, None))
+            };
+            for layer in [&plain as &dyn Fn(&Tensor) -> Result<Tensor>, &checkpointed] {
+                let chain = (0..uses).try_fold(x.clone(), |x, _| layer(&x))?;
+                let side_by_side = Tensor::cat(
+                    &(0..uses).map(|_| layer(&x)).collect::<Result<Vec<_>>>()?,
+                    0,
+                )?;
+                for y in [chain, side_by_side] {
+                    assert_eq!(values(&gradient(&y, &weight)), [uses as f64]);
+                    assert_eq!(values(gradients(&y)?.get(&weight).unwrap()), [uses as f64]);
+                    assert_eq!(gradients(&y)?.get(&weight).unwrap().dtype(), dtype);
+                }
+            }
+        }
+        Ok(())
+    };
+    // candle walks and drops a graph recursively.
+    let roomy = std::thread::Builder::new().stack_size(256 << 20);
+    roomy.spawn(run)?.join().unwrap()
+}
+
+#[test]
+fn a_pass_that_fails_leaves_nothing_for_the_next() -> Result<()> {
+    let weight = variable(&tensor(&[1.0], (1, 1), DType::BF16, &Device::Cpu));
+    let times = |x: Tensor, count| (0..count).try_fold(x, |x, _| ops::linear(&x, &weight, None));
+    let early = times(weight.ones_like()?, 3)?;
+    let failing = times(early.apply_op1(Nesting(None))?, 4)?;
+    assert_error(failing.backward(), &["no gradient"]);
+    assert_eq!(values(&gradient(&early, &weight)), [3.0]);
     Ok(())
 }

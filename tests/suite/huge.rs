@@ -14,7 +14,9 @@ use crate::harness::{Case, for_each};
 use crate::optim::store;
 use crate::records::{self, Saved};
 use crate::sublayer::case::{self as layers, distance};
-use crate::support::{KERNEL_DTYPES, devices, gpus, hold_all_memory, random, values, variable};
+use crate::support::{
+    KERNEL_DTYPES, assert_error, devices, gpus, hold_all_memory, random, values, variable,
+};
 
 const BLOCK: usize = 3;
 const HALF: DType = DType::BF16;
@@ -204,6 +206,18 @@ fn everything_past_32_bits(device: &Device) -> Result<()> {
 #[test]
 fn offsets_past_32_bits_on_the_gpu() -> Result<()> {
     gpus().try_for_each(everything_past_32_bits)
+}
+
+#[test]
+fn the_engine_refuses_a_gradient_past_32_bits() -> Result<()> {
+    for device in gpus() {
+        let _turn = hold_all_memory();
+        let row = variable(&random(0, 1024, HALF, device));
+        let table = row.broadcast_as((1 << 22, 1024))?;
+        let first = ops::index_select(&table, &Tensor::new(&[0u32], device)?, 0)?;
+        assert_error(first.backward(), &["fewer than 2^32 elements"]);
+    }
+    Ok(())
 }
 
 #[test]

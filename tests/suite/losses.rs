@@ -106,11 +106,12 @@ fn the_plain_calls_match_candle_nn() -> Result<()> {
         .flat_map(|device| pairs.map(|pair| (device, pair)))
     {
         let x = random(0, (3, 300), DType::F32, device);
-        // The maximum of u8 selects nothing, and still counts.
-        for targets in [
-            Tensor::new(&[299u32, 0, 7], device)?,
-            Tensor::new(&[254u8, 255, 0], device)?,
+        // Where the maximum of u8 is no class, it selects nothing, and still counts.
+        for (classes, targets) in [
+            (300, Tensor::new(&[299u32, 0, 7], device)?),
+            (255, Tensor::new(&[254u8, 255, 0], device)?),
         ] {
+            let x = x.narrow(1, 0, classes)?.contiguous()?;
             assert_close(&ours(&x, &targets)?, &values(&stock(&x, &targets)?), 1e-6);
         }
         let (x, targets) = (variable(&x), Tensor::new(&[299i64, 0, 7], device)?);

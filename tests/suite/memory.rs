@@ -69,9 +69,12 @@ fn packed_and_transposed_inputs_are_not_copied() {
             .unwrap()
             .transpose(1, 2)
             .unwrap();
-        if !operator.by_rows && (operator.forward.is_some() || operator.name == "embedding") {
+        let is_prelu = operator.name == "prelu";
+        if is_prelu
+            || !operator.by_rows && (operator.forward.is_some() || operator.name == "embedding")
+        {
             // These take whole planes as rows, so theirs is a slice of a tensor with more channels.
-            let axis = usize::from(operator.axes == 2 && operator.forward.is_some());
+            let axis = usize::from(is_prelu || operator.axes == 2 && operator.forward.is_some());
             let twice = Tensor::cat(&[&case.arguments[0]; 2], axis)
                 .unwrap()
                 .contiguous()

@@ -10,7 +10,7 @@ use candle_fused::{
 };
 
 use crate::environment::rerun;
-use crate::optim::{store, var};
+use crate::optim::var;
 use crate::support::{assert_close, assert_error, devices, random, tensor};
 
 const FOLDER: &str = "CANDLE_FUSED_TEST_FOLDER";
@@ -169,13 +169,12 @@ pub fn small(device: &Device) -> Result<(VarMap, AdamW)> {
     ))
 }
 
-/// On gradients of `value`, at a loss scale of 4.
+/// On gradients of `value`.
 pub fn step(variables: &VarMap, optimizer: &mut AdamW, value: f64) -> Result<()> {
     let all = variables.all_vars();
-    optimizer
-        .step(&store(all.iter().map(|v| {
-            (v, (v.ones_like().unwrap() * (4.0 * value)).unwrap())
-        })))
+    let sums = all.iter().map(|v| v.to_dtype(DType::F32)?.sum_all());
+    let total = Tensor::stack(&sums.collect::<Result<Vec<_>>>()?, 0)?.sum_all()?;
+    optimizer.backward_step(&(total * value)?)
 }
 
 #[test]
@@ -347,7 +346,7 @@ fn a_failed_save_leaves_the_old_file() -> Result<()> {
         &["run cannot be written"],
     );
     let bias = &variables.all_vars()[0];
-    optimizer.accumulate(&store([(bias, bias.ones_like()?)]), 1.0)?;
+    optimizer.accumulate(&optimizer.scale_loss(&bias.sum_all()?)?.backward()?, 1.0)?;
     assert_error(
         optimizer.save(&variables, &path),
         &["a save must come after a step"],

@@ -3,6 +3,7 @@
 use candle_core::{DType, Device, Tensor};
 
 use crate::harness::{Case, for_each};
+use crate::records::elementwise::{ACTIVATIONS, LOSSES, PRELUS};
 use crate::records::{
     self, Operator, channel_norms, indexing, norms, pointwise, softmax, training,
 };
@@ -108,10 +109,36 @@ fn many_rows() {
 #[test]
 fn large_elementwise_inputs() {
     check_shapes(
-        pointwise::KERNELS,
+        [pointwise::KERNELS, ACTIVATIONS, PRELUS, LOSSES]
+            .into_iter()
+            .flatten(),
         &KERNEL_DTYPES,
         &[&[1, 140_003], &[33, 4104], &[20_001, 3]],
     );
+}
+
+/// Planes and rows for part of a warp, a warp, a block, and several blocks.
+#[test]
+fn sums_over_chunks_of_every_width() {
+    for &width in WIDTHS {
+        check_shapes(
+            PRELUS.iter().chain(LOSSES),
+            &KERNEL_DTYPES,
+            &[&[3, 5, width]],
+        );
+    }
+}
+
+/// Samples of whole packs, in one group of them and in several.
+#[test]
+fn planes_that_end_inside_a_pack() {
+    for plane in [2, 3, 5, 7, 9, 10, 15, 49, 196, 1025] {
+        check_shapes(
+            &PRELUS[..1],
+            &KERNEL_DTYPES,
+            &[&[1, 8, plane], &[35, 24, plane]],
+        );
+    }
 }
 
 /// Rows for one block, for a team of blocks, and up to the largest vocabulary.

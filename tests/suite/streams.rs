@@ -13,7 +13,7 @@ use candle_fused::{
 use crate::attention::case::Spec;
 use crate::environment::rerun;
 use crate::gemm::case::ends_of;
-use crate::optim::{store, var};
+use crate::optim::var;
 use crate::support::{KERNEL_DTYPES, random, variable};
 
 /// The kernels that `work` launches, without waiting for any.
@@ -135,13 +135,22 @@ fn launches_do_not_grow_with_the_variables() -> Result<()> {
         let variables: Vec<_> = (0..count)
             .map(|i| var(&random(0, 9, KERNEL_DTYPES[i % 3], device)))
             .collect();
-        let gradients = store(variables.iter().map(|v| (v, v.ones_like().unwrap())));
+        let gradients_for = |optimizer: &RefCell<AdamW>| {
+            let loss = optimizer.borrow().scale_loss(&variables[0].sum_all()?)?;
+            let mut gradients = loss.backward()?;
+            for variable in &variables {
+                gradients.insert(variable, variable.ones_like()?);
+            }
+            Result::Ok(gradients)
+        };
         for (options, expected) in [(AdamWOptions::new(), 2), (guards, 3)] {
             let optimizer = optimizer(&variables, options)?;
+            let gradients = gradients_for(&optimizer)?;
             let steps = || optimizer.borrow_mut().step(&gradients);
             assert_eq!(launches(device, steps), expected);
         }
         let optimizer = optimizer(&variables, guards)?;
+        let gradients = gradients_for(&optimizer)?;
         assert_eq!(
             launches(device, || optimizer
                 .borrow_mut()

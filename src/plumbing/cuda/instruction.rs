@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use candle_core::{Error, Result};
 
 use super::CAPABILITY;
+use super::launch::allowed_shared_memory;
 
 /// The instruction that a kernel multiplies with, from the slowest.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -16,6 +17,16 @@ pub(crate) enum Instruction {
 }
 
 impl Instruction {
+    /// What a block can have on every GPU with this instruction, and so what its kernels may take.
+    fn shared_memory(self) -> usize {
+        match self {
+            Self::Fma => 64 << 10,
+            Self::Mma => 99 << 10,
+            #[cfg(hopper)]
+            Self::Wgmma => 227 << 10,
+        }
+    }
+
     /// The fastest that was built, unless the environment names another.
     pub fn chosen() -> Result<Self> {
         const SETTING: &str = "CANDLE_FUSED_GEMM";
@@ -26,10 +37,13 @@ impl Instruction {
                 ("mma", Instruction::Mma),
                 ("fma", Instruction::Fma),
             ];
-            let (built, name) = (
-                &all[usize::from(CAPABILITY < 80)..],
-                std::env::var(SETTING).unwrap_or_default(),
-            );
+            let room = allowed_shared_memory().map_err(|error| error.to_string())?;
+            let fits = |(_, instruction): &&(_, Instruction)| instruction.shared_memory() <= room;
+            let built: Vec<_> = all[usize::from(CAPABILITY < 80)..]
+                .iter()
+                .filter(fits)
+                .collect();
+            let name = std::env::var(SETTING).unwrap_or_default();
             let found = built
                 .iter()
                 .find(|(known, _)| name.is_empty() || *known == name);

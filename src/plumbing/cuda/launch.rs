@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::ptr;
+use std::sync::LazyLock;
 
 use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute};
@@ -20,6 +21,19 @@ pub(super) const MOST_STATIC_SHARED_MEMORY: usize = 6 << 10;
 pub(crate) const CAPABILITY: usize = include!(concat!(env!("OUT_DIR"), "/capability"));
 /// As in cuda/common/kernel.cuh.
 const KERNELS_AWAIT_EARLIER_ONES: bool = CAPABILITY >= 90;
+
+/// Lets a test run the launch plans of a GPU that has less.
+pub(super) fn allowed_shared_memory() -> Result<usize> {
+    const SETTING: &str = "CANDLE_FUSED_SHARED_MEMORY_KB";
+    static TEXT: LazyLock<Option<String>> = LazyLock::new(|| std::env::var(SETTING).ok());
+    let Some(text) = TEXT.as_deref().filter(|text| !text.is_empty()) else {
+        return Ok(usize::MAX);
+    };
+    match text.parse::<u16>() {
+        Ok(kilobytes @ 64..) => Ok(usize::from(kilobytes) << 10),
+        _ => bail!("{SETTING} must be a number from 64 on, got {text}"),
+    }
+}
 
 /// A line of `blocks`, each of `threads`.
 pub(crate) fn config(blocks: usize, threads: (usize, usize)) -> Result<LaunchConfig> {
@@ -62,7 +76,8 @@ impl Gpu<'_> {
 
     /// The most shared memory that a block can have, static and dynamic together.
     pub fn shared_memory_limit(&self) -> Result<usize> {
-        self.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
+        use CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN as MOST;
+        Ok(self.attribute(MOST)?.min(allowed_shared_memory()?))
     }
 
     pub(super) fn has_shared_memory(&self, bytes: usize) -> Result<bool> {

@@ -38,7 +38,7 @@ use launch::CAPABILITY;
 pub(crate) use launch::{config, variant};
 pub(crate) use line::Cut;
 pub(crate) use matrices::{Matrices, kind};
-pub(crate) use rows::RowKernel;
+pub(crate) use rows::{ChannelSums, RowKernel};
 pub(crate) use sets::{Format, SetKernel, Sets, Summary};
 
 /// The widest access of one thread.

@@ -1,4 +1,4 @@
-//! Launch plans for the skeletons in cuda/common/rows.cuh and columns.cuh.
+//! Launch plans for the skeletons in cuda/common/rows.cuh, columns.cuh and map_and_sum.cuh.
 
 use std::ops::RangeInclusive;
 
@@ -247,5 +247,66 @@ impl Gpu<'_> {
         let name = [kernel.name, plan.variant, variant(plan.aligned)].concat();
         // SAFETY: the caller vouches for `op`, and the plan covers the shape.
         unsafe { self.launch(kernel.module, &name, config, (op, &geometry)) }
+    }
+}
+
+/// Mirrors `Chunks` in cuda/common/map_and_sum.cuh.
+#[repr(C)]
+struct Chunks {
+    rows: usize,
+    width: usize,
+    spans: usize,
+    partials: Address,
+    channels: usize,
+    per_row: u32,
+    chunk_spans: u32,
+    scale: f32,
+}
+
+/// What `map_and_sum` adds up: `scale` times the terms of every `channels`-th row.
+#[derive(Clone, Copy)]
+pub(crate) struct ChannelSums {
+    pub channels: usize,
+    pub scale: f32,
+}
+
+impl Gpu<'_> {
+    /// Runs `map_and_sum`. With `sums` it returns their partials, of shape `[groups, channels]`.
+    ///
+    /// # Safety
+    /// As for [`Self::reduce_rows`].
+    pub unsafe fn map_and_sum<Op>(
+        &self,
+        kernel: &RowKernel,
+        sums: Option<ChannelSums>,
+        op: &Op,
+    ) -> Result<Option<Buffer>> {
+        let (RowShape { rows, width }, plan) = (kernel.shape, Plan::new(self, kernel.shape.width));
+        // A second span for each thread pays for the reduction.
+        let (spans_per_thread, block_threads) = if sums.is_some() { (2, 256) } else { (1, 512) };
+        let per_row = plan.spans.div_ceil(spans_per_thread * block_threads);
+        let threads = plan.threads_for(spans_per_thread * per_row);
+        let block_rows = block_threads / threads;
+        let ChannelSums { channels, scale } = sums.unwrap_or(ChannelSums {
+            channels: 1,
+            scale: 0.0,
+        });
+        let dims = [rows / channels * per_row, channels];
+        let partials = self.buffer_when(sums.is_some(), &dims, DType::F32)?;
+        let config = config(rows.div_ceil(block_rows) * per_row, (threads, block_rows))?;
+        let chunks = Chunks {
+            rows,
+            width,
+            spans: plan.spans,
+            partials: Buffer::address_of(&partials),
+            channels,
+            per_row: per_row as u32,
+            chunk_spans: (threads * spans_per_thread) as u32,
+            scale,
+        };
+        let name = [kernel.name, variant(plan.aligned)].concat();
+        // SAFETY: the caller vouches for `op`, and the partials have a place for each chunk.
+        unsafe { self.launch(kernel.module, &name, config, (op, &chunks))? };
+        Ok(partials)
     }
 }

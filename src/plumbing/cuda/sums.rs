@@ -49,6 +49,18 @@ impl Gpu<'_> {
         ])
     }
 
+    /// The sums of the rows of `partials`, with shape `dims`.
+    pub fn totals(&self, partials: &Buffer, dims: &[usize], dtype: DType) -> Result<Output> {
+        let (totals, (rows, width)) = (self.buffer(dims, dtype)?, partials.shape.dims2()?);
+        self.add_up(
+            partials.address,
+            [rows, width],
+            width,
+            [Some(&totals), None],
+        )?;
+        totals.finish()
+    }
+
     /// The sum of the rows of an f32 matrix.
     pub fn total_of_rows(&self, matrix: &Tensor) -> Result<Buffer> {
         let (rows, width) = matrix.dims2()?;

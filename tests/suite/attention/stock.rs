@@ -200,3 +200,29 @@ fn arguments_that_do_not_fit() -> Result<()> {
     );
     Ok(())
 }
+
+/// candle-nn adds an ALiBi bias there.
+#[test]
+fn one_untracked_query_with_a_soft_cap_gets_no_bias() -> Result<()> {
+    use candle_fused::attention::{AttnMask, cpu_flash, flash_attn};
+    let draw = |seed, tokens| random(seed, (1, tokens, 2, 8), DType::F32, &Device::Cpu);
+    let (q, k, v, cap) = (draw(0, 1), draw(1, 5), draw(2, 5), Some(3.0));
+    let expected = values(&flash_attn::<f32>(
+        &q,
+        &k,
+        &v,
+        0.5,
+        AttnMask::None,
+        None,
+        cap,
+    )?);
+    let causal = AttnMask::causal_with_offset(4);
+    assert_close(
+        &flash_attn::<f32>(&q, &k, &v, 0.5, causal, None, cap)?,
+        &expected,
+        1e-5,
+    );
+    let direct = cpu_flash::causal::run_causal_attn_cpu::<f32>(&q, &k, &v, 0.5, 4, None, cap)?;
+    assert_close(&direct, &expected, 1e-5);
+    Ok(())
+}

@@ -2,22 +2,26 @@
 
 use candle_core::{DType, Device, Result, Tensor, Var};
 use candle_fused::optim::{AdamWOptions, LossScale};
-use candle_fused::{AdamW, Optimizer, ParamsAdamW};
+use candle_fused::{AdamW, Optimizer, ParamsAdamW, SaveOptions, VarMap};
 
 use super::{one, ones, store, var, without_decay};
 use crate::sampling::thinned;
-use crate::support::{KERNEL_DTYPES, assert_close, devices, everywhere, random, tensor, values};
+use crate::support::{
+    KERNEL_DTYPES, assert_close, assert_error, devices, everywhere, random, tensor, values,
+};
 
 #[test]
 fn a_step_that_is_not_finite_changes_nothing() -> Result<()> {
-    for (device, dtype) in everywhere() {
+    let guards = [
+        AdamWOptions::new().with_skip_non_finite(true),
+        AdamWOptions::new().with_max_grad_norm(1.0),
+    ];
+    for ((device, dtype), guard) in
+        everywhere().flat_map(|place| guards.map(|guard| (place, guard)))
+    {
         let run = |bad: Option<f32>| {
             let variables = [9000, 5].map(|len| var(&random(1, len, dtype, device)));
-            let mut optimizer = AdamW::new_with(
-                variables.to_vec(),
-                without_decay(0.1),
-                AdamWOptions::new().with_skip_non_finite(true),
-            )?;
+            let mut optimizer = AdamW::new_with(variables.to_vec(), without_decay(0.1), guard)?;
             for step in 0..3 {
                 let mut gradients = store(
                     variables
@@ -164,6 +168,68 @@ fn the_loss_scale_saves_small_gradients_and_adapts() -> Result<()> {
                 .map(|report| (report.skipped, report.loss_scale)),
             Some((true, 8.0))
         );
+    }
+    Ok(())
+}
+
+#[test]
+fn a_loss_scale_that_was_not_applied_is_an_error() -> Result<()> {
+    for device in devices() {
+        let weight = one(DType::F32, device);
+        let options = AdamWOptions::new().with_loss_scale(LossScale::fixed(8.0));
+        let mut optimizer = AdamW::new_with(vec![weight.clone()], without_decay(0.125), options)?;
+        let loss = || weight.affine(3.0, 0.0);
+        for _ in 0..2 {
+            let before = values(&weight);
+            // Scaling a loss does nothing for the gradients of another.
+            optimizer.scale_loss(&loss()?)?;
+            let unscaled = loss()?.backward()?;
+            assert_error(
+                optimizer.step(&unscaled),
+                &["AdamW: the gradients must be those of `scale_loss"],
+            );
+            assert_error(optimizer.accumulate(&unscaled, 1.0), &["scale_loss"]);
+            assert_eq!(values(&weight), before);
+
+            let scaled = optimizer.scale_loss(&loss()?)?.backward()?;
+            let by_hand = store([(&weight, scaled.get(&weight).unwrap().clone())]);
+            optimizer.accumulate(&by_hand, 1.0)?;
+            assert_error(optimizer.accumulate(&unscaled, 1.0), &["scale_loss"]);
+            optimizer.step(&scaled)?;
+            assert_eq!(optimizer.last_step()?.unwrap().grad_norm, Some(6.0));
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn weights_that_are_not_finite_do_not_replace_a_good_file() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("run.safetensors");
+    for (device, dtype) in everywhere() {
+        let (variables, weight) = (
+            VarMap::new(),
+            var(&tensor(&[6e4; 6], (2, 3), dtype, device)),
+        );
+        variables
+            .data()
+            .lock()
+            .unwrap()
+            .insert("w".into(), weight.clone());
+        let optimizer = AdamW::new_lr(variables.all_vars(), 0.1)?;
+        optimizer.save(&variables, &path)?;
+        let good = std::fs::read(&path)?;
+        for bad in [f32::NAN, f32::NEG_INFINITY] {
+            weight.set(&tensor(&[0., 0., 0., 0., bad, 0.], (2, 3), dtype, device))?;
+            for options in [true, false].map(|whole| SaveOptions::new().with_variables(whole)) {
+                let outcome = optimizer.save_with(&variables, &path, &options);
+                assert_error(
+                    outcome,
+                    &["run.safetensors was not written: w is not finite"],
+                );
+            }
+        }
+        assert!(std::fs::read(&path)? == good);
     }
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! One record per operator. The generic tests and the benchmarks both run on these.
 
 pub mod channel_norms;
+pub mod elementwise;
 pub mod indexing;
 pub mod norms;
 pub mod pointwise;
@@ -208,6 +209,8 @@ pub fn kernels() -> impl Iterator<Item = &'static Operator> {
         softmax::KERNELS,
         channel_norms::KERNELS,
         indexing::KERNELS,
+        elementwise::ACTIVATIONS,
+        elementwise::PRELUS,
     ]
     .into_iter()
     .flatten()

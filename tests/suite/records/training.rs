@@ -5,6 +5,7 @@ use candle_fused::loss::{self, CrossEntropyOptions, Reduction};
 use candle_fused::{Lora, backward, forward, ops, rotary_emb};
 
 use super::Argument::{Activation, Expanding, PerOutput, Reducing, Weight};
+use super::elementwise::LOSSES;
 use super::{Operator, USUAL, only, single};
 use crate::reference::training::{self as reference, LORA_SCALE, Objective};
 
@@ -306,7 +307,13 @@ pub const LINEAR_CROSS_ENTROPIES: &[Operator] = &[
 ];
 
 pub fn all() -> impl Iterator<Item = &'static Operator> {
-    [LINEARS, ROPES, CROSS_ENTROPIES, LINEAR_CROSS_ENTROPIES]
-        .into_iter()
-        .flatten()
+    [
+        LINEARS,
+        ROPES,
+        CROSS_ENTROPIES,
+        LINEAR_CROSS_ENTROPIES,
+        LOSSES,
+    ]
+    .into_iter()
+    .flatten()
 }

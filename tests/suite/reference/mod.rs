@@ -1,6 +1,7 @@
 //! Each operator as f64 loops that share nothing with the crate.
 
 pub mod channel_norms;
+pub mod elementwise;
 pub mod indexing;
 pub mod moe;
 pub mod norms;

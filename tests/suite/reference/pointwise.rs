@@ -14,7 +14,7 @@ pub const KEY: [u64; 2] = [0x0123_4567_89ab_cdef, 0xfedc_ba98_7654_3210];
 /// An activation's value and derivative.
 type Function = fn(&Given, Bounded) -> [Bounded; 2];
 
-fn logistic(z: Bounded) -> [Bounded; 2] {
+pub fn logistic(z: Bounded) -> [Bounded; 2] {
     let small = (z * -z.value.signum()).exp();
     let upper = (small + 1.0).recip();
     [

@@ -22,6 +22,7 @@ pub struct Spec {
     pub biases: &'static [&'static str],
     /// Each with its rank and scale.
     pub adapters: &'static [(&'static str, usize, f64)],
+    pub dropout: f32,
     /// Parts of the names that are variables, and of those that are f32 under half precision.
     pub trained: &'static [&'static str],
     pub wide: &'static [&'static str],
@@ -41,6 +42,7 @@ pub const LLAMA: Spec = Spec {
     inner: 72,
     biases: &[],
     adapters: &[],
+    dropout: 0.0,
     trained: &["x", "."],
     wide: &["lora"],
     activation: Activation::Silu,
@@ -133,6 +135,7 @@ impl Case {
             return linear;
         };
         let lora = Lora::new(get("lora_a").unwrap(), get("lora_b").unwrap(), *scale);
+        let lora = lora.unwrap().with_dropout(self.spec.dropout);
         linear.with_lora(lora.unwrap()).unwrap()
     }
 

@@ -1,12 +1,15 @@
 //! Pretrained weights and adapters, through a model that knows of neither.
 
+mod saving;
+mod ties;
+
 use std::collections::HashMap;
 use std::path::Path;
 
 use candle_core::{DType, Device, Module, Result, Tensor, safetensors};
 use candle_fused::{
-    AdamW, Embedding, Linear, LoraConfig, MoeConfig, Optimizer, Pretrained, RmsNorm, VarBuilder,
-    VarMap, without_gradient,
+    AdamW, Embedding, Linear, LoraConfig, MoeConfig, Optimizer, Pretrained, RmsNorm, SGD,
+    VarBuilder, VarMap, without_gradient,
 };
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -258,19 +261,32 @@ fn no_adapter_is_dropped_silently() -> Result<()> {
     assert_error(with(&["norm"]), &["got norm"]);
     assert_error(with(&[]), &["targets must name a layer"]);
 
-    let weights = with(&["embed", "1.q_proj"])?;
-    let (model, variables) = build(&weights, DType::F32, &Device::Cpu)?;
-    assert_eq!(
-        without_gradient(&variables, &model.output()?.backward()?),
-        ["embed.lora_A.weight", "embed.lora_B.weight"]
+    // One layer reads its weight without the adapter, and the other is never built.
+    let untaken = |layer| ["each adapter must be taken by a layer", layer];
+    assert_error(
+        build(&with(&["embed", "1.q_proj"])?, DType::F32, &Device::Cpu),
+        &untaken("embed"),
     );
+    let (weights, variables) = (with(&["q_proj"])?, VarMap::new());
+    let vb = weights.var_builder(&variables, DType::F32, &Device::Cpu)?;
+    let layer = candle_fused::linear(8, 8, vb.pp("0.q_proj"))?;
+    let loss = layer.forward(layer.weight())?;
+    for outcome in [
+        candle_nn::linear_no_bias(8, 8, vb.pp("1.q_proj")).map(drop),
+        AdamW::new_lr(variables.all_vars(), 0.1)?.backward_step(&loss),
+        SGD::new(variables.all_vars(), 0.1)?.backward_step(&loss),
+        weights.save_adapter(&variables, &folder),
+        weights.save_merged(&variables, folder.path().join("m")),
+    ] {
+        assert_error(outcome, &untaken("1.q_proj"));
+    }
     assert_error(
         weights.save_adapter(&VarMap::new(), &folder),
         &["variables must be those of var_builder"],
     );
     assert_error(
         weights.save_merged(&VarMap::new(), folder.path().join("m")),
-        &["no adapter for 1.q_proj"],
+        &["no adapter for 0.q_proj"],
     );
 
     let vb = weights.var_builder(&variables, DType::F32, &Device::Cpu)?;

@@ -1,0 +1,98 @@
+//! What a thread has switched off: gradient tracking, and LoRA adapters.
+
+use std::cell::Cell;
+
+use candle_core::Tensor;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Mode {
+    pub grad_enabled: bool,
+    pub adapters_enabled: bool,
+}
+
+thread_local!(static MODE: Cell<Mode> = const { Cell::new(Mode::DEFAULT) });
+
+impl Mode {
+    pub const DEFAULT: Self = Self {
+        grad_enabled: true,
+        adapters_enabled: true,
+    };
+
+    pub fn current() -> Self {
+        MODE.get()
+    }
+
+    /// Runs `function` in this mode.
+    pub fn run<R>(self, function: impl FnOnce() -> R) -> R {
+        /// Also restores the mode in a panic.
+        struct Outer(Mode);
+
+        impl Drop for Outer {
+            fn drop(&mut self) {
+                MODE.set(self.0);
+            }
+        }
+
+        let _outer = Outer(MODE.replace(self));
+        function()
+    }
+}
+
+/// Runs `function` without gradients: on this thread, this crate's operators track and save nothing,
+/// and LoRA's dropout is off. Use it to evaluate and to generate.
+///
+/// `Tensor`'s own methods are candle's, and still track a variable that they are given directly.
+///
+/// ```
+/// use candle_core::{Device, Var};
+/// use candle_fused::{no_grad, ops};
+///
+/// let x = Var::new(&[-1f32, 2.], &Device::Cpu)?;
+/// assert!(!no_grad(|| ops::relu(&x))?.track_op());
+/// assert!(ops::relu(&x)?.track_op());
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn no_grad<R>(function: impl FnOnce() -> R) -> R {
+    let mode = Mode {
+        grad_enabled: false,
+        ..Mode::current()
+    };
+    mode.run(function)
+}
+
+/// Runs `function` with all LoRA adapters switched off on this thread, so that a reference model
+/// shares the weights of the one that is trained.
+///
+/// If a [`Pretrained`](crate::Pretrained) also changes tensors of its base model, no switch brings
+/// that model back, and its layers return an error.
+///
+/// ```
+/// use candle_core::{Device, Module, Tensor};
+/// use candle_fused::{Linear, Lora, without_adapters};
+///
+/// let one = Tensor::new(&[[1f32]], &Device::Cpu)?;
+/// let layer = Linear::new(one.clone(), None).with_lora(Lora::new(one.clone(), one.clone(), 2.)?)?;
+/// assert_eq!(layer.forward(&one)?.to_vec2::<f32>()?, [[3.]]);
+/// assert_eq!(without_adapters(|| layer.forward(&one))?.to_vec2::<f32>()?, [[1.]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn without_adapters<R>(function: impl FnOnce() -> R) -> R {
+    let mode = Mode {
+        adapters_enabled: false,
+        ..Mode::current()
+    };
+    mode.run(function)
+}
+
+/// Whether an operator must keep `tensor` in the graph.
+pub(crate) fn is_tracked(tensor: &Tensor) -> bool {
+    tensor.track_op() && MODE.get().grad_enabled
+}
+
+/// For a result of plain candle ops, which know nothing of [`no_grad`].
+pub(crate) fn detach_under_no_grad(result: Tensor) -> Tensor {
+    match MODE.get().grad_enabled {
+        true => result,
+        false => result.detach(),
+    }
+}

@@ -88,12 +88,6 @@ impl Model {
         )?)
     }
 
-    /// Detached, so that the loss does not compute its gradients.
-    pub fn evaluate(&self, [inputs, targets]: &[Tensor; 2]) -> Result<f32> {
-        let hidden = self.hidden(inputs)?.detach();
-        Ok(loss::linear_cross_entropy(&hidden, &self.head.detach(), targets)?.to_scalar()?)
-    }
-
     /// The f32 logits of what follows `tokens`, which follow those in `caches`.
     pub fn next_logits(&self, tokens: &[u32], caches: &mut Caches) -> Result<Tensor> {
         let inputs = Tensor::new(tokens, self.head.device())?.unsqueeze(0)?;
@@ -104,6 +98,6 @@ impl Model {
         }
         let last = self.norm.forward(&x.get(0)?.get(tokens.len() - 1)?)?;
         let logits = ops::linear(&last, &self.head, None)?;
-        Ok(logits.detach().to_dtype(DType::F32)?)
+        Ok(logits.to_dtype(DType::F32)?)
     }
 }

@@ -38,6 +38,15 @@ pub struct Options {
     /// The adapters' scale is this over their rank [default: twice the rank]
     #[arg(long, value_name = "ALPHA", requires = "lora", help_heading = "LoRA")]
     pub lora_alpha: Option<f64>,
+    /// The probability that an element of an adapter's input is dropped
+    #[arg(
+        long,
+        value_name = "P",
+        default_value_t = 0.0,
+        requires = "lora",
+        help_heading = "LoRA"
+    )]
+    pub lora_dropout: f32,
     /// The layers that get adapters
     #[arg(long, value_name = "NAMES", value_delimiter = ',', default_value = PROJECTIONS)]
     #[arg(requires = "lora", help_heading = "LoRA")]

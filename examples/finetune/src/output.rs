@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use candle_core::DType;
 use candle_fused::AdamW;
 use candle_fused::optim::SaveOptions;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use crate::batches::Batches;
 use crate::config::READS_BYTES;
@@ -18,7 +18,6 @@ use crate::source::{COMPANIONS, CONFIG, Source, TOKENIZER, WEIGHTS};
 use crate::weights::Weights;
 
 pub const STATE: &str = "training-state.safetensors";
-const ADAPTER_CONFIG: &str = "adapter_config.json";
 
 pub struct Output<'a> {
     folder: PathBuf,
@@ -138,32 +137,25 @@ impl<'a> Output<'a> {
                 write(&folder.join(name), fs::read(path)?)?;
             }
         }
-        let (name, config) = match self.options.lora {
-            Some(_) => {
-                weights.save_adapter(folder)?;
-                let written = fs::read(folder.join(ADAPTER_CONFIG))?;
-                let mut config: Map<String, Value> = serde_json::from_slice(&written)?;
-                config.insert("task_type".into(), "CAUSAL_LM".into());
-                config.insert("base_model_name_or_path".into(), (*self.source.name).into());
-                (ADAPTER_CONFIG, config)
-            }
-            None => {
-                weights.save_whole(&folder.join(WEIGHTS))?;
-                let mut config = self.source.config.json.clone();
-                let is_half = self.options.dtype() == DType::BF16;
-                // transformers 5 reads the first, and earlier ones the second.
-                for key in ["dtype", "torch_dtype"] {
-                    config.insert(
-                        key.into(),
-                        if is_half { "bfloat16" } else { "float32" }.into(),
-                    );
-                }
-                if self.source.file(TOKENIZER).is_none() {
-                    config.insert(READS_BYTES.into(), true.into());
-                }
-                (CONFIG, config)
-            }
-        };
-        write(&folder.join(name), format!("{:#}\n", Value::Object(config)))
+        if self.options.lora.is_some() {
+            return weights.save_adapter(folder);
+        }
+        weights.save_whole(&folder.join(WEIGHTS))?;
+        let mut config = self.source.config.json.clone();
+        let is_half = self.options.dtype() == DType::BF16;
+        // transformers 5 reads the first, and earlier ones the second.
+        for key in ["dtype", "torch_dtype"] {
+            config.insert(
+                key.into(),
+                if is_half { "bfloat16" } else { "float32" }.into(),
+            );
+        }
+        if self.source.file(TOKENIZER).is_none() {
+            config.insert(READS_BYTES.into(), true.into());
+        }
+        write(
+            &folder.join(CONFIG),
+            format!("{:#}\n", Value::Object(config)),
+        )
     }
 }

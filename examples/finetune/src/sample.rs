@@ -1,6 +1,7 @@
 //! Lets the model continue a prompt.
 
 use anyhow::{Result, ensure};
+use candle_fused::no_grad;
 use candle_fused::ops::softmax_last_dim;
 use rand::SeedableRng;
 use rand::distr::{Distribution, weighted::WeightedIndex};
@@ -58,7 +59,7 @@ impl<'a> Sampler<'a> {
         let (mut tokens, mut caches) = (self.prompt.clone(), Caches::new());
         let (mut rng, mut seen) = (ChaCha8Rng::seed_from_u64(self.options.seed), 0);
         while tokens.len() < self.positions() {
-            let logits = model.next_logits(&tokens[seen..], &mut caches)?;
+            let logits = no_grad(|| model.next_logits(&tokens[seen..], &mut caches))?;
             let odds = softmax_last_dim(&(logits / TEMPERATURE)?)?.to_vec1::<f32>()?;
             let token = WeightedIndex::new(odds)?.sample(&mut rng) as u32;
             if self.end_tokens.contains(&token) {

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use candle_core::backprop::GradStore;
 use candle_core::{Device, Tensor, Var};
 use candle_fused::optim::{AdamWOptions, ParamGroup};
-use candle_fused::{AdamW, Optimizer, ParamsAdamW, VarMap, without_gradient};
+use candle_fused::{AdamW, Optimizer, ParamsAdamW, VarMap, no_grad, without_gradient};
 
 use crate::batches::{Batch, Batches};
 use crate::model::Model;
@@ -140,7 +140,9 @@ impl<'a> Trainer<'a> {
         const MOST_WORK: usize = 12_000_000_000;
         let tokens = self.options.batch.get() * self.options.sequence.get();
         let is_small = tokens.saturating_mul(self.model.gate_elements) < MOST_WORK;
-        self.device.is_cuda() && is_small && !self.options.no_replay
+        // A graph would repeat its dropout masks.
+        let is_repeatable = self.options.lora_dropout == 0.0;
+        self.device.is_cuda() && is_small && is_repeatable && !self.options.no_replay
     }
 
     pub fn is_replaying(&self) -> bool {
@@ -178,7 +180,8 @@ impl<'a> Trainer<'a> {
     pub fn validation_loss(&self) -> Result<Option<f64>> {
         let (mut sum, mut total) = (0.0, 0.0);
         for batch in self.batches.validation() {
-            let loss = self.model.evaluate(&batch.to_device(self.device)?)?;
+            let loss: f32 =
+                no_grad(|| self.model.loss(&batch.to_device(self.device)?))?.to_scalar()?;
             (sum, total) = (
                 sum + f64::from(loss) * batch.weight(),
                 total + batch.weight(),

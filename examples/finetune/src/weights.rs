@@ -34,7 +34,10 @@ impl Weights {
                 return Ok(all.with_trainable(|_| true));
             };
             let lora = LoraConfig::new(rank.get(), &options.lora_targets);
-            anyhow::Ok(all.with_lora(lora.with_alpha(options.lora_alpha()))?)
+            let lora = lora
+                .with_alpha(options.lora_alpha())
+                .with_dropout(options.lora_dropout);
+            anyhow::Ok(all.with_lora(lora)?.with_base_model(&*source.name))
         };
         let folder = source.folder.as_deref().filter(|_| !options.random_init);
         Ok(Self {
@@ -70,7 +73,7 @@ impl Weights {
         Ok(self.pretrained.iter().try_for_each(save)?)
     }
 
-    /// The variables alone: a checkpoint's second copy of a tied weight would be stale.
+    /// The variables alone, so that a tied weight is stored once.
     pub fn save_whole(&self, file: &Path) -> Result<()> {
         Ok(Pretrained::from_files(&[] as &[&Path])?.save_merged(&self.variables, file)?)
     }

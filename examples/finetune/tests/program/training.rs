@@ -46,6 +46,26 @@ fn checkpointing_and_the_plain_backward_change_nothing() {
     }
 }
 
+#[test]
+fn an_adapters_dropout_acts_in_training_alone() {
+    let desk = Desk::new("llama3");
+    let [plain, dropped] = ["0", "0.5"].map(|p| desk.run(&format!("--lora 2 --lora-dropout {p}")));
+    assert_ne!(plain.losses.last(), dropped.losses.last());
+    assert_eq!(desk.json("report.json")["is_replayed"], false);
+    assert_eq!(
+        desk.run("--lora 2 --lora-dropout 0.5 --checkpointing"),
+        dropped
+    );
+    // A resumed run goes on with the same masks.
+    let resumed = "--lora 2 --lora-dropout 0.5 --output saved";
+    desk.run(&format!("{resumed} --until 1"));
+    assert_eq!(
+        desk.run(&format!("{resumed} --resume")).losses,
+        dropped.losses[1..]
+    );
+    assert_eq!(desk.json("saved/adapter_config.json")["lora_dropout"], 0.5);
+}
+
 #[cfg(feature = "cuda")]
 #[test]
 fn a_replayed_graph_changes_nothing() {

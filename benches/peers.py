@@ -97,6 +97,31 @@ def operators(rows: int, device: str) -> dict[str, tuple[Operator, list[Shape]]]
     }
 
 
+def rare_operators(rows: int) -> dict[str, tuple[Operator, list[Shape]]]:
+    """The same for the section `rare`."""
+    x = (rows // 256, 256, 64, 64)
+    return {
+        "squared_relu": (lambda x: x.relu().square(), [x]),
+        "relu6": (lambda x: functional.relu6(x), [x]),
+        "hard_sigmoid": (lambda x: functional.hardsigmoid(x), [x]),
+        "hard_swish": (lambda x: functional.hardswish(x), [x]),
+        "mish": (lambda x: functional.mish(x), [x]),
+        "elu": (lambda x: functional.elu(x, 0.75), [x]),
+        "selu": (lambda x: functional.selu(x), [x]),
+        "leaky_relu": (lambda x: functional.leaky_relu(x, 0.125), [x]),
+        "softplus": (lambda x: functional.softplus(x), [x]),
+        "log_sigmoid": (lambda x: functional.logsigmoid(x), [x]),
+        "prelu": (lambda x, w: functional.prelu(x, w), [x, (256,)]),
+        "prelu with one weight": (lambda x, w: functional.prelu(x, w), [x, (1,)]),
+        "mse": (lambda x, t: functional.mse_loss(x, t), [x, x]),
+        "huber": (lambda x, t: functional.huber_loss(x, t, delta=1.5), [x, x]),
+        "binary_cross_entropy_with_logit": (
+            lambda x, t: functional.binary_cross_entropy_with_logits(x, t),
+            [x, x],
+        ),
+    }
+
+
 def liger_operators() -> dict[str, Operator]:
     try:
         from liger_kernel.transformers import functional as liger  # noqa: PLC0415
@@ -152,12 +177,12 @@ def passes(operator: Operator, arguments: list[Tensor]) -> dict[str, Callable[[]
     }
 
 
-def runs(on_gpu: bool) -> Iterator[tuple[dict[str, str], Callable[[], object]]]:
+def runs(on_gpu: bool, rare: bool) -> Iterator[tuple[dict[str, str], Callable[[], object]]]:
     """Each thing to time, with its labels."""
     dtypes = {"bf16": torch.bfloat16} if on_gpu else {"f32": torch.float32, "bf16": torch.bfloat16}
     rows, device = (32768, "cuda") if on_gpu else (2048, "cpu")
     liger = liger_operators() if on_gpu else {}
-    every = operators(rows, device).items()
+    every = (rare_operators(rows) if rare else operators(rows, device)).items()
     for (dtype_name, dtype), (name, (operator, shapes)) in product(dtypes.items(), every):
         arguments = [torch.randn(s, dtype=dtype, device=device).requires_grad_() for s in shapes]
         peers = {"eager": operator, "compile": torch.compile(operator, dynamic=False)}
@@ -179,19 +204,20 @@ def retain_freed_memory() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="the JSON file to write")
-    output = parser.parse_args().output
+    parser.add_argument("--rare", action="store_true", help="the less common operators instead")
+    options = parser.parse_args()
     retain_freed_memory()
     on_gpu = torch.cuda.is_available()
     hardware = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} threads"
     print(f"PyTorch {torch.__version__}, {hardware}; ms of wall time, then of kernels")
     # The profiler slows every later launch, so wall times come first.
-    timed = [(labels, run, wall_ms(run, on_gpu)) for labels, run in runs(on_gpu)]
+    timed = [(labels, run, wall_ms(run, on_gpu)) for labels, run in runs(on_gpu, options.rare)]
     lines = []
     for labels, run, ms in timed:
         inside = kernel_ms(run) if on_gpu else ms
         print(*(f"{label:24}" for label in labels.values()), f"{ms:9.3f} {inside:9.3f}")
         lines.append(json.dumps({**labels, "ms": round(ms, 4), "kernel_ms": round(inside, 4)}))
-    output.write_text("[\n" + ",\n".join(lines) + "\n]\n")
+    options.output.write_text("[\n" + ",\n".join(lines) + "\n]\n")
 
 
 if __name__ == "__main__":

@@ -102,6 +102,22 @@ class Results:
         return table(["Width", *map(label, names)], rows)
 
 
+def rare_table(machine: str) -> str:
+    results = Results.load(f"{machine}-rare", "bf16")
+    (copy,) = matching(results.ours, operator="copy")
+
+    def row(record: Record) -> list[str]:
+        name, shape = record["operator"], record["shape"]
+        passes = [results.find(name, p, "rare", shape=shape) for p in ("forward", "backward")]
+        shares = " / ".join(f"{speed(timed) / speed(copy):.0%}" for timed in passes)
+        peers = results.peer_ms(name, "both") if shape == copy["shape"] else {}
+        cells = [number(peers[peer]) if peers else "" for peer in ("eager", "compile")]
+        return [label(name), shape, shares, number(record["ms"]), *cells]
+
+    header = ["Operator", "Shape", "Of copy", "Both", PEERS["eager"], PEERS["compile"]]
+    return table(header, map(row, matching(results.ours, **{"pass": "both"})))
+
+
 def shapes_table(machines: dict[str, Results]) -> str:
     def row(name: str, shape: str) -> list[str]:
         return [label(name), shape, *(r.shares(name, "shapes", shape) for r in machines.values())]

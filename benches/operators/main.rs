@@ -18,6 +18,7 @@ mod workload;
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor, Var};
 
+use records::elementwise::{LOSSES, PRELUS};
 use records::{Forwarded, Operator, Saved, norms};
 use timer::{Setting, Timer};
 use workload::{Pool, Workload};
@@ -88,6 +89,31 @@ fn main() -> Result<()> {
             let workload = pool.workload(operator, &main.dims)?;
             time_passes(&mut timer, &main, operator, &workload)?;
             time_graphs(&mut timer, &main, operator, &workload)?;
+        }
+
+        let images = setting("rare", &[rows / 256, 256, 64, 64]);
+        time_copy(&mut timer, &images, &pool)?;
+        for operator in workload::rare_operators() {
+            time_passes(
+                &mut timer,
+                &images,
+                operator,
+                &pool.workload(operator, &images.dims)?,
+            )?;
+        }
+
+        for (operator, dims) in [
+            (&PRELUS[0], &[rows, WIDTH][..]),
+            (&PRELUS[0], &[rows / 49, 1024, 14, 14]),
+            (&PRELUS[0], &[rows * 4 / 49, 1024, 7, 7]),
+            (&LOSSES[0], &[rows - 1, WIDTH - 1]),
+        ] {
+            time_passes(
+                &mut timer,
+                &setting("rare", dims),
+                operator,
+                &pool.workload(operator, dims)?,
+            )?;
         }
 
         let one_row = setting("one_row", &[1, WIDTH]);
@@ -163,7 +189,7 @@ fn time_passes(
     timer.time(setting, operator.name, "backward", bytes[1], || {
         backward(&forwarded)
     });
-    if matches!(setting.section, "main" | "skew") {
+    if matches!(setting.section, "main" | "rare" | "skew") {
         timer.time(setting, operator.name, "both", bytes[0] + bytes[1], || {
             backward(&forward()?)
         });

@@ -6,6 +6,7 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use rand_distr::Zipf;
 
+use crate::records::elementwise::{ACTIVATIONS, LOSSES, PRELUS};
 use crate::records::{self, Argument, Operator, indexing, pointwise};
 use crate::reference::pointwise::DROP_P;
 
@@ -60,7 +61,13 @@ pub fn main_operators() -> impl Iterator<Item = &'static Operator> {
             .find(|other| other.name == operator.name)
             .unwrap_or(operator)
     };
-    records::kernels().map(replace)
+    let is_usual = |operator: &&Operator| rare_operators().all(|rare| rare.name != operator.name);
+    records::kernels().filter(is_usual).map(replace)
+}
+
+/// Those with a table of their own.
+pub fn rare_operators() -> impl Iterator<Item = &'static Operator> {
+    [ACTIVATIONS, PRELUS, LOSSES].into_iter().flatten()
 }
 
 pub struct Workload {
@@ -108,7 +115,7 @@ impl Pool {
         }
         inputs.extend((operator.constants)(dims, device)?);
         let dy = |i| {
-            self.cut(2 + i, dims)?
+            self.cut(2 + i, &(operator.output_dims)(dims))?
                 .to_dtype(operator.output_dtype(dtype))
         };
         let dys = (0..operator.outputs).map(dy).collect::<Result<Vec<_>>>()?;

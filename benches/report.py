@@ -1,8 +1,8 @@
 """Merges docs/measurements/*.json into the tables of the README and docs/, and draws their plots.
 
 Each machine has MACHINE.json from `cargo bench` and MACHINE-peers.json from peers.py, and the
-same for MACHINE-grouped, MACHINE-training and MACHINE-attention. The other two *_report.py read
-the rest.
+same for MACHINE-rare, MACHINE-grouped, MACHINE-training and MACHINE-attention. The other two
+*_report.py read the rest.
 """
 
 import re
@@ -327,7 +327,7 @@ def main() -> None:
     for key, results in {"h100": h100, "cpu-f32": cpu_f32, "cpu-bf16": cpu_bf16}.items():
         tables |= {key: results.passes_table(), f"{key}-peers": results.peers_table()}
     tables |= grouped_tables() | training_tables() | attention_tables() | step_tables()
-    tables |= model_tables()
+    tables |= model_tables() | {"h100-rare": rare_table("h100")}
 
     for page in (DOCS.parent / "README.md", DOCS / "benchmarks.md", DOCS / "finetune.md"):
         fill(page, tables)

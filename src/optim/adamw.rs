@@ -86,6 +86,38 @@ pub struct StepReport {
     pub loss_scale: f64,
 }
 
+/// A [`StepReport`] that is still on the device, from [`AdamW::last_step_deferred`].
+///
+/// ```
+/// # use candle_core::{Device, Var};
+/// # use candle_fused::{AdamW, AdamWOptions, Optimizer};
+/// let weight = Var::new(1f32, &Device::Cpu)?;
+/// let options = AdamWOptions::new().with_max_grad_norm(1.0);
+/// let mut optimizer = AdamW::new_with(vec![weight.clone()], Default::default(), options)?;
+/// optimizer.backward_step(&weight.affine(3., 0.)?)?;
+/// let first = optimizer.last_step_deferred()?.unwrap();
+/// optimizer.backward_step(&weight.affine(7., 0.)?)?;
+/// assert_eq!(first.read()?.grad_norm, Some(3.0));
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct DeferredReport {
+    status: Tensor,
+    has_norm: bool,
+}
+
+impl DeferredReport {
+    /// This waits for the GPU.
+    pub fn read(&self) -> Result<StepReport> {
+        let status = Status::of(&self.status)?;
+        Ok(StepReport {
+            grad_norm: self.has_norm.then_some(status.norm.into()),
+            skipped: status.skipped,
+            loss_scale: status.loss_scale.into(),
+        })
+    }
+}
+
 /// One entry for each slot of each bank.
 type Gradients = Vec<Vec<Option<Tensor>>>;
 
@@ -293,14 +325,19 @@ impl AdamW {
 
     /// What became of the last step, if it had any gradient. This waits for the GPU.
     pub fn last_step(&self) -> Result<Option<StepReport>> {
+        let pending = self.last_step_deferred()?;
+        pending.as_ref().map(DeferredReport::read).transpose()
+    }
+
+    /// [`Self::last_step`] without the wait, for a log that is read many steps later.
+    pub fn last_step_deferred(&self) -> Result<Option<DeferredReport>> {
         let Some(bank) = self.banks.first().filter(|_| self.has_report) else {
             return Ok(None);
         };
-        let status = Status::of(&bank.status)?;
-        Ok(Some(StepReport {
-            grad_norm: self.options.needs_norm().then_some(status.norm.into()),
-            skipped: status.skipped,
-            loss_scale: status.loss_scale.into(),
+        Ok(Some(DeferredReport {
+            // The next step overwrites it.
+            status: bank.status.copy()?,
+            has_norm: self.options.needs_norm(),
         }))
     }
 

@@ -16,7 +16,7 @@ use candle_nn::VarMap;
 #[doc(no_inline)]
 pub use candle_nn::optim::*;
 
-pub use adamw::{AdamW, StepReport};
+pub use adamw::{AdamW, DeferredReport, StepReport};
 pub use options::{AdamWOptions, LossScale, ParamGroup};
 pub use saved::SaveOptions;
 pub use sgd::SGD;

@@ -184,6 +184,13 @@ impl Pretrained {
         self
     }
 
+    /// The branch, tag or commit of [`Self::with_base_model`]'s model, where it is not `main`.
+    #[must_use]
+    pub fn with_base_revision(mut self, revision: impl Into<String>) -> Self {
+        (self.peft_fields).insert("revision".into(), revision.into().into());
+        self
+    }
+
     /// PEFT's `task_type` for a saved adapter, such as `SEQ_CLS`. With a base model it is `CAUSAL_LM`
     /// otherwise, unless a loaded adapter has its own.
     #[must_use]

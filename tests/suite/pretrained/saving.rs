@@ -303,10 +303,12 @@ fn a_loaded_adapter_has_dropout_only_on_request() -> Result<()> {
     );
     assert_eq!(outputs(&new, &variables)?, [1.0, 2.0]);
     new.with_base_model("base")
+        .with_base_revision("v2")
         .with_task_type("SEQ_CLS")
         .save_adapter(&variables, &folder)?;
     let config = read_config(folder.path());
     assert!(config["lora_dropout"] == 1.0 && config["task_type"] == "SEQ_CLS");
+    assert_eq!(config["revision"], "v2");
     let loaded = Pretrained::open(&path)?.with_adapter(&folder)?;
     assert_eq!(outputs(&loaded, &VarMap::new())?, [2.0, 2.0]);
     assert_eq!(

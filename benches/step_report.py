@@ -97,7 +97,11 @@ def profile_table(records: list[Record]) -> str:
 
 
 def proof_table() -> str:
-    runs = {"CPU, f32, real weights": load("cpu-proof"), "H100, bf16": load("h100-proof")}
+    runs = {
+        "CPU, f32, real weights": load("cpu-proof"),
+        "The same with LoRA, on chat": load("cpu-chat-proof"),
+        "H100, bf16": load("h100-proof"),
+    }
 
     def row(check: str) -> list[str]:
         figures = (run.get(check) for run in runs.values())

@@ -106,7 +106,10 @@ class Comparison:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("finetune", type=Path, help="the built program")
-    parser.add_argument("data", type=Path, help="a text file")
+    parser.add_argument("data", type=Path, help="a text, or conversations with --eval-data")
+    parser.add_argument(
+        "--eval-data", type=Path, help='JSON Lines with "messages", as data then is'
+    )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--dtype", choices=["f32", "bf16"], default="f32")

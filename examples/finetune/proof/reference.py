@@ -2,14 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
+from batches import chat_sequences, packed, padded, text_sequences
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-IGNORED = -100
 WEIGHT_DECAY, CLIP, VALIDATION = 0.01, 1.0, 4
 
 
@@ -17,6 +18,8 @@ WEIGHT_DECAY, CLIP, VALIDATION = 0.01, 1.0, 4
 class Run:
     model: str
     data: Path
+    # With it, both files are conversations.
+    eval_data: Path | None
     device: str
     steps: int
     batch: int
@@ -24,20 +27,24 @@ class Run:
     lr: float
 
     def __post_init__(self) -> None:
-        lines = self.data.read_text().splitlines()
-        text = "".join(line + "\n" for line in lines if line.strip())
         tokenizer = PreTrainedTokenizerFast.from_pretrained(self.model)
-        tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
-        padding = (0, -(len(tokens) - 1) % self.sequence)
-        inputs = torch.nn.functional.pad(tokens[:-1], padding)
-        targets = torch.nn.functional.pad(tokens[1:], padding, value=IGNORED)
-        pairs = torch.stack([inputs, targets]).view(2, -1, self.sequence).to(self.device)
-        self.training, self.validation = pairs[:, :-VALIDATION], pairs[:, -VALIDATION:]
+        if self.eval_data:
+            training = chat_sequences(self.data, tokenizer)
+            validation, least = chat_sequences(self.eval_data, tokenizer), 0
+        else:
+            whole = text_sequences(self.data, tokenizer, self.sequence)
+            training, validation, least = whole[:-VALIDATION], whole[-VALIDATION:], self.sequence
+        batches = islice(packed(training, self.batch * self.sequence, least), self.steps)
+        self.batches = [padded(batch, self.device) for batch in batches]
+        self.validation = padded(validation, self.device)
 
     def flags(self) -> list[str]:
         """For the same run in finetune."""
         names = ("data", "device", "steps", "batch", "sequence", "lr")
-        fixed = [f"--weight-decay={WEIGHT_DECAY}", f"--clip={CLIP}", f"--validation={VALIDATION}"]
+        held_out = (
+            f"--eval-data={self.eval_data}" if self.eval_data else f"--validation={VALIDATION}"
+        )
+        fixed = [f"--weight-decay={WEIGHT_DECAY}", f"--clip={CLIP}", held_out]
         return [*(f"--{name}={getattr(self, name)}" for name in names), *fixed, "--in-order"]
 
     def load(self, folder: str | Path, dtype: torch.dtype) -> Any:
@@ -52,10 +59,6 @@ class Run:
             raise ValueError(f"{folder} does not fit its configuration: {found}")
         return model.to(self.device).train()
 
-    def training_batch(self, step: int) -> torch.Tensor:
-        rows = torch.arange(step * self.batch, (step + 1) * self.batch)
-        return self.training[:, rows % self.training.shape[1]]
-
     def gradients(
         self, model: Any, loss_dtype: torch.dtype = torch.float64
     ) -> tuple[float, dict[str, torch.Tensor]]:
@@ -63,7 +66,7 @@ class Run:
 
         PyTorch's f32 cross entropy on the CPU alone puts errors of 1e-3 into a trained model's.
         """
-        first = loss(model, self.training_batch(0), loss_dtype)
+        first = loss(model, self.batches[0], loss_dtype)
         first.backward()
         return first.item(), {
             name.removeprefix("base_model.model.").replace(".default.", "."): parameter.grad
@@ -89,7 +92,7 @@ class Run:
         for step in range(self.steps):
             for group in optimizer.param_groups:
                 group["lr"] = self.learning_rate(step)
-            value = loss(model, self.training_batch(step))
+            value = loss(model, self.batches[step])
             for master, gradient in zip(masters, torch.autograd.grad(value, trained), strict=True):
                 master.grad = gradient.float()
             torch.nn.utils.clip_grad_norm_(masters, CLIP)

@@ -10,6 +10,7 @@ use serde_json::{Map, Value};
 
 use crate::fields::Fields;
 use crate::rope::Rope;
+use crate::source::read_json;
 
 /// They change neither the loss nor its gradients.
 const HARMLESS: [&str; 13] = [
@@ -52,14 +53,12 @@ pub struct Config {
 
 impl Config {
     pub fn read(path: &Path, ignored: &[String]) -> Result<Self> {
-        let read = || {
-            let text = std::fs::read_to_string(path)?;
-            Self::parse(
-                serde_json::from_str(text.trim_start_matches('\u{feff}'))?,
-                ignored,
-            )
-        };
-        read().with_context(|| path.display().to_string())
+        Self::parse(read_json(path)?, ignored).with_context(|| path.display().to_string())
+    }
+
+    /// The most tokens that the model takes at once.
+    pub fn context(&self) -> usize {
+        self.most_positions.unwrap_or(usize::MAX)
     }
 
     pub fn parse(json: Map<String, Value>, ignored: &[String]) -> Result<Self> {

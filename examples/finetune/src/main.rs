@@ -1,11 +1,14 @@
 //! Fine-tunes a Llama-family model: `cargo run --release -p finetune -- --help`.
 
-mod batches;
 mod config;
-mod corpus;
+mod console;
+mod data;
 mod fields;
+mod flags;
+mod hardware;
 #[cfg(feature = "hub")]
 mod hub;
+mod inputs;
 mod model;
 mod options;
 mod output;
@@ -13,146 +16,226 @@ mod progress;
 #[cfg(feature = "cuda")]
 mod replay;
 mod rope;
+mod run;
 mod sample;
+mod schedule;
 mod source;
+mod stop;
 mod trainer;
 mod vocabulary;
 mod weights;
 
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use clap::Parser;
+use candle_core::Device;
+use signal_hook::consts::{SIGINT, SIGTERM};
 
-use batches::Batches;
-use corpus::Corpus;
+use data::{Batches, ChatTemplate, Encoder};
+use flags::{Flags, Invocation};
 use model::Model;
 use options::Options;
-use output::Output;
+use output::{Exporter, Folder, Output, SavedRun};
 use progress::Progress;
+use run::Run;
 use sample::Sampler;
+use schedule::Schedule;
 use source::Source;
 use trainer::Trainer;
 use vocabulary::Vocabulary;
 use weights::Weights;
 
 fn main() -> ExitCode {
-    match run(&Options::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
+    if let Err(error) = Invocation::parse().and_then(finetune) {
+        console::log(format!("error: {error:#}"));
+        return ExitCode::FAILURE;
     }
+    // Shells report a program that a signal has ended in the same way.
+    stop::signal().map_or(ExitCode::SUCCESS, |signal| {
+        ExitCode::from(128 + signal as u8)
+    })
 }
 
-fn run(options: &Options) -> Result<()> {
-    options.check()?;
-    ensure!(
-        options.data.exists(),
-        "there is no file {}",
-        options.data.display()
-    );
-    output::check_places(options)?;
-    let device = &options.device()?;
+fn finetune(
+    Invocation {
+        options,
+        mut flags,
+        resumed,
+    }: Invocation,
+) -> Result<()> {
+    let options = &options;
+    let folder = options
+        .output
+        .as_deref()
+        .map(|path| Folder::claim(path, options.resume))
+        .transpose()?;
+    let device = &hardware::device(options)?;
+    let dtype = hardware::dtype(options, device)?;
     candle_fused::retain_freed_memory(device)?;
-
     let source = Source::find(options)?;
-    let (config, length) = (&source.config, options.sequence.get());
-    let vocabulary = Vocabulary::of(&source, options.random_init)?;
-    let batches = Batches::new(Corpus::read(&options.data, &vocabulary, config)?, options)?;
-    let sampler = Sampler::new(options, &vocabulary, config, batches.corpus())?;
-    let positions = length.max(sampler.positions());
-    if let Some(most) = config.most_positions {
-        ensure!(
-            positions <= most,
-            "--sequence, or the prompt and --sample, take {positions} positions, and \
-             `max_position_embeddings` is {most}"
-        );
-    }
-    let weights = Weights::open(&source, options)?;
+    output::check_places(options, &source)?;
+
+    let config = &source.config;
+    let (sequence, context) = (options.sequence.map_or(0, usize::from), config.context());
+    ensure!(
+        sequence <= context,
+        "--sequence is {sequence}, and `max_position_embeddings` is {context}"
+    );
+    let vocabulary = &Vocabulary::of(&source, options.random_init)?;
+    let weights = Weights::open(&source, options, dtype)?;
+    let template = options.chat_template.as_deref();
+    let encoder = Encoder {
+        vocabulary,
+        template: ChatTemplate::find(
+            template,
+            &source,
+            vocabulary,
+            options.date.unwrap_or_default(),
+        ),
+    };
+    let batches = Batches::new(&encoder, config, options)?;
+    ensure!(
+        options.eval_every.is_none() || batches.held_out() > 0,
+        "--eval-every needs --eval-data, or a --validation above 0"
+    );
+    let sampler = Sampler::new(options, &encoder, config, &batches)?;
+    let schedule = Schedule::new(options, &batches, weights.has_adapters);
+
+    let open_output = |folder| {
+        settle_defaults(&mut flags, options, &source, &weights, &batches, &schedule);
+        let notes = output::notes(options, &flags, &source, &weights, &batches)?;
+        resumed
+            .iter()
+            .try_for_each(|run| run.check(&notes, &source))?;
+        let exporter = Exporter::new(&source, &weights, template, batches.end_token())?;
+        Output::new(folder, exporter, &weights.variables, notes)
+    };
+    let output = folder.map(open_output).transpose()?;
+
+    let positions = (sampler.iter()).fold(batches.sequence, |most, sampler| {
+        most.max(sampler.positions)
+    });
     let model = Model::new(
         config,
         options,
         positions,
         &weights.builder(&source, options, device)?,
     )?;
-    let variables = weights.variables.all_vars();
-    let [training, validation] = batches.counts();
-    println!(
-        "training {} parameters in {} on {training} sequences of {length} tokens, with {validation} held out",
-        variables
-            .iter()
-            .map(|variable| variable.elem_count())
-            .sum::<usize>(),
-        options.dtype().as_str(),
+    let headline = format!(
+        "training {} parameters in {} on {}",
+        weights.count(),
+        dtype.as_str(),
+        batches.summary
     );
-
-    let output = Output::new(options, &source, &weights, &batches);
-    let mut trainer = Trainer::new(options, &model, &weights.variables, batches, device)?;
-    match &output {
-        Some(output) if options.resume => output.resume(&mut trainer.optimizer)?,
-        Some(_) => {}
-        None => println!("nothing will be saved without --output"),
+    let mut trainer = Trainer::new(options, &model, &weights, batches, schedule)?;
+    if let Some(output) = output.as_ref().filter(|_| options.resume) {
+        output.resume(&mut trainer.optimizer)?;
+        trainer.skip_used_batches();
     }
-    let mut progress = Progress::new(options, trainer.steps())?;
+    let metrics = output
+        .as_ref()
+        .map(|output| output.metrics(trainer.steps()))
+        .transpose()?;
+
+    stop::catch_signals()?;
+    console::say(headline);
+    announce(options, resumed.as_ref(), &trainer);
+    let mut run = Run {
+        options,
+        progress: Progress::new(trainer.schedule.steps, trainer.steps(), metrics)?,
+        trainer,
+        output,
+    };
     let sample = |progress: &mut Progress, when: &str| {
-        if options.sample > 0 {
+        if let Some(sampler) = sampler.as_ref().filter(|_| !stop::is_requested()) {
             let text = sampler.sample(&model)?;
             progress.say(&format!("--- {when}\n{text}\n---"));
             progress.report.samples.push(text);
         }
         anyhow::Ok(())
     };
-    sample(&mut progress, "before")?;
-    train(&mut trainer, &mut progress, output.as_ref(), options)?;
-    sample(&mut progress, "after")?;
-
-    let mut report = progress.finish();
-    report.is_replayed = trainer.is_replaying();
-    report.peak_bytes = candle_fused::peak_memory(device)?;
-    if let Some(speed) = report.tokens_per_second {
-        eprintln!("{speed:.0} tokens/s");
-    }
-    if let Some(bytes) = report.peak_bytes {
-        eprintln!("{:.2} GB at the peak", bytes as f64 / 1e9);
-    }
-    if let Some(path) = &options.report {
-        output::write(path, serde_json::to_string(&report)? + "\n")?;
-    }
-    Ok(())
+    sample(&mut run.progress, "before")?;
+    run.train()?;
+    sample(&mut run.progress, "after")?;
+    conclude(run, device)
 }
 
-fn train(
-    trainer: &mut Trainer,
-    progress: &mut Progress,
-    output: Option<&Output>,
+/// A resumed run keeps what the defaults came to, also on another machine or in a later release.
+fn settle_defaults(
+    flags: &mut Flags,
     options: &Options,
-) -> Result<()> {
-    let validate = |trainer: &Trainer, progress: &mut Progress| {
-        if let Some(loss) = trainer.validation_loss()? {
-            let step = trainer.steps();
-            progress.say(&format!("validation loss {loss:.4} after {step} steps"));
-            progress.report.validation_losses.push((step, loss));
-        }
-        anyhow::Ok(())
-    };
-    let save = |trainer: &Trainer| {
-        trainer.check_finite()?;
-        output.map_or(Ok(()), |output| output.save(&trainer.optimizer))
-    };
-    let last = options.steps.min(options.until.unwrap_or(usize::MAX));
-    validate(trainer, progress)?;
-    if trainer.steps() >= last {
-        return save(trainer);
+    source: &Source,
+    weights: &Weights,
+    batches: &Batches,
+    schedule: &Schedule,
+) {
+    match Path::new(&options.model) {
+        path if path.exists() => flags.set_path("model", Some(path)),
+        _ => flags.set("model", [&options.model]),
     }
-    for step in trainer.steps() + 1..=last {
-        progress.add(|| trainer.step())?;
-        if step % options.save_every == 0 || step == last {
-            progress.catch_up()?;
-            save(trainer)?;
-            validate(trainer, progress)?;
+    flags.set("commit", &source.commit);
+    flags.set("dtype", [weights.dtype.as_str()]);
+    flags.set("batch", [batches.size]);
+    flags.set("sequence", [batches.sequence]);
+    flags.set(
+        "validation",
+        options.eval_data.is_none().then(|| batches.held_out()),
+    );
+    flags.set("steps", options.epochs.is_none().then_some(schedule.steps));
+    flags.set("lr", [schedule.highest_rate]);
+}
+
+fn announce(options: &Options, resumed: Option<&SavedRun>, trainer: &Trainer) {
+    let Schedule {
+        steps,
+        highest_rate,
+        ..
+    } = trainer.schedule;
+    if options.output.is_none() {
+        console::say("nothing will be saved without --output");
+    }
+    if let Some(run) = resumed {
+        console::say(format!(
+            "resuming after step {} of {steps}, with --lr {highest_rate}",
+            trainer.steps()
+        ));
+        if run.is_version_1() {
+            console::say(
+                "this run was saved before records were kept whole, so it gets new batches and validation \
+                 data; it did not record --steps, --lr or the schedule",
+            );
         }
+    }
+}
+
+fn conclude(run: Run, device: &Device) -> Result<()> {
+    let mut report = run.progress.finish();
+    report.is_replayed = run.trainer.is_replaying();
+    report.peak_bytes = candle_fused::peak_memory(device)?;
+    if let Some(path) = &run.options.report {
+        output::write(path, serde_json::to_string(&report)? + "\n")?;
+    }
+    match stop::signal().map(|signal| signal as i32) {
+        None => {
+            report
+                .tokens_per_second
+                .inspect(|speed| console::log(format!("{speed:.0} tokens/s")));
+            report.peak_bytes.inspect(|&bytes| {
+                console::log(format!("{:.2} GB at the peak", bytes as f64 / 1e9))
+            });
+        }
+        Some(SIGINT | SIGTERM) => {
+            let steps = run.trainer.steps();
+            console::log(match run.options.output.as_ref().filter(|_| steps > 0) {
+                Some(folder) => format!(
+                    "saved after step {steps}: continue with --output {} --resume",
+                    folder.display()
+                ),
+                None => format!("stopped after step {steps}, with nothing saved"),
+            });
+        }
+        Some(_) => {}
     }
     Ok(())
 }

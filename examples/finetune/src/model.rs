@@ -1,12 +1,14 @@
 //! The model: an embedding, a stack of sublayers, a norm and an output layer.
 
 use anyhow::{Result, ensure};
-use candle_core::{DType, Module, Tensor};
+use candle_core::{DType, Device, Module, Tensor};
 use candle_fused::kv_cache::ConcatKvCache;
 use candle_fused::sublayer::{self, Sequences, Stack};
 use candle_fused::{Embedding, EmbeddingOptions, RmsNorm, VarBuilder, loss, ops};
 
 use crate::config::Config;
+use crate::data::Batch;
+use crate::inputs::Inputs;
 use crate::options::Options;
 
 pub const EMBEDDING: &str = "model.embed_tokens";
@@ -18,9 +20,12 @@ pub struct Model {
     stacks: Vec<Stack>,
     norm: RmsNorm,
     head: Tensor,
-    sequences: Sequences,
+    /// The rotary embedding's cosines and sines.
+    tables: [Tensor; 2],
     #[cfg(feature = "cuda")]
     pub gate_elements: usize,
+    #[cfg(feature = "cuda")]
+    pub head_size: usize,
 }
 
 /// The keys and values so far, for each stack.
@@ -66,35 +71,46 @@ impl Model {
             embedding: embedding.with_options(lookup),
             stacks,
             norm: candle_fused::rms_norm(hidden, config.attention.eps, vb.pp("model.norm"))?,
-            sequences: (config.rope).tables(config.attention.head_size, positions, vb.device())?,
+            tables: (config.rope).tables(config.attention.head_size, positions, vb.device())?,
             #[cfg(feature = "cuda")]
             gate_elements: hidden * config.mlp.intermediate_size,
+            #[cfg(feature = "cuda")]
+            head_size: config.attention.head_size,
         })
     }
 
-    fn hidden(&self, inputs: &Tensor) -> Result<Tensor> {
-        let mut x = self.embedding.forward(inputs)?;
-        for stack in &self.stacks {
-            x = stack.forward(&x, &self.sequences)?;
-        }
-        Ok(self.norm.forward(&x)?.flatten_to(1)?)
+    pub fn device(&self) -> &Device {
+        self.head.device()
     }
 
-    pub fn loss(&self, [inputs, targets]: &[Tensor; 2]) -> Result<Tensor> {
-        Ok(loss::linear_cross_entropy(
-            &self.hidden(inputs)?,
-            &self.head,
-            targets,
-        )?)
+    pub fn inputs(&self, batch: &Batch) -> Result<Inputs> {
+        Inputs::new(batch, &self.tables)
+    }
+
+    /// Each row of a batch is one sequence.
+    fn rows(&self) -> Sequences {
+        let [cos, sin] = self.tables.clone();
+        Sequences::new(cos, sin)
+    }
+
+    pub fn loss(&self, inputs: &Inputs) -> Result<Tensor> {
+        let sequences = inputs.packed_sequences().unwrap_or_else(|| self.rows());
+        let mut x = self.embedding.forward(&inputs.tokens)?;
+        for stack in &self.stacks {
+            x = stack.forward(&x, &sequences)?;
+        }
+        x = self.norm.forward(&x)?.flatten_to(1)?;
+        Ok(loss::linear_cross_entropy(&x, &self.head, &inputs.targets)?)
     }
 
     /// The f32 logits of what follows `tokens`, which follow those in `caches`.
     pub fn next_logits(&self, tokens: &[u32], caches: &mut Caches) -> Result<Tensor> {
-        let inputs = Tensor::new(tokens, self.head.device())?.unsqueeze(0)?;
+        let inputs = Tensor::new(tokens, self.device())?.unsqueeze(0)?;
         let mut x = self.embedding.forward(&inputs)?;
+        let sequences = self.rows();
         caches.resize(self.stacks.len(), Vec::new());
         for (stack, caches) in self.stacks.iter().zip(caches) {
-            x = stack.forward_cached(&x, &self.sequences, caches)?;
+            x = stack.forward_cached(&x, &sequences, caches)?;
         }
         let last = self.norm.forward(&x.get(0)?.get(tokens.len() - 1)?)?;
         let logits = ops::linear(&last, &self.head, None)?;

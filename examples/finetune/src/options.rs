@@ -1,28 +1,47 @@
 //! The command line.
 
-use std::f64::consts::PI;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use candle_core::{DType, Device};
 use clap::{Parser, ValueEnum};
 
-const PROJECTIONS: &str = "q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj";
+/// As a data file, standard input.
+pub const STDIN: &str = "-";
+/// PEFT's name for every linear layer but the output layer.
+const ALL_LINEAR: &str = "all-linear";
+const PROJECTIONS: [&str; 7] = [
+    "q_proj",
+    "k_proj",
+    "v_proj",
+    "o_proj",
+    "gate_proj",
+    "up_proj",
+    "down_proj",
+];
+/// Counting the steps packs every epoch once.
+const MAX_EPOCHS: f64 = 1e4;
 
 /// Fine-tunes a Llama, Mistral or Qwen2 model, and saves it for transformers or PEFT.
 #[derive(Debug, Parser)]
+#[command(name = "finetune")]
 pub struct Options {
-    /// A UTF-8 text, or a .jsonl file whose lines have "text", or "prompt" and "completion", or "input_ids"
-    #[arg(long, value_name = "FILE")]
-    pub data: PathBuf,
-    /// A Hugging Face name, or a folder with config.json, tokenizer.json and safetensors weights
+    /// A text, or records in JSON Lines, JSON, CSV, TSV or Parquet; - for standard input
+    #[arg(long, value_name = "FILE", required_unless_present = "resume")]
+    pub data: Option<PathBuf>,
+    /// A Hugging Face name, a folder with config.json, tokenizer.json and safetensors weights, or an adapter's folder
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M")]
     pub model: String,
-    /// Where the model or adapter goes, with what --resume needs. Without it nothing is saved
+    /// The branch, tag or commit of a model on the Hub [default: main]
+    #[arg(long)]
+    pub revision: Option<String>,
+    /// What the revision came to when the run began
+    #[arg(long, hide = true)]
+    pub commit: Option<String>,
+    /// Where the model or adapter goes, with the metrics and what --resume needs. Without it nothing is saved
     #[arg(long, value_name = "FOLDER")]
     pub output: Option<PathBuf>,
-    /// Continue the run in --output
+    /// Continue the run in --output, with its own flags for those that are left out
     #[arg(long, requires = "output")]
     pub resume: bool,
     /// Train new weights. --model may then be a configuration file, and without a tokenizer bytes are tokens
@@ -32,44 +51,75 @@ pub struct Options {
     #[arg(long, value_name = "NAME")]
     pub ignore_field: Vec<String>,
 
+    /// Of the data files [default: their extension's]
+    #[arg(long, ignore_case = true, help_heading = "Data")]
+    pub format: Option<Format>,
+    /// Keep the start of a prompt or conversation that does not fit, instead of refusing it
+    #[arg(long, help_heading = "Data")]
+    pub truncate: bool,
+    /// A Jinja file to use, and to save, in place of the model's chat template
+    #[arg(long, value_name = "FILE", help_heading = "Data")]
+    pub chat_template: Option<PathBuf>,
+    /// For a chat template that writes the date [default: now]
+    #[arg(long, value_name = "YYYY-MM-DD", help_heading = "Data")]
+    pub date: Option<jiff::civil::DateTime>,
+    /// Records held out at random, or sequences from a text's end [default: a tenth, from 1 to 32]
+    #[arg(long, value_name = "COUNT", help_heading = "Data")]
+    pub validation: Option<usize>,
+    /// Validate on this file, and hold nothing out
+    #[arg(
+        long,
+        value_name = "FILE",
+        conflicts_with = "validation",
+        help_heading = "Data"
+    )]
+    pub eval_data: Option<PathBuf>,
+    /// Do not shuffle
+    #[arg(long, help_heading = "Data")]
+    pub in_order: bool,
+
     /// Train adapters of this rank, and freeze the rest
     #[arg(long, value_name = "RANK", help_heading = "LoRA")]
     pub lora: Option<NonZeroUsize>,
     /// The adapters' scale is this over their rank [default: twice the rank]
-    #[arg(long, value_name = "ALPHA", requires = "lora", help_heading = "LoRA")]
+    #[arg(long, value_name = "ALPHA", help_heading = "LoRA")]
     pub lora_alpha: Option<f64>,
-    /// The probability that an element of an adapter's input is dropped
+    /// The probability that an element of an adapter's input is dropped [default: 0, or a loaded adapter's]
+    #[arg(long, value_name = "P", help_heading = "LoRA")]
+    pub lora_dropout: Option<f32>,
+    /// The layers that get adapters, such as q_proj,v_proj [default: all-linear]
     #[arg(
         long,
-        value_name = "P",
-        default_value_t = 0.0,
-        requires = "lora",
+        value_name = "NAMES",
+        value_delimiter = ',',
         help_heading = "LoRA"
     )]
-    pub lora_dropout: f32,
-    /// The layers that get adapters
-    #[arg(long, value_name = "NAMES", value_delimiter = ',', default_value = PROJECTIONS)]
-    #[arg(requires = "lora", help_heading = "LoRA")]
     pub lora_targets: Vec<String>,
+    /// Also save a whole model with the adapters added in, to `merged` in --output
+    #[arg(long, requires = "output", help_heading = "LoRA")]
+    pub merge: bool,
 
-    /// Optimizer steps in the whole run
-    #[arg(long, default_value_t = 100, help_heading = "Training")]
-    pub steps: usize,
-    /// Sequences in a batch
-    #[arg(long, default_value = "4", help_heading = "Training")]
-    pub batch: NonZeroUsize,
-    /// Tokens in a sequence
-    #[arg(long, default_value = "256", help_heading = "Training")]
-    pub sequence: NonZeroUsize,
+    /// Optimizer steps in the whole run [default: 100]
+    #[arg(long, help_heading = "Training")]
+    pub steps: Option<usize>,
+    /// Passes over the data, in place of --steps
+    #[arg(long, conflicts_with = "steps", help_heading = "Training")]
+    pub epochs: Option<f64>,
+    /// Sequences in a batch [default: 4, or fewer where --sequence has grown past 1024]
+    #[arg(long, help_heading = "Training")]
+    pub batch: Option<NonZeroUsize>,
+    /// Tokens in a sequence [default: 256, or enough for the longest record]
+    #[arg(long, help_heading = "Training")]
+    pub sequence: Option<NonZeroUsize>,
     /// Batches in a step
     #[arg(long, default_value = "1", help_heading = "Training")]
     pub accumulate: NonZeroUsize,
-    /// The highest learning rate [default: 1e-4, or 5e-4 with --lora]
+    /// The highest learning rate [default: 1e-4, or 5e-4 for adapters]
     #[arg(long, help_heading = "Training")]
     pub lr: Option<f64>,
     /// How the learning rate falls after the warm-up
     #[arg(long, default_value = "cosine", help_heading = "Training")]
-    pub schedule: Schedule,
+    pub schedule: Decay,
     /// Steps over which the learning rate rises [default: a twentieth of them]
     #[arg(long, value_name = "STEPS", help_heading = "Training")]
     pub warmup: Option<usize>,
@@ -79,17 +129,14 @@ pub struct Options {
     /// The largest norm of all gradients together; 0 for no clipping
     #[arg(long, default_value_t = 1.0, help_heading = "Training")]
     pub clip: f64,
-    /// For the order of the sequences, new weights and samples
+    /// For the data's order, what is held out, new weights and samples
     #[arg(long, default_value_t = 0, help_heading = "Training")]
     pub seed: u64,
-    /// Do not shuffle the sequences
-    #[arg(long, help_heading = "Training")]
-    pub in_order: bool,
 
     /// [default: cuda in a build with that feature, otherwise cpu]
     #[arg(long, help_heading = "Hardware")]
     pub device: Option<DeviceKind>,
-    /// Of weights and activations; the optimizer's state is f32 [default: bf16 on cuda, f32 on cpu]
+    /// Of weights and activations; the optimizer's state is f32 [default: bf16 on a GPU that has it, f16 on others, f32 on cpu]
     #[arg(long, help_heading = "Hardware")]
     pub dtype: Option<Precision>,
     /// Keep only each sublayer's input, which saves memory and costs time
@@ -102,10 +149,7 @@ pub struct Options {
     #[arg(long, help_heading = "Hardware")]
     pub plain_backward: bool,
 
-    /// Sequences held out from the end of the data [default: a tenth, from 1 to 32]
-    #[arg(long, value_name = "SEQUENCES", help_heading = "Progress")]
-    pub validation: Option<usize>,
-    /// Validate, and save to --output, this often and at the end
+    /// Save to --output this often and at the end
     #[arg(
         long,
         value_name = "STEPS",
@@ -113,10 +157,13 @@ pub struct Options {
         help_heading = "Progress"
     )]
     pub save_every: NonZeroUsize,
+    /// Validate this often, and keep the best model as `best` in --output [default: validate at each save]
+    #[arg(long, value_name = "STEPS", help_heading = "Progress")]
+    pub eval_every: Option<NonZeroUsize>,
     /// Stop after this step, to resume later
     #[arg(long, value_name = "STEP", help_heading = "Progress")]
     pub until: Option<usize>,
-    /// What the samples continue [default: the start of the data]
+    /// What the samples continue, or answer with chat data [default: the start of the data]
     #[arg(long, help_heading = "Progress")]
     pub prompt: Option<String>,
     /// The length of the samples before and after; 0 for none
@@ -133,10 +180,31 @@ pub struct Options {
     /// Write the first batch's gradients as safetensors
     #[arg(long, value_name = "FILE", help_heading = "Progress")]
     pub gradients: Option<PathBuf>,
+
+    #[arg(skip)]
+    pub former: FormerShape,
+}
+
+/// What a run of format version 1 had. Whole records may need other values, so these are only defaults.
+#[derive(Debug, Default)]
+pub struct FormerShape {
+    pub sequence: Option<usize>,
+    pub validation: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Format {
+    Text,
+    /// JSON Lines, or one array
+    #[value(aliases = ["jsonl", "jsonlines", "ndjson"])]
+    Json,
+    Csv,
+    Tsv,
+    Parquet,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
-pub enum Schedule {
+pub enum Decay {
     Cosine,
     Linear,
     Constant,
@@ -151,6 +219,8 @@ pub enum DeviceKind {
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Precision {
     Bf16,
+    /// With loss scaling
+    F16,
     F32,
 }
 
@@ -169,35 +239,65 @@ impl Options {
                 "{flag} must be finite and not negative, not {value}"
             );
         }
-        let tokens = [self.sequence, self.accumulate]
-            .into_iter()
-            .try_fold(self.batch, NonZeroUsize::checked_mul);
+        let epochs = self.epochs.unwrap_or(1.0);
         ensure!(
-            tokens.is_some_and(|tokens| tokens.get() < 1 << 31),
+            epochs > 0.0 && epochs <= MAX_EPOCHS,
+            "--epochs must be above 0 and at most {MAX_EPOCHS}, not {epochs}"
+        );
+        let dropout = self.lora_dropout.unwrap_or(0.0);
+        ensure!(
+            (0.0..1.0).contains(&dropout),
+            "--lora-dropout must be at least 0 and below 1, not {dropout}"
+        );
+        // clap cannot check these, since --lora may come from the run that is resumed.
+        ensure!(
+            self.lora.is_some() || (self.lora_alpha.is_none() && self.lora_targets.is_empty()),
+            "--lora-alpha and --lora-targets need --lora"
+        );
+        let [size, sequence] =
+            [self.batch, self.sequence].map(|given| given.map_or(1, NonZeroUsize::get));
+        self.check_step(size, sequence)?;
+
+        self.data()?;
+        let is_piped = |path: &&PathBuf| *path == Path::new(STDIN);
+        ensure!(
+            self.data
+                .iter()
+                .chain(&self.eval_data)
+                .filter(is_piped)
+                .count()
+                < 2,
+            "--data and --eval-data cannot both be standard input"
+        );
+        for path in self.inputs() {
+            ensure!(path.exists(), "there is no file {}", path.display());
+        }
+        Ok(())
+    }
+
+    pub fn check_step(&self, size: usize, sequence: usize) -> Result<()> {
+        let tokens = [sequence, self.accumulate.get()]
+            .into_iter()
+            .try_fold(size, usize::checked_mul);
+        ensure!(
+            tokens.is_some_and(|tokens| tokens < 1 << 31),
             "--batch, --sequence and --accumulate make a step of 2^31 tokens or more"
         );
         Ok(())
     }
 
-    fn is_on_gpu(&self) -> bool {
-        self.device
-            .map_or(cfg!(feature = "cuda"), |kind| kind == DeviceKind::Cuda)
+    pub fn data(&self) -> Result<&Path> {
+        (self.data.as_deref()).context("the run does not record where its data is: pass --data")
     }
 
-    pub fn device(&self) -> Result<Device> {
-        if !self.is_on_gpu() {
-            return Ok(Device::Cpu);
-        }
-        let is_built = cfg!(feature = "cuda");
-        ensure!(is_built, "--device cuda needs `--features cuda`");
-        Device::new_cuda(0).context("cannot open the GPU; --device cpu trains without one")
-    }
-
-    pub fn dtype(&self) -> DType {
-        match (self.dtype, self.is_on_gpu()) {
-            (Some(Precision::Bf16), _) | (None, true) => DType::BF16,
-            _ => DType::F32,
-        }
+    /// The files that flags name to be read, apart from the model's.
+    pub fn inputs(&self) -> impl Iterator<Item = &Path> {
+        let named = [&self.data, &self.eval_data, &self.chat_template]
+            .into_iter()
+            .flatten();
+        named
+            .map(PathBuf::as_path)
+            .filter(|path| *path != Path::new(STDIN))
     }
 
     pub fn lora_alpha(&self) -> f64 {
@@ -205,19 +305,13 @@ impl Options {
         self.lora_alpha.unwrap_or(2.0 * rank as f64)
     }
 
-    /// `step` counts from 1. It would reach zero one step after the last.
-    pub fn learning_rate(&self, step: usize) -> f64 {
-        let highest = self.lr.unwrap_or(self.lora.map_or(1e-4, |_| 5e-4));
-        let warmup = self.warmup.unwrap_or(self.steps / 20);
-        if step <= warmup {
-            return highest * step as f64 / warmup as f64;
+    pub fn lora_targets(&self) -> Vec<&str> {
+        let given = self.lora_targets.iter().map(String::as_str);
+        let mut names: Vec<&str> = given.filter(|name| *name != ALL_LINEAR).collect();
+        if names.is_empty() || names.len() < self.lora_targets.len() {
+            names.retain(|name| !PROJECTIONS.contains(name));
+            names.extend(PROJECTIONS);
         }
-        let progress = (step - warmup - 1) as f64 / (self.steps - warmup) as f64;
-        highest
-            * match self.schedule {
-                Schedule::Cosine => 0.5 * (1.0 + (PI * progress).cos()),
-                Schedule::Linear => 1.0 - progress,
-                Schedule::Constant => 1.0,
-            }
+        names
     }
 }

@@ -5,12 +5,15 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
+use serde_json::json;
 
-use crate::options::Options;
-use crate::trainer::Loss;
+use crate::console;
+use crate::output::Metrics;
+use crate::trainer::Step;
 
 /// Reading a loss leaves the GPU idle until the host has caught up again.
 const TIME_BETWEEN_READS: Duration = Duration::from_millis(500);
+const TIME_BETWEEN_LINES: Duration = Duration::from_secs(30);
 /// They load kernels and fill the allocator, so the speed leaves them out if it can.
 const SLOW_STEPS: usize = 3;
 
@@ -21,8 +24,10 @@ pub struct Report {
     /// Each with the steps before it.
     pub validation_losses: Vec<(usize, f64)>,
     pub samples: Vec<String>,
-    /// Without validation and saving.
+    /// Without padding, validation and saving.
     pub tokens_per_second: Option<f64>,
+    /// The share of this process's training batches that was padding.
+    pub padding: Option<f64>,
     /// On a GPU.
     pub peak_bytes: Option<usize>,
     /// Whether the passes ran as a CUDA graph.
@@ -32,37 +37,38 @@ pub struct Report {
 pub struct Progress {
     pub report: Report,
     bar: ProgressBar,
-    tokens_per_step: usize,
-    unread: Vec<Loss>,
+    metrics: Option<Metrics>,
+    unread: Vec<Step>,
     /// When the first of those began.
     start: Instant,
-    /// The steps that the speed is taken over, and their time.
+    /// The tokens that the speed is taken over, and their time.
     timed: (usize, Duration),
+    /// The padding so far, and all tokens with it.
+    padded: (usize, usize),
     last_line: Instant,
 }
 
 impl Progress {
-    pub fn new(options: &Options, done: usize) -> Result<Self> {
+    pub fn new(steps: usize, done: usize, metrics: Option<Metrics>) -> Result<Self> {
         let style = ProgressStyle::with_template("{bar:30} {pos}/{len}  {msg}  {eta} left")?;
-        let bar = ProgressBar::new(options.steps as u64).with_style(style);
+        let bar = ProgressBar::new(steps as u64).with_style(style);
         Ok(Self {
             report: Report::default(),
             bar: bar.with_position(done as u64),
-            tokens_per_step: options.batch.get()
-                * options.sequence.get()
-                * options.accumulate.get(),
+            metrics,
             unread: Vec::new(),
             start: Instant::now(),
             timed: Default::default(),
+            padded: Default::default(),
             last_line: Instant::now(),
         })
     }
 
     pub fn say(&self, text: &str) {
-        self.bar.suspend(|| println!("{text}"));
+        self.bar.suspend(|| console::say(text));
     }
 
-    pub fn add(&mut self, step: impl FnOnce() -> Result<Loss>) -> Result<()> {
+    pub fn add(&mut self, step: impl FnOnce() -> Result<Step>) -> Result<()> {
         if self.unread.is_empty() {
             self.start = Instant::now();
         }
@@ -73,32 +79,62 @@ impl Progress {
         Ok(())
     }
 
+    pub fn add_validation(&mut self, step: usize, loss: f64) -> Result<()> {
+        self.say(&format!("validation loss {loss:.4} after {step} steps"));
+        self.report.validation_losses.push((step, loss));
+        match &mut self.metrics {
+            Some(metrics) => metrics.add_validation(step, loss),
+            None => Ok(()),
+        }
+    }
+
     /// Waits for all steps so far.
     pub fn catch_up(&mut self) -> Result<()> {
-        const TIME_BETWEEN_LINES: Duration = Duration::from_secs(30);
-
-        let (steps, losses) = (self.unread.len(), &mut self.report.losses);
-        if steps == 0 {
+        let steps = std::mem::take(&mut self.unread);
+        let losses = steps.iter().map(Step::loss).collect::<Result<Vec<_>>>()?;
+        let Some(last_loss) = losses.last() else {
             return Ok(());
+        };
+        let (time, first) = (self.start.elapsed(), self.bar.position() + 1);
+        let tokens: usize = steps.iter().map(|step| step.tokens).sum();
+        if let Some(metrics) = &mut self.metrics {
+            let line = |(number, (step, loss)): (u64, (&Step, &f64))| {
+                Ok(json!({
+                    "step": number,
+                    "loss": loss,
+                    "grad_norm": step.grad_norm()?,
+                    "learning_rate": step.learning_rate,
+                    "tokens_per_second": (tokens as f64 / time.as_secs_f64()).round(),
+                }))
+            };
+            metrics.add(
+                &(first..)
+                    .zip(steps.iter().zip(&losses))
+                    .map(line)
+                    .collect::<Result<Vec<_>>>()?,
+            )?;
         }
-        if losses.len() <= SLOW_STEPS {
-            self.timed = Default::default();
-        }
-        for loss in self.unread.drain(..) {
-            let (loss, step) = (loss.read()?, self.bar.position() + 1);
+        for (number, loss) in (first..).zip(&losses) {
             ensure!(
                 loss.is_finite(),
-                "the loss became {loss} at step {step}; try a lower --lr"
+                "the loss became {loss} at step {number}; try a lower --lr"
             );
-            losses.push(loss);
-            self.bar.inc(1);
         }
-        self.timed = (self.timed.0 + steps, self.timed.1 + self.start.elapsed());
-        let speed = (self.timed.0 * self.tokens_per_step) as f64 / self.timed.1.as_secs_f64();
+
+        if self.report.losses.len() <= SLOW_STEPS {
+            self.timed = Default::default();
+        }
+        self.timed = (self.timed.0 + tokens, self.timed.1 + time);
+        let speed = self.timed.0 as f64 / self.timed.1.as_secs_f64();
+        let padding: usize = steps.iter().map(|step| step.padding).sum();
+        self.padded = (self.padded.0 + padding, self.padded.1 + padding + tokens);
         self.report.tokens_per_second = Some(speed);
-        let status = format!("loss {:.3}  {speed:.0} tokens/s", losses[losses.len() - 1]);
+        self.report.padding = Some(self.padded.0 as f64 / self.padded.1 as f64);
+        self.report.losses.extend(&losses);
+        self.bar.inc(losses.len() as u64);
+        let status = format!("loss {last_loss:.3}  {speed:.0} tokens/s");
         if self.bar.is_hidden() && self.last_line.elapsed() > TIME_BETWEEN_LINES {
-            eprintln!("step {}  {status}", self.bar.position());
+            console::log(format!("step {}  {status}", self.bar.position()));
             self.last_line = Instant::now();
         }
         self.bar.set_message(status);

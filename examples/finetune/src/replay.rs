@@ -5,33 +5,29 @@ use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ptr;
 
 use anyhow::{Context, Result};
-use candle_core::Tensor;
 use candle_core::cuda::cudarc::driver::{CudaGraph, CudaStream, sys};
 
+use crate::inputs::Inputs;
 use crate::trainer::Passes;
 
 pub struct Recording {
     /// Each launch writes the same tensors again.
     passes: Passes,
-    batch: [Tensor; 2],
+    inputs: Inputs,
     graph: CudaGraph,
 }
 
 impl Recording {
-    /// `run` must have run before, and may read only its batch and tensors that outlive this.
+    /// `run` must have run before, and may read only its inputs and tensors that outlive this.
     /// `None` if it uploads values, which a launch would look for in freed memory.
-    pub fn new(
-        batch: &[Tensor; 2],
-        run: impl Fn(&[Tensor; 2]) -> Result<Passes>,
-    ) -> Result<Option<Self>> {
+    pub fn new(inputs: Inputs, run: impl Fn(&Inputs) -> Result<Passes>) -> Result<Option<Self>> {
         use sys::CUgraphInstantiate_flags as Flags;
 
-        let batch = [batch[0].copy()?, batch[1].copy()?];
-        let stream = batch[0].device().as_cuda_device()?.cuda_stream();
+        let stream = inputs.tokens.device().as_cuda_device()?.cuda_stream();
         release_freed_memory(&stream)?;
         stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
         // They have no memory to free until the first launch.
-        let passes = run(&batch).map(ManuallyDrop::new);
+        let passes = run(&inputs).map(ManuallyDrop::new);
         let graph = stream.end_capture(Flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH);
         let (passes, graph) = (passes?, graph?.context("nothing was recorded")?);
         if uploads(&graph)? {
@@ -41,16 +37,18 @@ impl Recording {
         let passes = ManuallyDrop::into_inner(passes);
         Ok(Some(Self {
             passes,
-            batch,
+            inputs,
             graph,
         }))
     }
 
+    pub fn takes(&self, inputs: &Inputs) -> bool {
+        self.inputs.has_shapes_of(inputs)
+    }
+
     /// The gradients last until the next call.
-    pub fn replay(&self, batch: &[Tensor; 2]) -> Result<Passes> {
-        for (recorded, new) in self.batch.iter().zip(batch) {
-            recorded.slice_set(new, 0, 0)?;
-        }
+    pub fn replay(&self, inputs: &Inputs) -> Result<Passes> {
+        self.inputs.overwrite(inputs)?;
         self.graph.launch()?;
         Ok(Passes {
             loss: self.passes.loss.copy()?,

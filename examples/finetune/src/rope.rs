@@ -4,7 +4,6 @@ use std::f32::consts::TAU;
 
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::{Device, Tensor};
-use candle_fused::sublayer::Sequences;
 
 use crate::fields::Fields;
 
@@ -83,11 +82,17 @@ impl Rope {
         (0..head_size / 2).map(of_pair).collect()
     }
 
-    pub fn tables(self, head_size: usize, positions: usize, device: &Device) -> Result<Sequences> {
+    /// The cosines and the sines, with a row for each position.
+    pub fn tables(
+        self,
+        head_size: usize,
+        positions: usize,
+        device: &Device,
+    ) -> Result<[Tensor; 2]> {
         let speeds = Tensor::new(self.speeds(head_size), &Device::Cpu)?;
         let positions = Tensor::from_iter((0..positions).map(|i| i as f32), &Device::Cpu)?;
         let angles = positions.unsqueeze(1)?.broadcast_mul(&speeds)?;
         let [cos, sin] = [angles.cos()?, angles.sin()?].map(|table| table.to_device(device));
-        Ok(Sequences::new(cos?, sin?))
+        Ok([cos?, sin?])
     }
 }

@@ -1,6 +1,6 @@
 //! Lets the model continue a prompt.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use candle_fused::no_grad;
 use candle_fused::ops::softmax_last_dim;
 use rand::SeedableRng;
@@ -8,64 +8,85 @@ use rand::distr::{Distribution, weighted::WeightedIndex};
 use rand_chacha::ChaCha8Rng;
 
 use crate::config::Config;
-use crate::corpus::{Corpus, check_tokens};
+use crate::data::{Batches, Encoder, check_tokens};
 use crate::model::{Caches, Model};
 use crate::options::Options;
+use crate::stop;
 use crate::vocabulary::Vocabulary;
 
 const TEMPERATURE: f64 = 0.7;
-const USUAL_PROMPT_TOKENS: usize = 8;
+/// A prompt goes through the model in parts, so that it takes less memory than a step.
+const MAX_PREFILL_TOKENS: usize = 128;
 
 pub struct Sampler<'a> {
     prompt: Vec<u32>,
-    options: &'a Options,
+    /// The most that a sample takes, with its prompt.
+    pub positions: usize,
+    prefill_tokens: usize,
+    seed: u64,
     vocabulary: &'a Vocabulary,
-    end_tokens: &'a [u32],
+    end_tokens: Vec<u32>,
 }
 
 impl<'a> Sampler<'a> {
+    /// `None` with `--sample 0`.
     pub fn new(
-        options: &'a Options,
-        vocabulary: &'a Vocabulary,
-        config: &'a Config,
-        corpus: &Corpus,
-    ) -> Result<Self> {
+        options: &Options,
+        encoder: &Encoder<'a>,
+        config: &Config,
+        batches: &Batches,
+    ) -> Result<Option<Self>> {
+        if options.sample == 0 {
+            return Ok(None);
+        }
         let prompt = match &options.prompt {
-            Some(text) => vocabulary.encode(text, true)?,
-            None => {
-                let given = corpus.is_target.iter().take_while(|is_target| !**is_target);
-                let length = Some(given.count()).filter(|&length| length > 1);
-                let tokens = corpus.tokens.iter().copied();
-                tokens.take(length.unwrap_or(USUAL_PROMPT_TOKENS)).collect()
-            }
+            Some(text) => encoder
+                .prompt(text, batches.is_chat())
+                .context("--prompt")?,
+            None => batches.prompt.clone(),
         };
         ensure!(!prompt.is_empty(), "--prompt is empty");
         check_tokens(&prompt, config)?;
-        Ok(Self {
+        let (positions, context) = (
+            prompt.len().saturating_add(options.sample),
+            config.context(),
+        );
+        // A long first record is no fault of the user's flags, so its sample is only shorter.
+        ensure!(
+            positions <= context || (options.prompt.is_none() && options.sample < context),
+            "the prompt and --sample take {positions} positions, and `max_position_embeddings` is {context}"
+        );
+        let learned = [encoder.vocabulary.end_token(), batches.end_token()];
+        Ok(Some(Self {
             prompt,
-            options,
-            vocabulary,
-            end_tokens: &config.end_tokens,
-        })
-    }
-
-    /// The most that a sample takes.
-    pub fn positions(&self) -> usize {
-        self.prompt.len().saturating_add(self.options.sample)
+            positions: positions.min(context),
+            prefill_tokens: MAX_PREFILL_TOKENS.min(batches.sequence),
+            seed: options.seed,
+            vocabulary: encoder.vocabulary,
+            end_tokens: (config.end_tokens.iter().copied())
+                .chain(learned.into_iter().flatten())
+                .collect(),
+        }))
     }
 
     /// Every sample draws the same random numbers, so only the model differs.
     pub fn sample(&self, model: &Model) -> Result<String> {
         let (mut tokens, mut caches) = (self.prompt.clone(), Caches::new());
-        let (mut rng, mut seen) = (ChaCha8Rng::seed_from_u64(self.options.seed), 0);
-        while tokens.len() < self.positions() {
-            let logits = no_grad(|| model.next_logits(&tokens[seen..], &mut caches))?;
+        let (mut rng, mut seen) = (ChaCha8Rng::seed_from_u64(self.seed), 0);
+        while tokens.len() < self.positions && !stop::is_requested() {
+            let end = tokens.len().min(seen + self.prefill_tokens);
+            let logits = no_grad(|| model.next_logits(&tokens[seen..end], &mut caches))?;
+            seen = end;
+            if seen < tokens.len() {
+                continue;
+            }
             let odds = softmax_last_dim(&(logits / TEMPERATURE)?)?.to_vec1::<f32>()?;
-            let token = WeightedIndex::new(odds)?.sample(&mut rng) as u32;
+            let token = WeightedIndex::new(odds)
+                .context("the model's logits are not finite")?
+                .sample(&mut rng) as u32;
             if self.end_tokens.contains(&token) {
                 break;
             }
-            seen = tokens.len();
             tokens.push(token);
         }
         self.vocabulary.decode(&tokens)

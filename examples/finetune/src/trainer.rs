@@ -1,19 +1,22 @@
 //! One step of the optimizer, and the validation loss.
 
-use std::collections::HashMap;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
 use candle_core::backprop::GradStore;
-use candle_core::{Device, Tensor, Var};
-use candle_fused::optim::{AdamWOptions, ParamGroup};
-use candle_fused::{AdamW, Optimizer, ParamsAdamW, VarMap, no_grad, without_gradient};
+use candle_core::{DType, Tensor, Var};
+use candle_fused::optim::{AdamWOptions, DeferredReport, LossScale, ParamGroup};
+use candle_fused::{AdamW, Optimizer, ParamsAdamW, no_grad, without_gradient};
 
-use crate::batches::{Batch, Batches};
+use crate::data::{Batch, Batches};
+use crate::inputs::Inputs;
 use crate::model::Model;
 use crate::options::Options;
 #[cfg(feature = "cuda")]
 use crate::replay::Recording;
+use crate::schedule::Schedule;
+use crate::weights::Weights;
+use crate::{output, stop};
 
 /// The first loads the kernels. The second has the optimizer's state, and so shows the peak memory.
 #[cfg(feature = "cuda")]
@@ -21,11 +24,11 @@ const STEPS_BEFORE_RECORDING: usize = 2;
 
 pub struct Trainer<'a> {
     pub optimizer: AdamW,
+    pub schedule: Schedule,
     options: &'a Options,
     model: &'a Model,
-    variables: &'a VarMap,
+    weights: &'a Weights,
     batches: Batches,
-    device: &'a Device,
     has_seen_gradients: bool,
     /// Without those of a run that was resumed.
     own_steps: usize,
@@ -40,13 +43,26 @@ pub struct Passes {
     pub gradients: Rc<GradStore>,
 }
 
-/// A step's loss, which is read later so that the host need not wait for the GPU.
-pub struct Loss(Vec<(Tensor, f64)>);
+/// What became of a step. Its numbers are read later, so that the host need not wait for the GPU.
+pub struct Step {
+    /// Each batch's loss, and its share of the targets.
+    terms: Vec<(Tensor, f64)>,
+    report: Option<DeferredReport>,
+    pub learning_rate: f64,
+    pub tokens: usize,
+    pub padding: usize,
+}
 
-impl Loss {
-    pub fn read(&self) -> Result<f64> {
+impl Step {
+    pub fn loss(&self) -> Result<f64> {
         let term = |(loss, share): &(Tensor, f64)| Ok(f64::from(loss.to_scalar::<f32>()?) * share);
-        self.0.iter().map(term).sum()
+        self.terms.iter().map(term).sum()
+    }
+
+    /// Before clipping. Only a run with a metrics file has it.
+    pub fn grad_norm(&self) -> Result<Option<f64>> {
+        let report = self.report.as_ref().map(DeferredReport::read).transpose()?;
+        Ok(report.and_then(|report| report.grad_norm))
     }
 }
 
@@ -54,9 +70,9 @@ impl<'a> Trainer<'a> {
     pub fn new(
         options: &'a Options,
         model: &'a Model,
-        variables: &'a VarMap,
+        weights: &'a Weights,
         batches: Batches,
-        device: &'a Device,
+        schedule: Schedule,
     ) -> Result<Self> {
         let params = ParamsAdamW {
             weight_decay: options.weight_decay,
@@ -64,17 +80,20 @@ impl<'a> Trainer<'a> {
         };
         let mut guards = AdamWOptions::new();
         guards.max_grad_norm = Some(options.clip).filter(|&most| most > 0.0);
+        // This takes the norm for the metrics file, where no clipping does.
+        guards.skip_non_finite = options.output.is_some() && guards.max_grad_norm.is_none();
+        guards.loss_scale = (weights.dtype == DType::F16).then(LossScale::dynamic);
         let (matrices, rest): (Vec<Var>, _) =
-            (variables.all_vars().into_iter()).partition(|variable| variable.rank() == 2);
+            (weights.variables.all_vars().into_iter()).partition(|variable| variable.rank() == 2);
         let mut optimizer = AdamW::new_with(matrices, params, guards)?;
         optimizer.add_group(rest, ParamGroup::new().with_weight_decay(0.0))?;
         Ok(Self {
             optimizer,
+            schedule,
             options,
             model,
-            variables,
+            weights,
             batches,
-            device,
             has_seen_gradients: false,
             own_steps: 0,
             #[cfg(feature = "cuda")]
@@ -87,45 +106,63 @@ impl<'a> Trainer<'a> {
         self.optimizer.steps() as usize
     }
 
-    pub fn step(&mut self) -> Result<Loss> {
-        let (done, count) = (self.steps(), self.options.accumulate.get());
-        let batches: Vec<Batch> = (done * count..(done + 1) * count)
-            .map(|index| self.batches.training(index))
-            .collect();
+    /// Call it once the optimizer has been loaded.
+    pub fn skip_used_batches(&mut self) {
+        self.batches
+            .skip(self.steps() * self.options.accumulate.get());
+    }
+
+    pub fn step(&mut self) -> Result<Step> {
+        let batches = self.batches.take(self.options.accumulate.get());
         let total: f64 = batches.iter().map(Batch::weight).sum();
         #[cfg(feature = "cuda")]
-        if self.own_steps == STEPS_BEFORE_RECORDING && self.is_worth_replaying() {
-            let batch = batches[0].to_device(self.device)?;
-            self.recording = Recording::new(&batch, |batch| self.passes(batch))
-                .context("cannot record a CUDA graph; --no-replay trains without one")?;
+        if self.own_steps == STEPS_BEFORE_RECORDING && self.is_worth_replaying(&batches[0]) {
+            self.recording = Recording::new(self.model.inputs(&batches[0])?, |inputs| {
+                self.passes(inputs)
+            })
+            .context("cannot record a CUDA graph; --no-replay trains without one")?;
         }
         let (mut terms, mut unsummed) = (Vec::new(), Rc::default());
         for batch in &batches {
-            let Passes { loss, gradients } = self.passes(&batch.to_device(self.device)?)?;
+            let Passes { loss, gradients } = self.passes(&self.model.inputs(batch)?)?;
             self.inspect_first(&gradients)?;
             // Each target counts the same, whichever batch it is in.
             let share = batch.weight() / total;
             terms.push((loss, share));
-            match count {
+            match batches.len() {
                 1 => unsummed = gradients,
                 _ => self.optimizer.accumulate(&gradients, share)?,
             }
         }
-        (self.optimizer).set_learning_rate(self.options.learning_rate(done + 1));
+        let learning_rate = self.schedule.learning_rate(self.steps() + 1);
+        self.optimizer.set_learning_rate(learning_rate);
         self.optimizer.step(&unsummed)?;
         self.own_steps += 1;
-        Ok(Loss(terms))
+        Ok(Step {
+            terms,
+            report: match self.options.output {
+                Some(_) => self.optimizer.last_step_deferred()?,
+                None => None,
+            },
+            learning_rate,
+            tokens: batches.iter().map(|batch| batch.tokens).sum(),
+            padding: batches
+                .iter()
+                .map(|batch| batch.inputs.len() - batch.tokens)
+                .sum(),
+        })
     }
 
-    fn passes(&self, batch: &[Tensor; 2]) -> Result<Passes> {
+    fn passes(&self, inputs: &Inputs) -> Result<Passes> {
         #[cfg(feature = "cuda")]
-        if let Some(recording) = &self.recording {
-            return recording.replay(batch);
+        if let Some(recording) = self.recording.as_ref().filter(|graph| graph.takes(inputs)) {
+            return recording.replay(inputs);
         }
-        let loss = self.model.loss(batch)?;
+        let loss = self.model.loss(inputs)?;
+        let scaled = self.optimizer.scale_loss(&loss)?;
         let gradients = match self.options.plain_backward {
-            true => loss.backward()?,
-            false => candle_fused::gradients(&loss)?,
+            true => scaled.backward()?,
+            false => candle_fused::gradients(&scaled)?,
         };
         Ok(Passes {
             loss: loss.detach(),
@@ -135,14 +172,16 @@ impl<'a> Trainer<'a> {
 
     /// A graph keeps its memory during validation too, so large batches do without.
     #[cfg(feature = "cuda")]
-    fn is_worth_replaying(&self) -> bool {
+    fn is_worth_replaying(&self, batch: &Batch) -> bool {
         /// With this many tokens times elements of a gate's weight, a layer takes an H100 over 1 ms.
         const MOST_WORK: usize = 12_000_000_000;
-        let tokens = self.options.batch.get() * self.options.sequence.get();
-        let is_small = tokens.saturating_mul(self.model.gate_elements) < MOST_WORK;
+        let is_small = batch.inputs.len().saturating_mul(self.model.gate_elements) < MOST_WORK;
+        // With other head sizes, attention reads the offsets on the host.
+        let head_size = self.model.head_size;
+        let is_fused = batch.packing.is_none() || (head_size <= 256 && head_size.is_multiple_of(8));
         // A graph would repeat its dropout masks.
-        let is_repeatable = self.options.lora_dropout == 0.0;
-        self.device.is_cuda() && is_small && is_repeatable && !self.options.no_replay
+        let is_repeatable = self.weights.dropout == 0.0 && is_fused;
+        self.model.device().is_cuda() && is_small && is_repeatable && !self.options.no_replay
     }
 
     pub fn is_replaying(&self) -> bool {
@@ -156,7 +195,7 @@ impl<'a> Trainer<'a> {
         if std::mem::replace(&mut self.has_seen_gradients, true) {
             return Ok(());
         }
-        let missing = without_gradient(self.variables, gradients).join(", ");
+        let missing = without_gradient(&self.weights.variables, gradients).join(", ");
         ensure!(
             missing.is_empty(),
             "no gradient reached {missing}: only the decoder layers' projections take adapters"
@@ -164,24 +203,39 @@ impl<'a> Trainer<'a> {
         let Some(path) = &self.options.gradients else {
             return Ok(());
         };
-        let variables = self
+        let one = Tensor::ones((), DType::F32, self.model.device())?;
+        let scale = self.optimizer.scale_loss(&one)?.to_scalar::<f32>()?;
+        let mut named = Vec::new();
+        for (name, variable) in self
+            .weights
             .variables
             .data()
             .lock()
-            .expect("no thread has panicked");
-        let named: HashMap<_, _> = (variables.iter())
-            .filter_map(|(name, variable)| Some((name, gradients.get(variable)?.clone())))
-            .collect();
-        candle_core::safetensors::save(&named, path)
-            .with_context(|| format!("cannot write {}", path.display()))
+            .expect("no thread has panicked")
+            .iter()
+        {
+            let gradient = gradients.get(variable).context("a gradient is missing")?;
+            // Without the loss scale, f16 would lose the small ones.
+            named.push((
+                name.clone(),
+                match self.weights.dtype {
+                    DType::F16 => (gradient.to_dtype(DType::F32)? / f64::from(scale))?,
+                    _ => gradient.clone(),
+                },
+            ));
+        }
+        output::write(path, safetensors::serialize(named, None)?)
     }
 
-    /// `None` if nothing was held out.
+    /// `None` if nothing was held out, or if the run is asked to stop meanwhile.
     pub fn validation_loss(&self) -> Result<Option<f64>> {
         let (mut sum, mut total) = (0.0, 0.0);
         for batch in self.batches.validation() {
+            if stop::is_requested() {
+                return Ok(None);
+            }
             let loss: f32 =
-                no_grad(|| self.model.loss(&batch.to_device(self.device)?))?.to_scalar()?;
+                no_grad(|| self.model.loss(&self.model.inputs(&batch)?))?.to_scalar()?;
             (sum, total) = (
                 sum + f64::from(loss) * batch.weight(),
                 total + batch.weight(),
@@ -192,10 +246,10 @@ impl<'a> Trainer<'a> {
 
     /// A step's loss comes before its update, so it cannot tell.
     pub fn check_finite(&self) -> Result<()> {
-        for variable in self.variables.all_vars() {
+        for variable in self.weights.variables.all_vars() {
             let sum = variable
                 .as_detached_tensor()
-                .to_dtype(candle_core::DType::F32)?
+                .to_dtype(DType::F32)?
                 .sum_all()?;
             let is_finite = sum.to_scalar::<f32>()?.is_finite();
             ensure!(

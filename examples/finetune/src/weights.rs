@@ -12,38 +12,69 @@ use rand::{Rng, SeedableRng};
 use rand_distr::StandardNormal;
 use rayon::prelude::*;
 
+use crate::fields::Fields;
 use crate::model::{EMBEDDING, HEAD};
 use crate::options::Options;
-use crate::source::Source;
+use crate::source::{ADAPTER_CONFIG, Source};
 
 pub struct Weights {
     /// What is trained.
     pub variables: VarMap,
+    pub dtype: DType,
+    pub has_adapters: bool,
+    /// The adapters' dropout.
+    #[cfg(feature = "cuda")]
+    pub dropout: f32,
     /// `None` for new weights.
     pretrained: Option<Pretrained>,
 }
 
 impl Weights {
-    pub fn open(source: &Source, options: &Options) -> Result<Self> {
+    pub fn open(source: &Source, options: &Options, dtype: DType) -> Result<Self> {
+        let has_adapters = options.lora.is_some() || source.adapter.is_some();
+        ensure!(
+            has_adapters || (!options.merge && options.lora_dropout.is_none()),
+            "--merge and --lora-dropout need --lora, or an adapter as --model"
+        );
+        let own_dropout = Fields(source.json(ADAPTER_CONFIG)?).take("lora_dropout")?;
+        let dropout = options.lora_dropout.or(own_dropout).unwrap_or(0.0);
         let open = |folder: &Path| {
             let all = Pretrained::open(folder)?;
             if source.config.is_tied {
                 check_tied(&all)?;
             }
-            let Some(rank) = options.lora else {
-                return Ok(all.with_trainable(|_| true));
+            let adapted = match (&source.adapter, options.lora) {
+                (Some(adapter), _) => all.with_adapter(adapter)?.with_adapter_dropout(dropout)?,
+                (None, Some(rank)) => {
+                    let lora = LoraConfig::new(rank.get(), options.lora_targets());
+                    all.with_lora(lora.with_alpha(options.lora_alpha()).with_dropout(dropout))?
+                }
+                (None, None) => return Ok(all.with_trainable(|_| true)),
             };
-            let lora = LoraConfig::new(rank.get(), &options.lora_targets);
-            let lora = lora
-                .with_alpha(options.lora_alpha())
-                .with_dropout(options.lora_dropout);
-            anyhow::Ok(all.with_lora(lora)?.with_base_model(&*source.name))
+            let named = adapted.with_base_model(&*source.name);
+            anyhow::Ok(match source.commit.as_ref().filter(|_| source.is_pinned) {
+                Some(commit) => named.with_base_revision(commit),
+                None => named,
+            })
         };
         let folder = source.folder.as_deref().filter(|_| !options.random_init);
         Ok(Self {
             variables: VarMap::new(),
+            dtype,
+            has_adapters,
+            #[cfg(feature = "cuda")]
+            dropout,
             pretrained: folder.map(open).transpose()?,
         })
+    }
+
+    /// How many parameters are trained, once the model has been built.
+    pub fn count(&self) -> usize {
+        self.variables
+            .all_vars()
+            .iter()
+            .map(|variable| variable.elem_count())
+            .sum()
     }
 
     pub fn builder(
@@ -52,7 +83,7 @@ impl Weights {
         options: &Options,
         device: &Device,
     ) -> Result<VarBuilder<'static>> {
-        let dtype = options.dtype();
+        let dtype = self.dtype;
         candle_fused::set_seed(options.seed);
         if let Some(pretrained) = &self.pretrained {
             return Ok(pretrained.var_builder(&self.variables, dtype, device)?);
@@ -70,6 +101,12 @@ impl Weights {
     /// PEFT's two files.
     pub fn save_adapter(&self, folder: &Path) -> Result<()> {
         let save = |base: &Pretrained| base.save_adapter(&self.variables, folder);
+        Ok(self.pretrained.iter().try_for_each(save)?)
+    }
+
+    /// The base's weights with the adapters added in.
+    pub fn save_merged(&self, file: &Path) -> Result<()> {
+        let save = |base: &Pretrained| base.save_merged(&self.variables, file);
         Ok(self.pretrained.iter().try_for_each(save)?)
     }
 

@@ -1,9 +1,15 @@
 //! Runs the program as a user does, on the small models in tests/data.
 
+mod chat;
 mod configuration;
-mod data;
 #[cfg(feature = "hub")]
 mod download;
+mod formats;
+#[cfg(unix)]
+mod interruption;
+mod records;
+mod resuming;
 mod saving;
 mod support;
+mod tokens;
 mod training;

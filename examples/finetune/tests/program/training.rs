@@ -1,19 +1,10 @@
 //! The losses that a run goes through.
 
-use std::fs;
+use serde_json::json;
 
-use serde_json::Value;
-
-use crate::support::{Desk, FAMILIES, FIXTURES, assert_close, is_tiny};
-
-/// As proof/compare.py runs it. At the usual rate, transformers' own bf16 strays by over 1%.
-const AS_IN_TRANSFORMERS: &str = "--steps 20 --lr 0.003 --validation 4 --in-order";
-
-fn curve_of_transformers(name: &str) -> Vec<f64> {
-    let curves = fs::read(format!("{FIXTURES}/losses.json")).unwrap();
-    let mut curves: Value = serde_json::from_slice(&curves).unwrap();
-    serde_json::from_value(curves[name].take()).unwrap()
-}
+use crate::support::{
+    AS_IN_TRANSFORMERS, Desk, FAMILIES, assert_close, curve_of_transformers, is_tiny,
+};
 
 #[test]
 fn each_family_follows_transformers() {
@@ -27,6 +18,36 @@ fn each_family_follows_transformers() {
             assert_close(&report.losses, &curve[..steps], tolerance);
         }
     }
+}
+
+#[test]
+fn f16_follows_transformers_under_its_loss_scale() {
+    let desk = Desk::new("llama3");
+    let report = desk.run(&format!(
+        "{AS_IN_TRANSFORMERS} --dtype f16 --output saved --gradients half.safetensors"
+    ));
+    assert_eq!(desk.json("saved/config.json")["dtype"], "float16");
+    let norms = desk.records("saved/metrics.jsonl");
+    assert!(
+        norms
+            .iter()
+            .filter(|line| line["grad_norm"].is_f64())
+            .count()
+            == 20,
+        "{norms:?}"
+    );
+    assert_close(&report.losses, &curve_of_transformers("llama3"), 5e-3);
+
+    desk.run(&format!(
+        "{AS_IN_TRANSFORMERS} --until 1 --gradients single.safetensors"
+    ));
+    let [half, single] =
+        ["half", "single"].map(|name| desk.gradient_norm(&format!("{name}.safetensors")));
+    assert_close(
+        &[half, norms[1]["grad_norm"].as_f64().unwrap()],
+        &[single; 2],
+        5e-3,
+    );
 }
 
 #[test]
@@ -80,8 +101,12 @@ fn a_replayed_graph_changes_nothing() {
             "--dtype bf16 --lora 2 --lora-targets q_proj,v_proj,down_proj",
         ),
         ("qwen2", "--plain-backward"),
+        ("llama3", "--dtype bf16 --data pairs.jsonl"),
+        ("mistral", "--dtype f16 --data pairs.jsonl --accumulate 2"),
+        ("qwen2", "--data pairs.jsonl --lora 2"),
     ] {
         let desk = Desk::new(family);
+        desk.write_records("pairs.jsonl", crate::support::pairs(60));
         let [replayed, launched] = [("", true), ("--no-replay", false)].map(|(flag, expected)| {
             let report = desk.run(&format!("{flags} {flag} --steps 8 --save-every 4"));
             assert_eq!(desk.json("report.json")["is_replayed"], expected, "{flags}");
@@ -96,7 +121,7 @@ fn a_replayed_graph_changes_nothing() {
 fn passes_that_upload_are_not_replayed() {
     let desk = Desk::new("mistral");
     // Such heads take the composed attention, whose mask comes from the host.
-    desk.configure(serde_json::json!({"head_dim": 4}));
+    desk.configure(json!({"head_dim": 4}));
     let report = desk.run("--random-init");
     assert_eq!(desk.json("report.json")["is_replayed"], false);
     assert_eq!(report, desk.run("--random-init --no-replay"));
@@ -105,14 +130,12 @@ fn passes_that_upload_are_not_replayed() {
 #[test]
 fn accumulated_batches_are_one_large_batch() {
     let desk = Desk::new("mistral");
-    // Their counts of targets differ.
-    let record = |i: usize| {
-        let [prompt, completion] = ["ab".repeat(i % 7), "xyz".repeat(1 + i % 5)];
-        format!("{{\"prompt\": \"{prompt}\", \"completion\": \"{completion}\"}}\n")
-    };
-    desk.write("pairs.jsonl", (0..60).map(record).collect::<String>());
-    let whole = desk.run("--data pairs.jsonl --batch 6");
-    let in_parts = desk.run("--data pairs.jsonl --batch 2 --accumulate 3");
+    // Their lengths are the same, so that both runs pack them alike, but their counts of targets differ.
+    let record =
+        |i: usize| json!({"prompt": "{".repeat(i % 14), "completion": "}".repeat(15 - i % 14)});
+    desk.write_records("pairs.jsonl", (0..60).map(record));
+    let whole = desk.run("--data pairs.jsonl --in-order --batch 6");
+    let in_parts = desk.run("--data pairs.jsonl --in-order --batch 2 --accumulate 3");
     assert_close(&in_parts.losses, &whole.losses, 1e-5);
 }
 
@@ -153,6 +176,13 @@ fn bad_flags_are_named() {
     for (flags, expected) in [
         ("--lr nan", "--lr must be finite"),
         ("--batch 0", "--batch"),
+        ("--epochs 0 !--steps", "--epochs must be above 0"),
+        ("--epochs 1", "cannot be used with"),
+        ("--lora-alpha 4", "need --lora"),
+        ("--lora 2 --lora-dropout 1", "--lora-dropout must be"),
+        ("--merge --output saved", "need --lora"),
+        ("--eval-every 2 --validation 0", "--eval-every needs"),
+        ("--sample 300", "`max_position_embeddings` is 256"),
         ("--sequence 300", "`max_position_embeddings` is 256"),
         ("--validation 1000", "text.txt is too short"),
         ("--lora 2 --lora-targets q_proj,w_proj", "w_proj"),

@@ -66,7 +66,7 @@ pub fn read(input: Input, sink: Sink) -> Result<()> {
     }
     let bytes = Cell::new(0);
     let mut rows = parser(Limited(input.text.chain(LAST_ROW), &bytes), delimiter);
-    let (mut row, mut is_past_header) = (ByteRecord::new(), false);
+    let (mut row, mut header_row) = (ByteRecord::new(), None);
     loop {
         let next = Location("line", rows.position().line() as usize);
         if !rows.read_byte_record(&mut row).context(next)? {
@@ -83,7 +83,12 @@ pub fn read(input: Input, sink: Sink) -> Result<()> {
                 row.as_slice() == b"\0",
                 "{location}: a quote is never closed"
             );
-        } else if !row.iter().all(is_blank) && std::mem::replace(&mut is_past_header, true) {
+        } else if !row.iter().all(is_blank) {
+            let Some(header_row) = &header_row else {
+                header_row = Some(row.clone());
+                continue;
+            };
+            check_spacing(header_row, &row).context(location)?;
             let cells: Result<Vec<_>, _> = row.iter().map(str::from_utf8).collect();
             let cells = cells.map_err(|_| not_utf8(line))?;
             sink(RawRecord {
@@ -93,6 +98,19 @@ pub fn read(input: Input, sink: Sink) -> Result<()> {
             })?;
         }
     }
+}
+
+/// Under a header such as `prompt, completion`, a cell's first space may be a typist's habit, or
+/// the start of a completion.
+fn check_spacing(header: &ByteRecord, row: &ByteRecord) -> Result<()> {
+    let is_spaced = |cell: &[u8]| cell.starts_with(b" ");
+    let has_habit = header.len() > 1 && header.iter().skip(1).all(is_spaced);
+    ensure!(
+        !(has_habit && row.iter().skip(1).any(is_spaced)),
+        "a cell starts with a space, as its column's name does: remove the spaces after the \
+         delimiters, or only the header's if the cells' are part of the text"
+    );
+    Ok(())
 }
 
 fn fields(names: &[String], cells: &[&str]) -> Result<Object> {

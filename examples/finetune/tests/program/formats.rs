@@ -176,6 +176,11 @@ fn a_broken_line_is_named() {
             b"text\na\n\"open\nb\n",
             "line 3: a quote is never closed",
         ),
+        (
+            "a.csv",
+            b"prompt, completion\na,b\nc, \"d\"\n",
+            "line 3: a cell starts with a space",
+        ),
         ("a.csv", b"text,Text\na,b\n", "its header has two columns"),
     ] {
         desk.write(name, contents);

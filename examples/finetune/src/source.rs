@@ -161,14 +161,16 @@ pub fn shards(index: &Path) -> Result<BTreeSet<String>> {
     Ok(homes.context(INDEX)?.into_values().collect())
 }
 
+/// UTF-8 or UTF-16, as UTF-8 without a byte-order mark.
+pub fn decode(bytes: impl Read) -> impl Read {
+    DecodeReaderBytesBuilder::new()
+        .utf8_passthru(true)
+        .strip_bom(true)
+        .build(bytes)
+}
+
 pub fn read_text(path: &Path) -> Result<String> {
     let mut text = String::new();
-    let decode = |file| {
-        DecodeReaderBytesBuilder::new()
-            .utf8_passthru(true)
-            .strip_bom(true)
-            .build(file)
-    };
     (File::open(path).and_then(|file| decode(file).read_to_string(&mut text)))
         .with_context(|| path.display().to_string())?;
     Ok(text)

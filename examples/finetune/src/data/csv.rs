@@ -8,7 +8,7 @@ use csv::{ByteRecord, Reader, ReaderBuilder};
 use serde_json::Value;
 
 use super::input::{Input, Limited, not_utf8};
-use super::record::{LIST_FIELDS, TEXT_FIELDS, WANTED_FIELDS, names_record};
+use super::record::{WANTED_FIELDS, is_read, names_record};
 use super::{Location, Object, RawRecord, Sink};
 
 /// Spreadsheets save semicolons where the comma is the decimal mark.
@@ -59,7 +59,6 @@ pub fn read(input: Input, sink: Sink) -> Result<()> {
         ensure!(!found.is_empty(), "it is empty");
         bail!("its first row must be a header that names {WANTED_FIELDS}, but is {found:?}");
     };
-    let is_read = |name: &str| TEXT_FIELDS.contains(&name) || LIST_FIELDS.contains(&name);
     for (column, name) in names.iter().enumerate().filter(|(_, name)| is_read(name)) {
         let is_repeated = names[..column].contains(name);
         ensure!(!is_repeated, "its header has two columns named {name:?}");

@@ -7,12 +7,12 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use encoding_rs_io::DecodeReaderBytesBuilder;
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::{MAX_RECORD_BYTES, TOO_LARGE};
 use crate::console;
 use crate::options::STDIN;
+use crate::source::decode;
 
 /// How much of a file's start shows its format.
 const HEAD_BYTES: u64 = 1 << 16;
@@ -31,12 +31,8 @@ impl Input {
             false => (Box::new(File::open(path)?), path.metadata()?.len()),
         };
         let meter = Meter::new(size)?;
-        let decoded = DecodeReaderBytesBuilder::new()
-            .utf8_passthru(true)
-            .strip_bom(true)
-            .build(Metered { bytes, meter });
         let mut text = UnixLineEnds {
-            inner: decoded,
+            inner: decode(Metered { bytes, meter }),
             follows_cr: false,
         };
         let mut head = Vec::new();

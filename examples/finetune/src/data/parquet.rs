@@ -10,7 +10,7 @@ use parquet::schema::types::Type;
 use serde_json::Value;
 
 use super::input::Meter;
-use super::record::{LIST_FIELDS, TEXT_FIELDS, WANTED_FIELDS, names_record};
+use super::record::{WANTED_FIELDS, is_read, names_record};
 use super::{Location, MAX_RECORD_BYTES, Object, RawRecord, Sink, TOO_LARGE};
 
 pub fn read(path: &Path, sink: Sink) -> Result<()> {
@@ -24,7 +24,7 @@ pub fn read(path: &Path, sink: Sink) -> Result<()> {
         "its columns must include {WANTED_FIELDS}, but are {names:?}"
     );
     // The others may be large, as images are.
-    columns.retain(|c| TEXT_FIELDS.contains(&c.name()) || LIST_FIELDS.contains(&c.name()));
+    columns.retain(|column| is_read(column.name()));
     let projection = Type::group_type_builder(metadata.schema().name()).with_fields(columns);
     let size = path.metadata()?.len();
     let (mut meter, row_size) = (Meter::new(size)?, size / metadata.num_rows().max(1) as u64);

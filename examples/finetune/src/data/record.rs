@@ -10,7 +10,7 @@ use crate::fields::Fields;
 use crate::vocabulary::Vocabulary;
 
 /// The fields that are read, and are usually strings.
-pub const TEXT_FIELDS: [&str; 7] = [
+const TEXT_FIELDS: [&str; 7] = [
     "text",
     "prompt",
     "completion",
@@ -75,6 +75,11 @@ impl Kind {
     pub fn is_chat(self) -> bool {
         matches!(self, Self::Messages | Self::ShareGpt | Self::Alpaca)
     }
+}
+
+/// Whether any kind of record has a field of this name.
+pub fn is_read(name: &str) -> bool {
+    TEXT_FIELDS.contains(&name) || LIST_FIELDS.contains(&name)
 }
 
 /// Whether a table with these columns holds records.

@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::ops::Range;
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use rayon::prelude::*;
 
 use super::input::not_utf8;
@@ -88,17 +88,18 @@ pub fn encode_stream(
         if is_last && block.last().is_some_and(|&byte| byte != b'\n') {
             block.push(b'\n');
         }
-        let valid = match str::from_utf8(&block) {
-            Ok(_) => block.len(),
+        let text = match str::from_utf8(&block) {
+            Ok(text) => text,
             // A block may end inside a character.
-            Err(error) if error.error_len().is_none() => error.valid_up_to(),
+            Err(error) if error.error_len().is_none() => {
+                str::from_utf8(&block[..error.valid_up_to()])?
+            }
             Err(error) => {
                 return Err(not_utf8(
                     lines + count_lines(&block[..error.valid_up_to()]) + 1,
                 ));
             }
         };
-        let text = str::from_utf8(&block[..valid]).map_err(|error| anyhow!(error))?;
         has_words |= !text.trim().is_empty();
         let end = text
             .len()

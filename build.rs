@@ -1,4 +1,4 @@
-//! Compiles `cuda/*.cu` to PTX when the `cuda` feature is on.
+//! Compiles `cuda/*/*.cu` to PTX when the `cuda` feature is on.
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
@@ -46,12 +46,15 @@ mod cuda {
         // nvcc finds its own headers in any layout, so this only has to be its toolkit.
         let root = tools.parent().unwrap_or(&tools);
         let mut kernels = Vec::new();
-        for entry in fs::read_dir("cuda")? {
-            let path = entry?.path();
-            if path.extension().is_some_and(|extension| extension == "cu") {
-                kernels.push(path);
+        for family in fs::read_dir("cuda")? {
+            let family = family?.path();
+            if family.is_dir() {
+                for entry in fs::read_dir(family)? {
+                    kernels.push(entry?.path());
+                }
             }
         }
+        kernels.retain(|path| path.extension().is_some_and(|extension| extension == "cu"));
 
         let out = PathBuf::from(env::var("OUT_DIR")?);
         fs::write(out.join("capability"), capability.to_string())?;

@@ -166,6 +166,6 @@ struct Block {
   }
 };
 
-// Defines the kernel `<pass>_<width>`. src/attention/cuda/shapes.rs mirrors the numbers.
+// Defines the kernel `<pass>_<width>`. src/kernels/attention/cuda/shapes.rs mirrors the numbers.
 #define PASS_KERNEL(pass, width, warps, ...) \
   KERNEL(pass##_##width, warps* WARP, (Block<Engine, width, warps, __VA_ARGS__>::pass), Job, Cut)

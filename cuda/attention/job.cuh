@@ -1,4 +1,4 @@
-// One call of attention. src/attention/cuda/job.rs mirrors the structs.
+// One call of attention. src/kernels/attention/cuda/job.rs mirrors the structs.
 #pragma once
 #include "../common/element.cuh"
 

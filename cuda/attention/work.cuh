@@ -26,7 +26,7 @@ struct Sight {
 };
 
 // An item is a slot of one line, which is one or several heads of a sample. Mirrored in
-// src/attention/cuda/shapes.rs.
+// src/kernels/attention/cuda/shapes.rs.
 //
 // Items of a line that start together read the same columns together, and the L2 cache serves all
 // but one. So most lines go whole. The last ones go abreast, their longest slots first, so that no

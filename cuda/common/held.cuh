@@ -1,6 +1,6 @@
 // The spans that a block holds in shared memory between two passes.
 #pragma once
-#include "line.cuh"
+#include "segment.cuh"
 #include "stage.cuh"
 
 // [spans per thread, inputs, threads]. An operator may have more shared memory after it.

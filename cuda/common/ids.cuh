@@ -1,4 +1,4 @@
-// Indices, and the record of one that was out of range. src/plumbing/cuda/ids.rs mirrors both.
+// Indices, and the record of one that was out of range. src/backend/cuda/ids.rs mirrors both.
 #pragma once
 #include <climits>
 

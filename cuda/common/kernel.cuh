@@ -2,7 +2,7 @@
 #pragma once
 #include "element.cuh"
 
-// From capability 9.0 on, src/plumbing/cuda/launch.rs lets a kernel start while the one before it
+// From capability 9.0 on, src/backend/cuda/launch.rs lets a kernel start while the one before it
 // is finishing. So nothing may touch memory before this returns.
 DEVICE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900

@@ -1,4 +1,4 @@
-// How kernels are told where tensors are. src/plumbing/cuda/mod.rs mirrors the structs.
+// How kernels are told where tensors are. src/backend/cuda/mod.rs mirrors the structs.
 #pragma once
 #include "element.cuh"
 

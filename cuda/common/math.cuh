@@ -1,4 +1,5 @@
-// Scalar functions, cheap enough to leave a kernel bound by memory. src/simd/math.rs mirrors them.
+// Scalar functions, cheap enough to leave a kernel bound by memory. src/backend/cpu/math.rs mirrors
+// them.
 #pragma once
 #include "element.cuh"
 

@@ -5,7 +5,7 @@
 // Serves every window of one stride, wherever it is, so no map is built for a group or a matrix.
 // Its four axes are a box's columns and ROWS, and the low and high bits of an address. A window is
 // moved towards the far corner of the first two, until the part that must not be touched hangs
-// over. src/plumbing/cuda/boxes.rs builds it.
+// over. src/backend/cuda/tensor_map.rs builds it.
 template <int ROWS>
 struct alignas(128) BoxMap {
   char opaque[128];

@@ -1,9 +1,0 @@
-// The activations that most models use.
-#include "common/activation_ops.cuh"
-
-ACTIVATION_AND_GATE(gelu, GeluTanh)
-ACTIVATION_AND_GATE(gelu_erf, GeluErf)
-ACTIVATION_AND_GATE(silu, Silu)
-ACTIVATION(sigmoid, Sigmoid)
-ACTIVATION(tanh, Tanh)
-ACTIVATION(threshold, Threshold)

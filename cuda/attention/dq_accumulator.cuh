@@ -1,0 +1,81 @@
+// Makes dq in the pass by keys, which spares computing the scores twice. Every tile of keys adds a
+// term to a tile of dq, in f32. They take turns in the order of the keys, so the bits repeat. An
+// item waits only for one that was claimed before it, and is as a rule ahead of it already.
+#pragma once
+#include "dq_sums.cuh"
+#include "producer.cuh"
+#include "warpgroup.cuh"
+
+template <class S>
+struct Relay {
+  static_assert(S::GROUPS == 2 && S::STEP == BOX && S::STEP * S::WIDTH == DqSums::ELEMENTS);
+  using Staging = Ring<S::ADDING_WARPS>;
+  using Turn = typename Staging::Turn;
+
+  // The scores' gradients, with a row for each of the block's keys.
+  alignas(BOX_ALIGNMENT) char gradients[2][S::GROUPS * BOX_BYTES];
+  DqSums terms[S::ADDING_WARPS];
+
+  // Starts this group's half of the term's columns, as one batch. It needs both groups' gradients.
+  DEVICE void start_term(float (&term)[32], const Fragment (&own)[BOX / 16], const char* keys,
+                         Turn turn, int warp) {
+    char* all = gradients[turn.count % 2];
+    repeat<BOX / 16>(
+        [&](int i) { store_fragment(all + warp * 16 * BOX_ROW_BYTES, 16 * i, own[i]); });
+    hand_to_copy_engine();
+    sync_threads<S::GROUPS * WARPGROUP>(Turns<S::GROUPS>::NEXT_BARRIER);
+    keys += warp / 4 * BOX_BYTES;
+    open_batch();
+    repeat<S::GROUPS * BOX / 16>([&](int i) {
+      start_product<true, true>(term, describe<true>(all, 16 * i),
+                                describe<true>(keys + i / 4 * Feed<S>::ROW_BYTES * BOX, i % 4 * 16),
+                                i > 0);
+    });
+    close_batch();
+  }
+
+  DEVICE void hand_on(const float (&term)[32], Staging& staging, Turn turn, int warp) {
+    staging.await_free(turn);
+    terms[turn.slot()].store(warp, term);
+    hand_to_copy_engine();
+    if (is_elected()) staging.full[turn.slot()].arrive();
+  }
+
+  // One warp adds the terms of each slot.
+  DEVICE void add_terms(const Job& job, const Cut& cut, Feed<S>& feed, int slot) {
+    Turn turn;
+    feed.for_each_work([&](const Work& work, int steps) {
+      const int tile = work.first_row / cut.rows;
+      const int reached = work.sight.seen_by_any({work.first_row - cut.rows, work.first_row}).to;
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step) {
+#pragma unroll 1
+        for (int head = 0; head < cut.heads; ++head, ++turn) {
+          if (turn.slot() != slot) continue;
+          const int column = S::column(work, step);
+          const size_t index = work.stats_index(job, work.head + head, column);
+          if (is_elected()) add_term(job, feed.staging, turn, index, tile, column >= reached);
+          __syncwarp();
+        }
+      }
+    });
+  }
+
+ private:
+  DEVICE void add_term(const Job& job, Staging& staging, Turn turn, size_t index, int tile,
+                       bool is_first) {
+    int* turns = job.dq_turns + index;
+    for (int added = -1; !is_first && added != tile;) {
+      asm volatile("ld.acquire.gpu.b32 %0, [%1];" : "=r"(added) : "l"(turns) : "memory");
+    }
+    order_with_copy_engine();
+    staging.await_full(turn);
+    start_floats_store(job.dq_sums + index * DqSums::ELEMENTS, terms + turn.slot(), sizeof(DqSums),
+                       !is_first);
+    await_box_stores<0>();
+    staging.free[turn.slot()].arrive();
+    await_stored();
+    order_with_copy_engine();
+    asm volatile("st.release.gpu.b32 [%0], %1;" ::"l"(turns), "r"(tile + 1) : "memory");
+  }
+};

@@ -1,0 +1,170 @@
+// What keeps Hopper's warpgroups supplied. A block stays on its SM, and one of its warps claims
+// items and starts their copies: the rows that are held, then two streams of columns.
+#pragma once
+#include "../tile/tma.cuh"
+#include "../tile/wgmma.cuh"
+#include "work.cuh"
+
+enum Pass { FORWARD, DQ, DKV, DQKV };
+
+// Heads are padded to WIDTH with zeros. Each of the GROUPS has 64 rows.
+template <Pass PASS_, int WIDTH_, int GROUPS_, int STEP_, int STAGES_, int BUFFERS_>
+struct Shape {
+  static constexpr Pass PASS = PASS_;
+  static constexpr int WIDTH = WIDTH_, GROUPS = GROUPS_, STEP = STEP_, STAGES = STAGES_;
+  static constexpr int BUFFERS = BUFFERS_, THREADS = (1 + GROUPS) * WARPGROUP;
+  static constexpr bool BY_KEYS = PASS >= DKV;
+  // The widest dk and dv do not fit one group's registers, so both have the same rows.
+  static constexpr bool SPLITS_WIDTH = BY_KEYS && WIDTH > 128;
+  static constexpr int HELD = PASS == FORWARD ? 1 : 2, HOLDERS = SPLITS_WIDTH ? 1 : GROUPS;
+  static constexpr int ADDING_WARPS = PASS == DQKV ? 2 : 0;
+
+  // The groups of an item with several heads of queries have one each.
+  static DEVICE int2 row_and_head(const Cut& cut, const Work& work, int group) {
+    if (!BY_KEYS && cut.heads > 1) return {work.first_row, work.head + group};
+    return {work.first_row + (SPLITS_WIDTH ? 0 : group * BOX), work.head};
+  }
+
+  static DEVICE int column(const Work& work, int step) { return work.column<BY_KEYS, STEP>(step); }
+};
+
+// By queries, q and dy are held and k and v streamed. By keys it is the other way round.
+template <int STEP>
+struct Route {
+  BoxMap<BOX> held[2];
+  BoxMap<STEP> streamed[2];
+  Cut cut;
+};
+
+template <class S>
+struct Feed {
+  using Queue = Ring<2>;
+  using Holding = Ring<S::BUFFERS>;
+  using Stream = Ring<S::STAGES>;
+  static constexpr int ROW_BYTES = S::WIDTH * sizeof(Element), WARPS = 4 * S::GROUPS;
+  static constexpr int STATS = S::BY_KEYS ? S::STEP / RowStats::ROWS : 1;
+
+  alignas(BOX_ALIGNMENT) char held[S::BUFFERS][S::HELD][S::HOLDERS][BOX * ROW_BYTES];
+  char streamed[2][S::STAGES][S::STEP * ROW_BYTES];
+  RowStats stats[S::BY_KEYS ? S::STAGES : 1][STATS];  // travel with the first stream
+  Work works[2];                                      // one with negative steps is the end
+  Queue queue;
+  Holding holding;
+  Stream streams[2];
+  Ring<2> staging;  // of the terms in dq_accumulator.cuh
+
+  DEVICE void prepare(const Route<S::STEP>& route) {
+    repeat<S::HELD>([&](int i) { route.held[i].prefetch(); });
+    repeat<2>([&](int i) { route.streamed[i].prefetch(); });
+    // Threads read the stats and the works themselves.
+    streams[0].prepare(1, S::BY_KEYS ? WARPS * WARP : WARPS), streams[1].prepare(1, WARPS);
+    queue.prepare(1, (WARPS + S::ADDING_WARPS) * WARP);
+    holding.prepare(1, WARPS), staging.prepare(WARPS, 1);
+  }
+
+  // Calls `body(work, steps)` for each item, in a whole warp.
+  template <class Body>
+  DEVICE void for_each_work(Body body) {
+    for (Queue::Turn turn;; ++turn) {
+      queue.await_full(turn);
+      const Work& work = works[turn.slot()];
+      // The shuffle tells the compiler that all lanes agree.
+      const int steps = __shfl_sync(~0u, work.steps, 0);
+      if (steps < 0) return;
+      body(work, steps);
+      queue.release_as_thread(turn);
+    }
+  }
+
+  DEVICE void supply(const Job& job, const Route<S::STEP>& route) {
+    Queue::Turn turn;
+    typename Holding::Turn buffer;
+    typename Stream::Turn stage;
+    for (;; ++turn) {
+      queue.await_free(turn);
+      Work& work = works[turn.slot()];
+      if (is_elected()) {
+        claim(job, route.cut, work);
+        queue.full[turn.slot()].arrive();
+      }
+      __syncwarp();
+      const int steps = __shfl_sync(~0u, work.steps, 0), heads = S::BY_KEYS ? route.cut.heads : 1;
+      if (steps < 0) return;
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step) {
+#pragma unroll 1
+        for (int head = 0; head < heads; ++head, ++stage) {
+          stream<0>(job, route, work, stage, S::column(work, step), head);
+          // Only now, because the last item lets go of its rows later than of that stage.
+          if (step == 0 && head == 0) hold(job, route, work, buffer), ++buffer;
+          stream<1>(job, route, work, stage, S::column(work, step), head);
+        }
+      }
+    }
+  }
+
+ private:
+  static DEVICE void claim(const Job& job, const Cut& cut, Work& work) {
+    for (;;) {
+      const unsigned item = atomicAdd(job.plan->claimed + S::BY_KEYS, 1);
+      if (item >= cut.items) break;
+      if (find_work<S::BY_KEYS, S::STEP>(job, cut, item, work)) return;
+    }
+    work.steps = -1;
+  }
+
+  // Rows past the end of the sequence are read as zeros.
+  template <int ROWS>
+  static DEVICE void start_tile(char* to, const BoxMap<ROWS>& map, const Job& job,
+                                const Heads& from, int sample, Range tokens, int row, int head,
+                                Barrier& full) {
+    const Element* first = from.at(sample, tokens.from + row, head);
+#pragma unroll 1
+    for (int column = 0; column < S::WIDTH; column += BOX, to += ROWS * BOX_ROW_BYTES) {
+      const Window window{first + column, from.token_stride, tokens.length() - row,
+                          job.head_size - column};
+      map.start_load(to, window, full);
+    }
+  }
+
+  DEVICE void hold(const Job& job, const Route<S::STEP>& route, const Work& work,
+                   typename Holding::Turn buffer) {
+    holding.await_free(buffer);
+    if (is_elected()) {
+      Barrier& full = holding.full[buffer.slot()];
+#pragma unroll 1
+      for (int group = 0; group < S::HOLDERS; ++group) {
+        const int2 at = S::row_and_head(route.cut, work, group);
+        repeat<S::HELD>([&](int i) {
+          start_tile(held[buffer.slot()][i][group], route.held[i], job,
+                     S::BY_KEYS ? (i ? job.v : job.k) : (i ? job.dy : job.q), work.sample,
+                     S::BY_KEYS ? work.keys : work.queries, at.x, S::BY_KEYS ? work.key_head : at.y,
+                     full);
+        });
+      }
+      full.arrive_expecting(sizeof held[0]);
+    }
+    __syncwarp();
+  }
+
+  template <int I>
+  DEVICE void stream(const Job& job, const Route<S::STEP>& route, const Work& work,
+                     typename Stream::Turn stage, int column, int head) {
+    constexpr bool WITH_STATS = S::BY_KEYS && I == 0;
+    streams[I].await_free(stage);
+    if (is_elected()) {
+      Barrier& full = streams[I].full[stage.slot()];
+      start_tile(streamed[I][stage.slot()], route.streamed[I], job,
+                 S::BY_KEYS ? (I ? job.dy : job.q) : (I ? job.v : job.k), work.sample,
+                 S::BY_KEYS ? work.queries : work.keys, column,
+                 S::BY_KEYS ? work.head + head : work.key_head, full);
+      if (WITH_STATS) {
+        start_bytes_load(stats[stage.slot()],
+                         job.stats + work.stats_index(job, work.head + head, column),
+                         sizeof stats[0], full);
+      }
+      full.arrive_expecting(sizeof streamed[0][0] + WITH_STATS * sizeof stats[0]);
+    }
+    __syncwarp();
+  }
+};

@@ -1,0 +1,200 @@
+// GroupNorm, BatchNorm and weight_norm: y = (x - mean) * inv_std * weight + bias, with statistics
+// for each set and parameters for each channel. If GROUPED a set's lines are its channels;
+// otherwise the set is one channel. src/kernels/channel_norm/cuda.rs mirrors the structs.
+#include "../common/strided_reduce.cuh"
+
+struct Formula {
+  Parameter weight;  // [channels]
+  size_t channels, groups, group_channels;
+  float per_count;  // what turns a set's sum into its mean
+  int centered;     // whether the mean is the set's own
+  int has_mean;     // whether a set's statistics are (mean, inv_std), or inv_std alone
+
+  template <bool GROUPED>
+  DEVICE size_t first_channel(size_t set) const {
+    return GROUPED ? set % groups * group_channels : set;
+  }
+};
+
+template <bool GROUPED>
+struct Forward : SetOperator {
+  Sets inputs[1], output;
+  Formula formula;
+  Parameter bias;
+  Parameter given_mean, given_variance;  // [sets], in place of the sets' own; or absent
+  float* stats;                          // [sets, 1 + has_mean], or null
+  float* moments;                        // [sets, (mean, variance)], or null
+  float eps;
+
+  static constexpr int INPUTS = 1;
+  static constexpr bool PREFETCHES = true;
+  using Summary = Moments;
+  struct State {
+    size_t channel;
+    float mean, inv_std, weight, bias;
+  };
+
+  DEVICE State open(size_t set, const SetGeometry&) const {
+    State state{formula.first_channel<GROUPED>(set)};
+    if (!GROUPED)
+      state.weight = formula.weight.get_or(set, 1.f), state.bias = bias.get_or(set, 0.f);
+    return state;
+  }
+
+  template <class Span>
+  DEVICE void gather(const State&, const Span& span, const Pack (&in)[INPUTS],
+                     Summary& summary) const {
+    if (formula.centered) return summary.merge(Moments::of(span, in[0]));
+    summary.squares += sum_of([&](int i) { return in[0][i] * in[0][i]; });
+  }
+
+  DEVICE void close(State& state, const Summary& summary, const Closing& closing) const {
+    const size_t set = closing.set;
+    const float variance = given_variance.get_or(set, summary.squares * formula.per_count);
+    state.mean = given_mean.get_or(set, summary.mean);
+    state.inv_std = inverse_sqrt(variance + eps);
+    if (!closing.leads()) return;
+    if (moments) moments[2 * set] = state.mean, moments[2 * set + 1] = variance;
+    if (stats && formula.has_mean) stats[2 * set] = state.mean, stats[2 * set + 1] = state.inv_std;
+    if (stats && !formula.has_mean) stats[set] = state.inv_std;
+  }
+
+  template <class Span>
+  DEVICE Pack result(const State& state, const Span& span, const Pack (&in)[INPUTS]) const {
+    const size_t channel = state.channel + span.line;
+    const float scale =
+        state.inv_std * (GROUPED ? formula.weight.get_or(channel, 1.f) : state.weight);
+    const float shift = GROUPED ? bias.get_or(channel, 0.f) : state.bias;
+    return pack_of([&](int i) { return fmaf(in[0][i] - state.mean, scale, shift); });
+  }
+};
+
+// With g = dy * weight and n the normalised set:
+//   dx = inv_std * (g - n * mean(g * n) - mean(g) if centred), or inv_std * g for given statistics
+template <bool GROUPED>
+struct Backward : SetOperator {
+  Sets inputs[2], output;  // x and dy; dx
+  Formula formula;
+  const float* stats;
+  // [samples * parts if GROUPED, or else members, (dweight, dbias), channels], or null
+  float* partials;
+  Destination dweight, dbias;  // where a set's summary is its channel's gradients
+  int given_stats;
+
+  static constexpr int INPUTS = 2;
+  static constexpr bool PREFETCHES = true;
+  using Summary = Sums<2>;
+  struct State {
+    Sums<2>* span_sums;
+    size_t set, channel;
+    float mean, inv_std, weight, mean_gn, mean_g;
+
+    DEVICE float normalised(float x) const { return (x - mean) * inv_std; }
+  };
+
+  DEVICE State open(size_t set, const SetGeometry& geometry) const {
+    return {span_sums(geometry),
+            set,
+            formula.first_channel<GROUPED>(set),
+            formula.has_mean ? stats[2 * set] : 0.f,
+            stats[formula.has_mean ? 2 * set + 1 : set],
+            GROUPED ? 1.f : formula.weight.get_or(set, 1.f)};
+  }
+
+  DEVICE float weight_of(const State& state, size_t line) const {
+    return GROUPED ? formula.weight.get_or(state.channel + line, 1.f) : state.weight;
+  }
+
+  // Each span's sums of dy * n and dy, in shared memory.
+  DEVICE Sums<2>* span_sums(const SetGeometry& geometry) const {
+    const unsigned of_set = blockDim.x * geometry.held;
+    return reinterpret_cast<Sums<2>*>(held_spans + INPUTS * blockDim.y * of_set) +
+           threadIdx.y * of_set;
+  }
+
+  template <class Span>
+  DEVICE void gather(const State& state, const Span& span, const Pack (&in)[INPUTS],
+                     Summary& summary) const {
+    const Pack &x = in[0], &dy = in[1];
+    const Sums<2> sums{
+        sum_of([&](int i) { return span.has(i) ? dy[i] * state.normalised(x[i]) : 0.f; }),
+        sum_of([&](int i) { return dy[i]; })};
+    if (GROUPED && partials) state.span_sums[span.place] = sums;
+    const float weight = GROUPED ? weight_of(state, span.line) : 1.f;
+    summary.merge({sums[0] * weight, sums[1] * weight});
+  }
+
+  // Up to a warp of the set's threads adds up each line.
+  DEVICE void end_chunk(const State& state, const SetGeometry& geometry, const Chunk& chunk) const {
+    if (!GROUPED || !partials) return;
+    const int enough = 1 << (32 - __clz(geometry.chunk_spans - 1));
+    const int group = min(min(enough, WARP), int(blockDim.x)), groups = blockDim.x / group;
+    const size_t channels = formula.channels;
+    float* partial = partials + state.channel + chunk.first_line +
+                     (state.set / formula.groups * geometry.parts + chunk.part) * 2 * channels;
+    __syncthreads();
+    for (unsigned first = 0; first < geometry.chunk_lines; first += groups) {
+      const unsigned line = first + threadIdx.x / group, lane = threadIdx.x % group;
+      const Sums<2>* of_line = state.span_sums + line * geometry.chunk_spans;
+      const bool exists = line < chunk.lines;
+      Sums<2> sums{};
+      for (unsigned at = lane; exists && at < chunk.spans; at += group) sums.merge(of_line[at]);
+      sums = reduce_lanes(sums, group, group);
+      if (exists && lane == 0) partial[line] = sums[0], partial[channels + line] = sums[1];
+    }
+    if (geometry.chunks > geometry.team) __syncthreads();
+  }
+
+  DEVICE void close(State& state, const Summary& summary, const Closing& closing) const {
+    if (!GROUPED && partials && closing.is_first) {
+      float* partial = partials + size_t(closing.member) * 2 * formula.channels + closing.set;
+      partial[0] = summary[0], partial[formula.channels] = summary[1];
+    } else if (!GROUPED && closing.leads()) {
+      dweight.store(closing.set, summary[0]), dbias.store(closing.set, summary[1]);
+    }
+    const float factor = state.weight * formula.per_count;
+    state.mean_gn = summary[0] * factor;
+    state.mean_g = formula.centered ? summary[1] * factor : 0.f;
+  }
+
+  template <class Span>
+  DEVICE Pack result(const State& state, const Span& span, const Pack (&in)[INPUTS]) const {
+    const float weight = weight_of(state, span.line);
+    const Pack &x = in[0], &dy = in[1];
+    if (!GROUPED && given_stats)
+      return pack_of([&](int i) { return dy[i] * weight * state.inv_std; });
+    return pack_of([&](int i) {
+      const float centred = fmaf(dy[i], weight, -state.mean_g);
+      return fmaf(state.normalised(x[i]), -state.mean_gn, centred) * state.inv_std;
+    });
+  }
+};
+
+REDUCE_SETS(channel_norm_forward, Forward<false>)
+REDUCE_SETS(channel_norm_backward, Backward<false>)
+REDUCE_SETS(group_norm_forward, Forward<true>)
+REDUCE_SETS(group_norm_backward, Backward<true>)
+
+struct RunningStats {
+  Destination stats[2];  // [channels] each: mean and variance
+  const float* moments;  // [channels, 2]
+  size_t channels;
+};
+
+// new = old * kept + moment * taken
+struct Blend {
+  float kept, taken[2];
+};
+
+DEVICE void blend_in(const RunningStats& running, const Blend& blend) {
+  const size_t channel = size_t(blockIdx.x) * blockDim.x + threadIdx.x;
+#pragma unroll
+  for (int k = 0; k < 2; ++k) {
+    const Destination& stat = running.stats[k];
+    if (channel >= running.channels || !stat.data) continue;
+    const float old = Parameter{stat.data, stat.is_f32}[channel];
+    stat.store(channel, fmaf(running.moments[2 * channel + k], blend.taken[k], old * blend.kept));
+  }
+}
+
+KERNEL(update_running_stats, 1024, blend_in, RunningStats, Blend)

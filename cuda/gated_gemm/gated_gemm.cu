@@ -1,0 +1,137 @@
+// The two products of a gated MLP that have the gate in their epilogue, on Hopper. Pairs of blocks
+// stay on their SMs, and share the weights of two tiles that lie one above the other. In each block
+// two warps start the copies and two warpgroups multiply, 64 x 256 each.
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(DTYPE_F32)
+#include "../activation/formulas.cuh"
+#include "../common/kernel.cuh"
+#include "../tile/tma.cuh"
+#include "../tile/wgmma.cuh"
+#include "epilogues.cuh"
+
+constexpr int TILE_ROWS = 128, A_BOXES = TILE_ROWS / BOX, B_BOXES = 4, STAGES = 4;
+constexpr int BLOCKS = 2, COPYING_WARPS = 2, MULTIPLYING_WARPS = 8, THREADS = 3 * WARPGROUP;
+
+struct Maps {
+  BoxMap<BOX> input, weights;
+};
+
+using Stages = Ring<STAGES>;
+
+struct Shared {
+  char boxes[STAGES][A_BOXES + B_BOXES][BOX_BYTES];
+  char strips[MULTIPLYING_WARPS][2 * STRIP_BYTES];
+  Stages stages;
+};
+
+static_assert(sizeof(Shared) <= 227 << 10, "what src/kernels/gated_gemm/mod.rs asks for");
+
+DEVICE Shared& shared_memory() {
+  extern __shared__ __align__(BOX_ALIGNMENT) char memory[];
+  return *reinterpret_cast<Shared*>(memory);
+}
+
+// Calls `visit(row, column)` for this block's tiles. They go down bands of a few rows, so that
+// those that run together find both factors in the cache.
+template <int COLUMNS, class Visit>
+DEVICE void for_tiles(const Gated& job, Visit visit) {
+  constexpr unsigned BAND = 8;
+  const unsigned down = tiles_over(job.rows, BLOCKS * TILE_ROWS);
+  const unsigned across = tiles_over(job.width, COLUMNS);
+#pragma unroll 1
+  for (unsigned item = blockIdx.x / BLOCKS; item < down * across; item += gridDim.x / BLOCKS) {
+    const unsigned top = item / (BAND * across) * BAND, height = min(BAND, down - top);
+    const unsigned within = item - top * across;
+    visit(((top + within % height) * BLOCKS + rank_in_cluster()) * TILE_ROWS,
+          within / height * COLUMNS);
+  }
+}
+
+// `load(slot, full, row, column, step)` starts the copies of BOXES.
+template <int COLUMNS, int BOXES, class Load>
+DEVICE void copy(const Gated& job, Load load) {
+  Shared& shared = shared_memory();
+  Stages::Turn stage;
+  for_tiles<COLUMNS>(job, [&](int row, int column) {
+#pragma unroll 1
+    for (int step = 0; step * BOX < job.depth; ++step, ++stage) {
+      shared.stages.await_free(stage);
+      if (is_elected()) {
+        Barrier& full = shared.stages.full[stage.slot()];
+        load(shared.boxes[stage.slot()], full, row, column, step);
+        full.arrive_expecting(BOXES * BOX_BYTES);
+      }
+      __syncwarp();
+    }
+  });
+}
+
+template <class Epilogue>
+DEVICE void multiply(const Gated& job, int warp) {
+  Shared& shared = shared_memory();
+  const int lane = threadIdx.x % WARP, steps = tiles_over(job.depth, BOX);
+  Waiting<Epilogue> waiting(job, shared.strips[warp]);
+  // The last tile's chores are spread over this one's steps.
+  const unsigned pace = tiles_over(Epilogue::CHORES << 16, steps);
+  float products[128] = {};
+  Stages::Turn stage;
+  for_tiles<Epilogue::COLUMNS>(job, [&](int row, int column) {
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, ++stage) {
+      shared.stages.await_full(stage);
+      const auto& boxes = shared.boxes[stage.slot()];
+      start_box_products<false, Epilogue::TRANSPOSED>(products, boxes[warp / 4], boxes[A_BOXES],
+                                                      step > 0);
+      waiting.work_up_to((step + 1) * pace >> 16);
+      await_products(products);
+      if (lane < BLOCKS) shared.stages.free[stage.slot()].arrive_in(lane);
+    }
+    waiting.take(row + warp * STRIP_ROWS, column, products);
+  });
+  waiting.work_up_to(Epilogue::CHORES);
+}
+
+DEVICE void prepare(const Maps& maps) {
+  if (threadIdx.x == 0) {
+    maps.input.prefetch(), maps.weights.prefetch();
+    shared_memory().stages.prepare(COPYING_WARPS, BLOCKS * MULTIPLYING_WARPS);
+  }
+  sync_cluster();
+}
+
+template <class Epilogue>
+DEVICE void run(const Gated& job, const Maps& maps) {
+  const auto load_input = [&](auto& slot, Barrier& full, int row, int, int step) {
+    const Factor<false> input{job.input, size_t(job.depth), job.rows, job.depth};
+    repeat<A_BOXES>([&](int box) {
+      maps.input.start_load(slot[box], input.window(row / BOX + box, step), full);
+    });
+  };
+  const auto load_weights = [&](auto& slot, Barrier& full, int, int column, int step) {
+    repeat<B_BOXES / BLOCKS>([&](int i) {
+      const int box = i * BLOCKS + rank_in_cluster();
+      const Window window = Epilogue::weights(job, column, box, step);
+      maps.weights.start_load(slot[A_BOXES + box], window, full, (1 << BLOCKS) - 1);
+    });
+  };
+  const int warp = __shfl_sync(~0u, threadIdx.x / WARP, 0);
+  if (warp < 4) {
+    shrink_registers<40>();
+    if (warp < 2) return;
+    if (warp == 2) copy<Epilogue::COLUMNS, A_BOXES>(job, load_input);
+    if (warp == 3) copy<Epilogue::COLUMNS, B_BOXES>(job, load_weights);
+  } else {
+    grow_registers<232>();
+    multiply<Epilogue>(job, warp - 4);
+  }
+  // The other block may still signal to this one.
+  sync_cluster();
+}
+
+#define GATE(name, Formula)                                                                    \
+  CLUSTER_KERNEL(name##_forward, THREADS, BLOCKS, prepare, run<Forward<Formula>>, Gated, Maps) \
+  CLUSTER_KERNEL(name##_backward, THREADS, BLOCKS, prepare, run<Backward<Formula>>, Gated, Maps)
+
+GATE(gelu, GeluTanh)
+GATE(gelu_erf, GeluErf)
+GATE(silu, Silu)
+#endif

@@ -1,0 +1,94 @@
+//! Chooses between an operator's kernels and its composed version in plain candle ops.
+
+use std::sync::LazyLock;
+
+use candle_core::{Device, Result, Tensor, Var};
+
+use super::mode::{Mode, is_tracked};
+use crate::backend::dtype::is_kernel_dtype;
+
+/// Where a composed version can borrow a kernel for `x`. Metal has none.
+pub(crate) fn kernel_device(x: &Tensor) -> &Device {
+    if x.device().is_metal() {
+        &Device::Cpu
+    } else {
+        x.device()
+    }
+}
+
+/// An empty input needs no kernel, and candle's own ops would cut its parameters' gradients.
+pub(crate) fn lacks_kernel(x: &Tensor) -> bool {
+    !has_kernel(x) && x.elem_count() > 0
+}
+
+pub(crate) fn has_kernel(x: &Tensor) -> bool {
+    is_kernel_dtype(x.dtype()) && !x.device().is_metal()
+}
+
+pub(crate) fn any_tracked(inputs: &[Option<&Tensor>]) -> bool {
+    inputs.iter().flatten().any(|input| is_tracked(input))
+}
+
+pub(crate) fn keeps_graph_of_gradients() -> bool {
+    static KEEPS_GRAPH: LazyLock<bool> = LazyLock::new(|| {
+        std::env::var("CANDLE_GRAD_DO_NOT_DETACH").is_ok_and(|flag| !matches!(&*flag, "" | "0"))
+    });
+    *KEEPS_GRAPH
+}
+
+/// Whether the gradients of `inputs` may be differentiated again, which fused ones cannot be.
+pub(crate) fn wants_second_order(inputs: &[Option<&Tensor>]) -> bool {
+    keeps_graph_of_gradients()
+        && any_tracked(inputs)
+        && inputs.iter().flatten().all(|t| t.elem_count() > 0)
+}
+
+/// `backward::*` without a kernel: candle differentiates the composed forward.
+pub(crate) fn composed_gradients<const N: usize>(
+    dy: &Tensor,
+    inputs: [Option<&Tensor>; N],
+    wanted: [bool; N],
+    forward: impl FnOnce([Option<&Tensor>; N]) -> Result<Tensor>,
+) -> Result<[Option<Tensor>; N]> {
+    let mut leaves = inputs.map(|input| input.map(Tensor::detach));
+    for (leaf, wanted) in leaves.iter_mut().zip(wanted) {
+        if let Some(leaf) = leaf.as_mut().filter(|_| wanted) {
+            *leaf = Var::from_tensor(leaf)?.into_inner();
+        }
+    }
+    let y = Mode::DEFAULT.run(|| forward(leaves.each_ref().map(Option::as_ref)))?;
+    let gradients = y.mul(&dy.detach())?.backward()?;
+    Ok(leaves.map(|leaf| {
+        let variable = leaf.filter(Tensor::is_variable)?;
+        gradients.get(&variable).map(Tensor::detach)
+    }))
+}
+
+/// The gradients of an operator on an empty input.
+pub(crate) fn zero_gradients<const N: usize>(
+    inputs: [Option<&Tensor>; N],
+    wanted: [bool; N],
+) -> Result<[Option<Tensor>; N]> {
+    let mut gradients = [const { None }; N];
+    for (i, input) in inputs.into_iter().enumerate() {
+        gradients[i] = input
+            .filter(|_| wanted[i])
+            .map(Tensor::zeros_like)
+            .transpose()?;
+    }
+    Ok(gradients)
+}
+
+/// Calls `cpu::function::<T>` or `cuda::function` of the calling module, by the device of `x`.
+macro_rules! run_kernel {
+    ($x:expr, $function:ident($($argument:expr),*)) => {
+        match ($x.device(), $x.dtype()) {
+            #[cfg(feature = "cuda")]
+            (candle_core::Device::Cuda(_), _) => cuda::$function($($argument),*),
+            (_, candle_core::DType::F16) => cpu::$function::<half::f16>($($argument),*),
+            (_, candle_core::DType::BF16) => cpu::$function::<half::bf16>($($argument),*),
+            _ => cpu::$function::<f32>($($argument),*),
+        }
+    };
+}
+pub(crate) use run_kernel;

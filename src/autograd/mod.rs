@@ -1,0 +1,11 @@
+//! Joins kernels to candle's autograd graph, and chooses between a kernel and its reference.
+
+pub(crate) mod captures;
+pub(crate) mod custom_op;
+pub(crate) mod deferred;
+pub(crate) mod dispatch;
+mod fan_in;
+pub(crate) mod leaf_grads;
+pub(crate) mod mode;
+pub(crate) mod node;
+pub(crate) mod versions;

@@ -1,0 +1,47 @@
+//! Vector code for the CPU, with the instruction set chosen at run time.
+//!
+//! Everything between a dispatch and its intrinsics must be `#[inline(always)]`, closures too:
+//! a function that is not inlined is compiled without the chosen instruction set.
+
+pub(crate) mod buffers;
+mod elementwise;
+pub(crate) mod floats;
+mod instruction_set;
+mod lanes;
+mod math;
+mod non_temporal;
+mod row;
+mod row_reduce;
+mod slice;
+mod span;
+mod strided_reduce;
+mod tail;
+mod widen;
+
+pub(crate) use macerator::Simd;
+
+pub(crate) use elementwise::{MapKernel, SumKernel, map, map_and_sum};
+use instruction_set::{InstructionSet, apart_if_scalar, is_fallback};
+pub(crate) use lanes::{Element, Lanes};
+pub(crate) use math::Curve;
+pub(crate) use row::{Row, inverse_sqrt};
+pub(crate) use row_reduce::{RowKernel, for_ranges, reduce_rows};
+pub(crate) use slice::{LineKernel, convert, on_line};
+pub(crate) use span::Span;
+pub(crate) use strided_reduce::{SetKernel, Sets, reduce_sets};
+pub(crate) use widen::widened;
+
+/// A derive would ask that `S` be `Copy`, which macerator does not promise.
+macro_rules! copy_for_any_simd {
+    ($($type:ident),+) => {$(
+        impl<S: Simd> Copy for $type<S> {}
+
+        impl<S: Simd> Clone for $type<S> {
+            #[inline(always)]
+            fn clone(&self) -> Self {
+                *self
+            }
+        }
+    )+};
+}
+copy_for_any_simd!(Lanes, Row, Span);

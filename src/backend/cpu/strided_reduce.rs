@@ -1,0 +1,337 @@
+//! The set-reduction skeleton. A kernel makes its passes over one set whose lines are rows, or over
+//! a strip of sets that are columns, with the same formulas: what it knows about each set is an
+//! array of `W` values, where `W` is 1 for rows.
+
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use candle_core::{Result, WithDType};
+use macerator::{Simd, WithSimd};
+
+use super::buffers::{Buffer, Rows};
+use super::lanes::MAX_LANES;
+use super::{Element, InstructionSet, Lanes, Row, Span, for_ranges};
+use crate::backend::reduction::SetShape;
+
+/// The most columns in a strip.
+const STRIP: usize = 512;
+/// Column sums restart in f32 after this many lines, and go on in f64.
+const LINES_PER_RUN: usize = 16;
+const MOST_SCRATCH: usize = 1 << 18;
+
+thread_local! {
+    static SCRATCH: Cell<Vec<f32>> = const { Cell::new(Vec::new()) };
+}
+
+pub(crate) trait SetKernel: Sync {
+    /// Writes these sets of every output. `scratch` has a place for each column of a line, or none
+    /// if the kernel does not want it or it would not stay in the cache.
+    fn sets<S: Simd, const W: usize>(&self, sets: Sets<S, W>, scratch: &mut [f32]);
+
+    fn wants_scratch(&self) -> bool {
+        false
+    }
+}
+
+/// Runs `kernel` on every set. The shape must not be empty.
+pub(crate) fn reduce_sets<K: SetKernel>(kernel: &K, shape: SetShape) -> Result<()> {
+    let instructions = InstructionSet::chosen()?;
+    if !shape.across {
+        for_ranges(shape.sets(), shape.set_len(), &|items| {
+            let mut scratch = SCRATCH.take();
+            let wanted = kernel.wants_scratch() && shape.width <= MOST_SCRATCH;
+            let len = if wanted { shape.width } else { 0 };
+            scratch.resize(scratch.len().max(len), 0.0);
+            instructions.run::<K, _>(Task::<_, 1> {
+                kernel,
+                shape,
+                strip: shape.width,
+                items,
+                scratch: &mut scratch[..len],
+            });
+            SCRATCH.set(scratch);
+        });
+        return Ok(());
+    }
+    // Columns are independent, so the strips' width changes no bit.
+    let strips = rayon::current_num_threads().div_ceil(shape.outer);
+    let strip = shape.width.div_ceil(strips).next_multiple_of(MAX_LANES);
+    let strip = strip.min(STRIP).min(shape.width);
+    let items = shape.outer * shape.width.div_ceil(strip);
+    for_ranges(items, shape.lines * strip, &|items| {
+        instructions.run::<K, _>(Task::<_, STRIP> {
+            kernel,
+            shape,
+            strip,
+            items,
+            scratch: &mut [],
+        });
+    });
+    Ok(())
+}
+
+struct Task<'a, K, const W: usize> {
+    kernel: &'a K,
+    shape: SetShape,
+    /// The columns of an item.
+    strip: usize,
+    items: Range<usize>,
+    scratch: &'a mut [f32],
+}
+
+impl<K: SetKernel, const W: usize> WithSimd for Task<'_, K, W> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self) {
+        let Self {
+            kernel,
+            shape,
+            strip,
+            items,
+            scratch,
+        } = self;
+        let strips = shape.width.div_ceil(strip);
+        for item in items {
+            let (rows, first_column) = (item / strips, item % strips * strip);
+            let (outer, inner) = (rows / shape.interleaved, rows % shape.interleaved);
+            kernel.sets(
+                Sets::<S, W> {
+                    first_set: if W == 1 {
+                        item
+                    } else {
+                        rows * shape.width + first_column
+                    },
+                    first_row: outer * shape.lines * shape.interleaved + inner,
+                    row_step: shape.interleaved,
+                    lines: shape.lines,
+                    first_column,
+                    columns: strip.min(shape.width - first_column),
+                    width: shape.width,
+                    owner: PhantomData,
+                },
+                scratch,
+            );
+        }
+        super::non_temporal::flush();
+    }
+}
+
+/// Up to `W` sets. While it exists, its thread alone writes them in the outputs.
+pub(crate) struct Sets<S: Simd, const W: usize> {
+    first_set: usize,
+    first_row: usize,
+    row_step: usize,
+    lines: usize,
+    first_column: usize,
+    columns: usize,
+    width: usize,
+    owner: PhantomData<*const S>,
+}
+
+impl<S: Simd, const W: usize> Sets<S, W> {
+    /// Their numbers among all sets.
+    #[inline(always)]
+    pub fn indices(&self) -> Range<usize> {
+        self.first_set..self.first_set + if W == 1 { 1 } else { self.columns }
+    }
+
+    /// A value for each set, from its place in the arrays.
+    #[inline(always)]
+    pub fn each<V: Copy + Default>(&self, value: impl Fn(usize) -> V) -> [V; W] {
+        let mut values = [V::default(); W];
+        for (place, slot) in values[..self.indices().len()].iter_mut().enumerate() {
+            *slot = value(place);
+        }
+        values
+    }
+
+    /// The sets' values, as the lanes of `span` belong to them.
+    #[inline(always)]
+    pub fn spread(&self, span: Span<S>, values: &[f32; W]) -> Lanes<S> {
+        if W == 1 {
+            Lanes::splat(values[0])
+        } else {
+            span.load(values)
+        }
+    }
+
+    #[inline(always)]
+    pub fn line_count(&self) -> usize {
+        self.lines
+    }
+
+    #[inline(always)]
+    pub fn line(&self, line: usize) -> Row<S> {
+        assert!(line < self.lines);
+        let columns = self.first_column..self.first_column + self.columns;
+        // SAFETY: items do not overlap.
+        unsafe { Row::part(self.first_row + line * self.row_step, columns, self.width) }
+            .scattered(self.row_step > 1 || self.columns < self.width)
+    }
+
+    /// What to prefetch while the last pass is at `line` of `x`, if that is contiguous: the same
+    /// line of the next set, or for a strip, which may not fit the cache, a later line.
+    #[inline(always)]
+    pub fn ahead<T>(&self, line: &[T]) -> *const T {
+        let rows = match (W, self.row_step) {
+            (1, 1) => self.lines,
+            (1, _) => 1,
+            _ => 2,
+        };
+        line.as_ptr().wrapping_add(rows * self.width)
+    }
+
+    /// The sets' parts in `lines`.
+    #[inline(always)]
+    pub fn within(&self, lines: Range<usize>) -> Self {
+        assert!(lines.end <= self.lines);
+        Self {
+            first_row: self.first_row + lines.start * self.row_step,
+            lines: lines.len(),
+            ..*self
+        }
+    }
+
+    /// Writes column `k` of a buffer that has a row of `len` for each set.
+    #[inline(always)]
+    pub fn save<V: WithDType>(
+        &self,
+        buffer: &Option<Buffer<V>>,
+        (k, len): (usize, usize),
+        values: &[V; W],
+    ) {
+        let Some(buffer) = buffer else { return };
+        assert!(k < len);
+        for (set, &value) in self.indices().zip(values) {
+            // SAFETY: `part` checks the bounds, and the set is this thread's.
+            unsafe { buffer.part(set * len + k, 1).write(value) };
+        }
+    }
+
+    /// `N` sums over each set. `body` adds the terms of a span of `inputs` to the running lanes.
+    #[inline(always)]
+    pub fn sums<T: Element, const I: usize, const N: usize>(
+        &self,
+        inputs: [&Rows<T>; I],
+        mut body: impl FnMut(Span<S>, [&[T]; I], &mut [Lanes<S>; N]),
+    ) -> [[f64; W]; N] {
+        let mut totals = [[0.0; W]; N];
+        let mut runs = [[0.0; W]; N];
+        for index in 0..self.lines {
+            let line = self.line(index);
+            let mut slices = [&[][..]; I];
+            for (slice, input) in slices.iter_mut().zip(inputs) {
+                *slice = line.of(input);
+            }
+            if W == 1 {
+                let sums = line.sums(
+                    #[inline(always)]
+                    |span, running| body(span, slices, running),
+                );
+                (0..N).for_each(|k| totals[k][0] += sums[k]);
+                continue;
+            }
+            line.for_each(
+                #[inline(always)]
+                |span| {
+                    let mut terms = [Lanes::splat(0.0); N];
+                    body(span, slices, &mut terms);
+                    for (run, terms) in runs.iter_mut().zip(terms) {
+                        span.add_to(run, terms);
+                    }
+                    for slice in slices {
+                        span.prefetch(self.ahead(slice));
+                    }
+                },
+            );
+            if (index + 1) % LINES_PER_RUN == 0 || index + 1 == self.lines {
+                for (totals, run) in totals.iter_mut().zip(&mut runs) {
+                    for (total, run) in totals.iter_mut().zip(&mut run[..self.columns]) {
+                        *total += f64::from(std::mem::take(run));
+                    }
+                }
+            }
+        }
+        totals
+    }
+
+    /// Each set's largest element, but at least the lowest finite f32. Unspecified with a NaN.
+    #[inline(always)]
+    pub fn largest<T: Element>(&self, x: &Rows<T>) -> [f32; W] {
+        let (mut largest, mut running) = ([f32::MIN; W], Lanes::<S>::splat(f32::MIN));
+        for index in 0..self.lines {
+            let line = self.line(index);
+            let x = line.of(x);
+            line.for_each(
+                #[inline(always)]
+                |span| {
+                    if W == 1 {
+                        running = running.max(span.pad(span.load(x), f32::MIN));
+                    } else {
+                        span.prefetch(self.ahead(x));
+                        let larger = span.load(&largest).max(span.load(x));
+                        span.keep(&mut largest, larger);
+                    }
+                },
+            );
+        }
+        if W == 1 {
+            [running.largest(); W]
+        } else {
+            largest
+        }
+    }
+
+    /// Each set's mean and variance, from its deviations from the mean of a few elements. If that
+    /// proves so far off that the variance cancels, they are measured again from the true mean.
+    #[inline(always)]
+    pub fn moments<T: Element>(&self, x: &Rows<T>) -> [[f64; W]; 2] {
+        const SAMPLE: usize = 64;
+        // Offsets from the first element are exactly zero in a constant set.
+        let first = self.line(0).of(x);
+        let mut center = self.each(|place| first[place].widen());
+        let columns = if W == 1 {
+            self.columns.min(SAMPLE)
+        } else {
+            self.columns
+        };
+        let lines = self
+            .lines
+            .min(if W == 1 { SAMPLE / columns } else { SAMPLE / 2 });
+        let mut sets = &Self {
+            lines,
+            columns,
+            ..*self
+        };
+        let mut moments = [[0.0; W]; 2];
+        for attempt in 0..3 {
+            let [offsets, squares] = sets.sums(
+                [x],
+                #[inline(always)]
+                |span, [x], [sum, squares]| {
+                    let offset = span.trim(span.load(x) - self.spread(span, &center));
+                    *sum = *sum + offset;
+                    *squares = offset.mul_add(offset, *squares);
+                },
+            );
+            let count = (sets.lines * if W == 1 { sets.columns } else { 1 }) as f64;
+            let mut cancels = attempt == 0;
+            for place in 0..self.indices().len() {
+                let (shift, mean_square) = (offsets[place] / count, squares[place] / count);
+                moments[0][place] = f64::from(center[place]) + shift;
+                moments[1][place] = mean_square - shift * shift;
+                // A set that is good keeps its centre, so its neighbours change none of its bits.
+                if attempt == 0 || 4.0 * shift * shift > mean_square {
+                    (center[place], cancels) = (moments[0][place] as f32, true);
+                }
+            }
+            if !cancels {
+                break;
+            }
+            sets = self;
+        }
+        moments
+    }
+}

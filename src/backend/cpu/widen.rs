@@ -1,0 +1,40 @@
+//! Widens a parameter once per call, so that no row pays for it.
+
+use std::borrow::Cow;
+
+use candle_core::{DType, Result, Tensor};
+
+use super::{Element, LineKernel, Row, Simd, on_line};
+use crate::backend::operands::Operands;
+
+/// `parameter + offset` in f32. The parameter's dtype is `T` or f32.
+pub(crate) fn widened<'a, T: Element>(
+    operands: &'a Operands,
+    parameter: &Tensor,
+    offset: f32,
+) -> Result<Cow<'a, [f32]>> {
+    Ok(match parameter.dtype() {
+        DType::F32 if offset == 0.0 => operands.flat(parameter)?.into(),
+        DType::F32 => widen::<f32>(operands.flat(parameter)?, offset)?.into(),
+        _ => widen::<T>(operands.flat(parameter)?, offset)?.into(),
+    })
+}
+
+fn widen<T: Element>(values: &[T], offset: f32) -> Result<Vec<f32>> {
+    let mut wide = vec![offset; values.len()];
+    on_line(AddTo(values, &mut wide), values.len())?;
+    Ok(wide)
+}
+
+struct AddTo<'a, T>(&'a [T], &'a mut [f32]);
+
+impl<T: Element> LineKernel for AddTo<'_, T> {
+    #[inline(always)]
+    fn line<S: Simd>(self, line: Row<S>) {
+        let Self(values, sums) = self;
+        line.for_each(
+            #[inline(always)]
+            |span| span.add_to(sums, span.load(values)),
+        );
+    }
+}

@@ -1,0 +1,300 @@
+//! Matrix products by cuBLASLt. Unlike candle's cuBLAS handle, it serves any thread and stream.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::{LazyLock, Mutex};
+
+use candle_core::cuda::cudarc::cublaslt::result as lt;
+use candle_core::cuda::cudarc::cublaslt::result::CublasError;
+use candle_core::cuda::cudarc::cublaslt::sys::{
+    self, cublasLtMatmulDescAttributes_t as Setting, cublasLtMatmulPreferenceAttributes_t as Wish,
+};
+use candle_core::cuda::{WrapErr, gemm_reduced_precision_f32};
+use candle_core::{DType, Error, Result};
+
+use super::{Address, Buffer, Gpu, PACK_BYTES};
+use crate::backend::lock;
+
+/// What Hopper's kernels may ask for.
+const MOST_WORKSPACE: usize = 32 << 20;
+/// Sequences of ever new lengths must not fill the memory with plans.
+const MOST_PLANS: usize = 4096;
+
+/// Rows of adjacent elements, `stride` apart.
+#[derive(Clone, Copy)]
+pub(crate) struct Matrix {
+    pub data: Address,
+    pub stride: usize,
+    pub transposed: bool,
+}
+
+/// `scale * a b + bias`, for factors of the [`Gpu`]'s dtype, summed in f32.
+pub(crate) struct Gemm {
+    pub a: Matrix,
+    pub b: Matrix,
+    /// Rows, columns and depth, none of them zero.
+    pub shape: [usize; 3],
+    pub scale: f32,
+    /// Of the result's dtype; see [`Gpu::fuses_bias`].
+    pub bias: Address,
+    /// What it is added to, if anything: the result itself, or a matrix like it. It may be rounded
+    /// before that.
+    pub addend: Address,
+}
+
+/// All that the choice of a kernel depends on. The choice is cuBLAS's own rule and never a timing,
+/// so that every process gets the same bits.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Problem {
+    handle: usize,
+    shape: [usize; 3],
+    /// Of `a`, `b` and the result.
+    strides: [usize; 3],
+    alignments: [u32; 3],
+    transposed: [bool; 2],
+    dtypes: [DType; 2],
+    has_bias: bool,
+    allows_tf32: bool,
+}
+
+/// A cuBLASLt object, and what frees it.
+struct Owned<T>(*mut T, unsafe fn(*mut T) -> Outcome<()>);
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        // SAFETY: the function is the object's own, and runs once.
+        let _ = unsafe { self.1(self.0) };
+    }
+}
+
+type Outcome<T> = std::result::Result<T, CublasError>;
+
+struct Plan {
+    operation: Owned<sys::cublasLtMatmulDescOpaque_t>,
+    layouts: [Owned<sys::cublasLtMatrixLayoutOpaque_t>; 3],
+    choice: sys::cublasLtMatmulHeuristicResult_t,
+}
+
+fn set<T>(operation: sys::cublasLtMatmulDesc_t, setting: Setting, value: T) -> Outcome<()> {
+    // SAFETY: the operation is live, and the value is read at once, up to its size.
+    unsafe {
+        lt::set_matmul_desc_attribute(
+            operation,
+            setting,
+            (&raw const value).cast(),
+            size_of::<T>(),
+        )
+    }
+}
+
+fn wish<T>(wishes: sys::cublasLtMatmulPreference_t, which: Wish, value: T) -> Outcome<()> {
+    // SAFETY: as in `set`.
+    unsafe {
+        lt::set_matmul_pref_attribute(wishes, which, (&raw const value).cast(), size_of::<T>())
+    }
+}
+
+impl Plan {
+    /// cuBLAS stores columns, so it computes the transpose, `b^T a^T`.
+    fn new(problem: &Problem) -> Outcome<Self> {
+        use sys::cublasComputeType_t::{CUBLAS_COMPUTE_32F, CUBLAS_COMPUTE_32F_FAST_TF32};
+        use sys::cudaDataType::{CUDA_R_16BF, CUDA_R_16F, CUDA_R_32F};
+
+        let Problem {
+            shape: [rows, columns, depth],
+            strides,
+            transposed,
+            dtypes,
+            ..
+        } = *problem;
+        let compute = if problem.allows_tf32 {
+            CUBLAS_COMPUTE_32F_FAST_TF32
+        } else {
+            CUBLAS_COMPUTE_32F
+        };
+        let operation = Owned(
+            lt::create_matmul_desc(compute, CUDA_R_32F)?,
+            lt::destroy_matmul_desc,
+        );
+        set(
+            operation.0,
+            Setting::CUBLASLT_MATMUL_DESC_TRANSA,
+            i32::from(transposed[1]),
+        )?;
+        set(
+            operation.0,
+            Setting::CUBLASLT_MATMUL_DESC_TRANSB,
+            i32::from(transposed[0]),
+        )?;
+        if problem.has_bias {
+            let epilogue = sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS;
+            set(
+                operation.0,
+                Setting::CUBLASLT_MATMUL_DESC_EPILOGUE,
+                epilogue,
+            )?;
+        }
+        let layout = |dtype, height: usize, width: usize, stride: usize, transposed| {
+            let kind = match dtype {
+                DType::F16 => CUDA_R_16F,
+                DType::BF16 => CUDA_R_16BF,
+                _ => CUDA_R_32F,
+            };
+            let (along, across) = if transposed {
+                (height, width)
+            } else {
+                (width, height)
+            };
+            lt::create_matrix_layout(kind, along as u64, across as u64, stride as i64)
+                .map(|layout| Owned(layout, lt::destroy_matrix_layout))
+        };
+        let layouts = [
+            layout(dtypes[0], rows, depth, strides[0], transposed[0])?,
+            layout(dtypes[0], depth, columns, strides[1], transposed[1])?,
+            layout(dtypes[1], rows, columns, strides[2], false)?,
+        ];
+
+        let wishes = Owned(lt::create_matmul_pref()?, lt::destroy_matmul_pref);
+        let [a, b, result] = problem.alignments;
+        for (which, value) in [
+            (Wish::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, b),
+            (Wish::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, a),
+            (Wish::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, result),
+            (Wish::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, result),
+            // Other ways to split the depth round its parts to the result's dtype.
+            (
+                Wish::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+                sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32,
+            ),
+        ] {
+            wish(wishes.0, which, value)?;
+        }
+        wish(
+            wishes.0,
+            Wish::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+            MOST_WORKSPACE,
+        )?;
+        let ([a, b, result], handle) = (
+            layouts.each_ref().map(|layout| layout.0),
+            problem.handle as _,
+        );
+        // SAFETY: all of these are live.
+        let choice = unsafe {
+            lt::get_matmul_algo_heuristic(handle, operation.0, b, a, result, result, wishes.0)?
+        };
+        Ok(Self {
+            operation,
+            layouts,
+            choice,
+        })
+    }
+}
+
+/// One for each GPU, which lasts as long as the process.
+fn handle(ordinal: usize) -> Outcome<usize> {
+    static HANDLES: LazyLock<Mutex<HashMap<usize, usize>>> = LazyLock::new(Mutex::default);
+    Ok(match lock(&HANDLES).entry(ordinal) {
+        Entry::Occupied(known) => *known.get(),
+        Entry::Vacant(place) => *place.insert(lt::create_handle()? as usize),
+    })
+}
+
+thread_local! {
+    /// Each call writes its bias's address to its plan, so threads cannot share them.
+    static PLANS: RefCell<HashMap<Problem, Plan>> = RefCell::default();
+}
+
+impl Gpu<'_> {
+    /// Whether [`Self::gemm`] may get the bias. cuBLAS reads it in whole packs, and on other rows than
+    /// those it rounds a half-precision product before it adds the bias.
+    pub fn fuses_bias(
+        &self,
+        Gemm {
+            a, b, shape, bias, ..
+        }: &Gemm,
+    ) -> bool {
+        let is_aligned = |address: &Address| address.is_multiple_of(PACK_BYTES as Address);
+        let is_in_packs = [a.data, b.data].iter().all(is_aligned)
+            && [a.stride, b.stride, shape[1], shape[2]]
+                .iter()
+                .all(|n| n.is_multiple_of(self.pack()));
+        is_aligned(bias) && (is_in_packs || self.dtype == DType::F32)
+    }
+
+    /// Writes the first columns of `result`.
+    ///
+    /// # Safety
+    /// `gemm` must describe live memory, and `result` have its rows.
+    pub unsafe fn gemm(&self, gemm: &Gemm, result: &Buffer) -> Result<()> {
+        let fail = |error: CublasError| {
+            let [rows, columns, depth] = gemm.shape;
+            Error::msg(format!(
+                "cuBLAS failed on {rows} x {depth} by {depth} x {columns}: {:?}",
+                error.0
+            ))
+        };
+        let context = self.stream.context();
+        context.bind_to_thread().w()?;
+        let problem = Problem {
+            handle: handle(context.ordinal()).map_err(fail)?,
+            shape: gemm.shape,
+            strides: [
+                gemm.a.stride,
+                gemm.b.stride,
+                result.dims()[result.dims().len() - 1],
+            ],
+            alignments: [gemm.a.data, gemm.b.data, result.address | gemm.addend]
+                .map(|at| 1 << at.trailing_zeros().min(4)),
+            transposed: [gemm.a.transposed, gemm.b.transposed],
+            dtypes: [self.dtype, result.dtype()],
+            has_bias: gemm.bias != 0,
+            allows_tf32: self.dtype == DType::F32 && gemm_reduced_precision_f32(),
+        };
+        PLANS.with_borrow_mut(|plans| {
+            if plans.len() >= MOST_PLANS {
+                plans.clear();
+            }
+            let plan = match plans.entry(problem) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(place) => place.insert(Plan::new(&problem).map_err(fail)?),
+            };
+            if problem.has_bias {
+                set(
+                    plan.operation.0,
+                    Setting::CUBLASLT_MATMUL_DESC_BIAS_POINTER,
+                    gemm.bias,
+                )
+                .map_err(fail)?;
+            }
+            let bytes = plan.choice.workspaceSize;
+            let workspace = self.buffer_when(bytes > 0, &[bytes], DType::U8)?;
+            let ([a, b, layout], kept) = (
+                plan.layouts.each_ref().map(|l| l.0),
+                f32::from(gemm.addend != 0),
+            );
+            let addend = if gemm.addend == 0 {
+                result.address
+            } else {
+                gemm.addend
+            };
+            let pointer = |address: Address| address as *mut c_void;
+            // SAFETY: the caller vouches for the operands, and the plan was made for them.
+            #[rustfmt::skip]
+            let outcome = unsafe {
+                lt::matmul(
+                    problem.handle as _, plan.operation.0,
+                    ptr::from_ref(&gemm.scale).cast(), ptr::from_ref(&kept).cast(),
+                    pointer(gemm.b.data), b, pointer(gemm.a.data), a,
+                    pointer(addend), layout, pointer(result.address), layout,
+                    &raw const plan.choice.algo, pointer(Buffer::address_of(&workspace)), bytes,
+                    self.stream.cu_stream().cast(),
+                )
+            };
+            outcome.map_err(fail)
+        })?;
+        self.mark_operands()
+    }
+}

@@ -1,0 +1,83 @@
+//! A kernel's result before it is a tensor, while it can still become a node of the graph.
+
+use candle_core::backend::{BackendDevice, BackendStorage};
+use candle_core::cpu_backend::CpuDevice;
+use candle_core::op::BackpropOp;
+use candle_core::{DType, Device, Layout, Result, Shape, Storage, Tensor, WithDType};
+
+use super::dtype::compute_dtype;
+
+/// Contiguous storage that nothing else refers to.
+pub(crate) struct Output {
+    pub(super) storage: Storage,
+    pub(super) shape: Shape,
+}
+
+impl Output {
+    pub fn zeros(dims: &[usize], dtype: DType, device: &Device) -> Result<Self> {
+        let shape = Shape::from(dims);
+        let storage = match device {
+            Device::Cpu => Storage::Cpu(CpuDevice.zeros_impl(&shape, dtype)?),
+            Device::Cuda(device) => Storage::Cuda(device.zeros_impl(&shape, dtype)?),
+            Device::Metal(device) => Storage::Metal(device.zeros_impl(&shape, dtype)?),
+        };
+        Ok(Self { storage, shape })
+    }
+
+    pub fn from_vec<T: WithDType>(values: Vec<T>, dims: &[usize]) -> Self {
+        let shape = Shape::from(dims);
+        assert_eq!(values.len(), shape.elem_count());
+        Self {
+            storage: Storage::Cpu(T::to_cpu_storage_owned(values)),
+            shape,
+        }
+    }
+
+    pub fn zeros_like(tensor: &Tensor) -> Result<Self> {
+        Self::zeros(tensor.dims(), tensor.dtype(), tensor.device())
+    }
+
+    /// The statistics of an empty `x`, if they are `wanted`.
+    pub fn zero_stats(wanted: bool, x: &Tensor, dims: &[usize]) -> Result<Option<Self>> {
+        let zeros = || Self::zeros(dims, compute_dtype(x.dtype()), x.device());
+        wanted.then(zeros).transpose()
+    }
+
+    pub fn copy_of(tensor: &Tensor) -> Result<Self> {
+        fn copy<D: BackendDevice>(
+            from: &D::Storage,
+            layout: &Layout,
+            device: &D,
+        ) -> Result<D::Storage> {
+            // SAFETY: the copy writes every element.
+            let mut to = unsafe { device.alloc_uninit(layout.shape(), from.dtype())? };
+            from.copy_strided_src(&mut to, 0, layout)?;
+            Ok(to)
+        }
+        if tensor.elem_count() == 0 {
+            return Self::zeros_like(tensor);
+        }
+        let (storage, layout) = tensor.storage_and_layout();
+        Ok(Self {
+            storage: match &*storage {
+                Storage::Cpu(from) => Storage::Cpu(copy(from, layout, &CpuDevice)?),
+                Storage::Cuda(from) => Storage::Cuda(copy(from, layout, from.device())?),
+                Storage::Metal(from) => Storage::Metal(copy(from, layout, from.device())?),
+            },
+            shape: tensor.shape().clone(),
+        })
+    }
+
+    pub fn into_parts(self) -> (Storage, Shape) {
+        (self.storage, self.shape)
+    }
+
+    pub fn into_variable(self) -> Tensor {
+        Tensor::from_storage(self.storage, self.shape, BackpropOp::none(), true)
+    }
+
+    /// An untracked tensor.
+    pub fn into_tensor(self) -> Tensor {
+        Tensor::from_storage(self.storage, self.shape, BackpropOp::none(), false)
+    }
+}

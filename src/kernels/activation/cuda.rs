@@ -1,0 +1,107 @@
+//! Launches the kernels of cuda/activation/ops.cuh, whose structs these mirror.
+
+use candle_core::{Result, Tensor};
+
+use super::op::{Call, Function};
+use crate::backend::cuda::{Buffer, Gpu, Module, Rows, include_module};
+use crate::backend::output::Output;
+use crate::backend::rows::RowShape;
+
+static USUAL: Module = include_module!("activation");
+static RARE: Module = include_module!("activation_rare");
+
+/// Some functions share their kernels.
+fn kernels_of(function: Function) -> (&'static Module, &'static str) {
+    use Function::{Gelu, GeluErf, LogSigmoid, Relu, Selu, Sigmoid, Silu, Tanh, Threshold};
+    match function {
+        Gelu | GeluErf | Silu | Sigmoid | Tanh => (&USUAL, function.name()),
+        Relu | Threshold { .. } => (&USUAL, "threshold"),
+        Selu { .. } => (&RARE, "elu"),
+        LogSigmoid => (&RARE, "softplus"),
+        _ => (&RARE, function.name()),
+    }
+}
+
+#[repr(C)]
+struct Op<const TENSORS: usize> {
+    /// The inputs, then the outputs.
+    tensors: [Rows; TENSORS],
+    /// The fields of the formula, if it has any.
+    constants: [f32; 2],
+}
+
+/// # Safety
+/// `tensors` must be those of the kernel for `pass`, with `shape`, from `gpu`.
+unsafe fn launch<const TENSORS: usize>(
+    gpu: &Gpu,
+    call: Call,
+    pass: &str,
+    shape: RowShape,
+    tensors: [Rows; TENSORS],
+) -> Result<()> {
+    let ((module, formula), constants) = (kernels_of(call.function), call.function.constants());
+    let name = [formula, call.up.map_or("_", |_| "_mul_"), pass].concat();
+    // SAFETY: the caller vouches for the tensors.
+    unsafe { gpu.map(module, &name, shape, &Op { tensors, constants }) }
+}
+
+pub(super) fn forward(call: Call) -> Result<Output> {
+    let (x, axes) = (call.x, call.axes(None));
+    let (gpu, shape) = (Gpu::of(x)?, RowShape::of(x, axes));
+    let y = gpu.buffer(x.dims(), x.dtype())?;
+    let tensors = [
+        gpu.rows(Some(x), axes)?,
+        gpu.rows(call.up, axes)?,
+        gpu.target(Some(&y), shape.width),
+    ];
+    // SAFETY: the operands were checked against `x`, and `y` sized from it.
+    unsafe { launch(&gpu, call, "forward", shape, tensors)? };
+    y.finish()
+}
+
+pub(super) fn backward(
+    call: Call,
+    dy: &Tensor,
+    [wants_dx, wants_dup]: [bool; 2],
+) -> Result<[Option<Output>; 2]> {
+    let [dx, dup, _] = backward_and_output(call, dy, [wants_dx, wants_dup, false])?;
+    Ok([dx, dup])
+}
+
+/// A gate can also write its output again.
+pub(super) fn backward_and_output(
+    call: Call,
+    dy: &Tensor,
+    [wants_dx, wants_dup, wants_y]: [bool; 3],
+) -> Result<[Option<Output>; 3]> {
+    let (x, axes) = (call.x, call.axes(Some(dy)));
+    let (gpu, shape) = (Gpu::of(x)?, RowShape::of(x, axes));
+    let dx = gpu.buffer_when(wants_dx, &call.dx_dims(), x.dtype())?;
+    let dup = gpu.buffer_when(wants_dup && !call.packed, x.dims(), x.dtype())?;
+    let y = gpu.buffer_when(wants_y, x.dims(), x.dtype())?;
+    let [to_dx, to_dup] = match &dx {
+        Some(both) if call.packed => {
+            [0, 1].map(|half| gpu.target_in_packed(both, shape.width, half, 2))
+        }
+        _ => [&dx, &dup].map(|buffer| gpu.target(buffer.as_ref(), shape.width)),
+    };
+    let tensors = [
+        gpu.rows(Some(dy), axes)?,
+        gpu.rows(Some(x), axes)?,
+        gpu.rows(call.up, axes)?,
+        to_dx,
+        to_dup,
+        gpu.target(y.as_ref(), shape.width),
+    ];
+    let pass = match y {
+        Some(_) => "backward_and_output",
+        None => "backward",
+    };
+    // SAFETY: the operands were checked against `x`, and the buffers sized from it.
+    unsafe { launch(&gpu, call, pass, shape, tensors)? };
+    Ok([
+        Buffer::finish_optional(dx)?,
+        Buffer::finish_optional(dup)?,
+        Buffer::finish_optional(y)?,
+    ])
+}

@@ -1,0 +1,223 @@
+//! Launches the kernels of cuda/attention/.
+
+mod job;
+mod shapes;
+
+use candle_core::{DType, Result};
+
+use super::call::{Call, Saved};
+use crate::backend::cuda::{
+    Address, Buffer, Gpu, Instruction, Module, ORIGIN_WORDS, config, include_module,
+};
+use crate::backend::output::Output;
+use job::{Heads, Job, PADDED_STATS_ROWS, STATS_ROWS, STATS_WORDS};
+use shapes::{Cut, Pass, Shape, padded_width};
+
+static ROWS: Module = include_module!("attention_rows");
+static FMA: Module = include_module!("attention_fma");
+static MMA: Module = include_module!("attention_mma");
+
+pub(super) fn forward(call: &Call, saves_lse: bool) -> Result<(Output, Option<Output>)> {
+    let mut launcher = Launcher::new(call)?;
+    let place = call.output_place()?;
+    let y = launcher.gpu.buffer(&place.dims, call.views[0].dtype())?;
+    let lse = launcher
+        .gpu
+        .buffer_when(saves_lse, &call.sizes.lse(), DType::F32)?;
+    launcher.job.y = Heads::write(&y, &place.view);
+    launcher.job.lse = Buffer::address_of(&lse);
+    launcher.plan()?;
+    launcher.run(Pass::Forward)?;
+    Ok((y.finish()?, Buffer::finish_optional(lse)?))
+}
+
+pub(super) fn backward(call: &Call, saved: &Saved, wanted: &[bool]) -> Result<Vec<Option<Output>>> {
+    let mut launcher = Launcher::new(call)?;
+    let Launcher { gpu, job, .. } = &mut launcher;
+    let allocate = |(input, &wanted)| gpu.buffer_like(Some(input).filter(|_| wanted));
+    let gradients: Vec<_> = call
+        .inputs
+        .iter()
+        .zip(wanted)
+        .map(allocate)
+        .collect::<Result<_>>()?;
+    for (view, heads) in job.gradients.iter_mut().enumerate() {
+        let (input, place) = call.gradient_place(view)?;
+        if let Some(buffer) = &gradients[input] {
+            *heads = Heads::write(buffer, &place.view);
+        }
+    }
+    job.dy = Heads::read(gpu, &saved.dy)?;
+    job.y = Heads::read(gpu, &saved.y)?;
+    job.lse = gpu.contiguous(saved.lse)?;
+    launcher.differentiate()?;
+    gradients.into_iter().map(Buffer::finish_optional).collect()
+}
+
+struct Launcher<'a> {
+    call: &'a Call,
+    gpu: Gpu<'a>,
+    job: Job,
+    instruction: Instruction,
+    sms: usize,
+}
+
+impl<'a> Launcher<'a> {
+    fn new(call: &'a Call) -> Result<Self> {
+        let (gpu, fastest) = (Gpu::of(&call.views[0])?, Instruction::chosen()?);
+        Ok(Self {
+            call,
+            job: Job::new(&gpu, call)?,
+            instruction: match call.views[0].dtype() {
+                DType::F32 => Instruction::Fma,
+                _ => fastest,
+            },
+            sms: gpu.sm_count()?,
+            gpu,
+        })
+    }
+
+    /// `kernel` is in cuda/attention/attention_rows.cu.
+    fn launch<T>(&self, kernel: &str, grid: [usize; 2], threads: usize, second: &T) -> Result<()> {
+        let mut config = config(grid[0], (threads, 1))?;
+        config.grid_dim.1 = grid[1] as u32;
+        // SAFETY: the job describes checked tensors, and scratch memory of the sizes that it names.
+        unsafe { self.gpu.launch(&ROWS, kernel, config, (&self.job, second)) }
+    }
+
+    fn plan(&mut self) -> Result<()> {
+        let samples = self.job.padded_samples();
+        // The origin comes before the plan.
+        self.job.plan =
+            self.gpu.scratch(4 * (ORIGIN_WORDS + 3 + 3 * samples))? + 4 * ORIGIN_WORDS as Address;
+        let offsets = self.job.offsets(&self.gpu, self.call.name)?;
+        self.launch("plan_attention", [samples.max(1), 1], 256, &offsets)
+    }
+
+    fn differentiate(&mut self) -> Result<()> {
+        let (sizes, [dq, dk, dv]) = (self.call.sizes, self.job.gradients.map(Heads::exists));
+        let lines = sizes.batch * sizes.heads;
+        let slots = self.job.slots(sizes.queries, PADDED_STATS_ROWS);
+        let tiles = slots * (PADDED_STATS_ROWS / STATS_ROWS);
+        self.job.stats_tiles = tiles as i32;
+        self.job.stats = self.gpu.scratch(4 * lines * tiles * STATS_WORDS)?;
+        let key_elements = self.call.views[1].elem_count();
+        let parts = if dk || dv { self.parts() } else { 1 };
+        if parts > 1 {
+            self.job.parts = parts as i32;
+            self.job.key_parts = self.gpu.scratch(4 * 2 * parts * key_elements)?;
+        }
+        let relays = dq && (dk || dv) && self.suits_relay();
+        if relays {
+            self.job.dq_sums = self.gpu.scratch(4 * lines * tiles * STATS_ROWS * 128)?;
+            self.job.dq_turns = self.gpu.scratch(4 * lines * tiles)?;
+        }
+
+        self.plan()?;
+        self.launch(
+            "row_stats",
+            [lines * slots, 1],
+            4 * PADDED_STATS_ROWS,
+            &0i32,
+        )?;
+        if dk || dv {
+            self.run(if relays { Pass::Dqkv } else { Pass::Dkv })?;
+        }
+        if parts > 1 {
+            let blocks = (key_elements / self.gpu.pack()).div_ceil(256);
+            self.launch("sum_key_parts", [blocks, 2], 256, &0i32)?;
+        }
+        match (dq, relays) {
+            (true, true) => self.launch("finish_dq", [lines * tiles, 1], 256, &0i32),
+            (true, false) => self.run(Pass::Dq),
+            (false, _) => Ok(()),
+        }
+    }
+
+    /// Of 128 keys and one of their heads.
+    fn key_tiles(&self) -> usize {
+        let sizes = self.call.sizes;
+        sizes.batch * sizes.kv_heads * sizes.keys.div_ceil(128)
+    }
+
+    /// Few keys would leave SMs idle, unless several items share the heads that see them.
+    fn parts(&self) -> usize {
+        let (group, enough) = (self.call.sizes.group(), 3 * self.sms / 2);
+        let suffices =
+            |parts: &usize| group.is_multiple_of(*parts) && parts * self.key_tiles() >= enough;
+        (1..group).find(suffices).unwrap_or(group)
+    }
+
+    /// The relay spares two products of seven, but sends dq through memory in f32. That pays when
+    /// rows are long and wide.
+    fn suits_relay(&self) -> bool {
+        const LONG: usize = 4096;
+        let (sizes, band) = (self.call.sizes, self.call.band);
+        self.instruction > Instruction::Mma
+            && padded_width(sizes.head_size) == 128
+            && !self.job.is_packed()
+            && sizes.queries.min(sizes.keys) >= LONG
+            && band.before + band.after + 1 >= LONG as i64
+            && self.key_tiles() * self.job.parts as usize >= self.sms
+    }
+
+    fn run(&self, pass: Pass) -> Result<()> {
+        let (job, sizes) = (&self.job, self.call.sizes);
+        let element_bytes = self.call.views[0].dtype().size_in_bytes();
+        let shape = Shape::of(self.instruction, pass, sizes.head_size, element_bytes);
+        let cut = Cut::new(job, sizes, pass, &shape, self.sms)?;
+        let mut config = config(cut.items as usize, (shape.threads, 1))?;
+        (config.grid_dim.1, config.shared_mem_bytes) =
+            (shape.halves as u32, shape.shared_bytes as u32);
+        // SAFETY: the job is planned, and the cut and the launch have the kernel's shape.
+        unsafe {
+            match self.instruction {
+                Instruction::Fma => self.gpu.launch(&FMA, &shape.name, config, (job, &cut)),
+                Instruction::Mma => self.gpu.launch(&MMA, &shape.name, config, (job, &cut)),
+                #[cfg(hopper)]
+                Instruction::Wgmma => {
+                    static WGMMA: Module = include_module!("attention_wgmma");
+                    config.grid_dim.0 = cut.items.min(self.sms as u32);
+                    let route = self.route(pass, shape.step, cut)?;
+                    self.gpu.launch(&WGMMA, &shape.name, config, (job, &route))
+                }
+            }
+        }
+    }
+}
+
+/// Mirrors `Route` in cuda/attention/producer.cuh.
+#[cfg(hopper)]
+#[repr(C)]
+struct Route {
+    maps: [crate::backend::cuda::BoxMap; 4],
+    cut: Cut,
+}
+
+#[cfg(hopper)]
+impl Launcher<'_> {
+    fn route(&self, pass: Pass, step: usize, cut: Cut) -> Result<Route> {
+        let Job {
+            q, k, v, dy, plan, ..
+        } = self.job;
+        let [held, streamed] = if pass.is_by_keys() {
+            [[k, v], [q, dy]]
+        } else {
+            [[q, dy], [k, v]]
+        };
+        let origin = plan - 4 * ORIGIN_WORDS as Address;
+        let map = |of: Heads, rows: usize| {
+            self.gpu
+                .box_map(of.token_stride, rows as u32, false, origin)
+        };
+        Ok(Route {
+            maps: [
+                map(held[0], 64)?,
+                map(held[1], 64)?,
+                map(streamed[0], step)?,
+                map(streamed[1], step)?,
+            ],
+            cut,
+        })
+    }
+}

@@ -1,0 +1,178 @@
+//! GroupNorm where a pass for each plane would cost more than its few elements, as at rank 2.
+//! A sample is one row, a group is a run of its columns, and parameters are repeated to match.
+
+use std::iter::repeat_n;
+
+use candle_core::{Result, Tensor};
+
+use super::{Call, PerChannel};
+use crate::backend::cpu::buffers::{Buffer, Rows, parameter_gradient};
+use crate::backend::cpu::{Element, Lanes, Row, RowKernel, Simd, inverse_sqrt, reduce_rows};
+use crate::backend::operands::Operands;
+use crate::backend::output::Output;
+use crate::backend::rows::RowShape;
+
+const LARGEST_PLANE: usize = 16;
+
+pub(super) fn suits(call: Call) -> bool {
+    call.groups().is_some() && call.shape.width <= LARGEST_PLANE
+}
+
+impl Call<'_> {
+    fn sample_axes(self) -> usize {
+        self.x.rank() - 1
+    }
+
+    fn samples(self) -> RowShape {
+        RowShape::of(self.x, self.sample_axes())
+    }
+
+    /// The parameter's value for each column of a sample.
+    fn repeated<T: Element>(self, parameter: Option<&Tensor>, absent: f32) -> Result<Vec<f32>> {
+        let operands = Operands::default();
+        Ok(match PerChannel::new::<T>(&operands, parameter)?.0 {
+            Some(values) => values
+                .iter()
+                .flat_map(|&value| repeat_n(value, self.shape.width))
+                .collect(),
+            None => vec![absent; self.samples().width],
+        })
+    }
+}
+
+pub(super) fn forward<T: Element>(
+    call: Call,
+    keep_stats: bool,
+) -> Result<(Output, Option<Output>)> {
+    let operands = Operands::default();
+    let kernel = Forward::<T> {
+        call,
+        x: operands.rows(call.x, call.sample_axes())?,
+        weight: call.repeated::<T>(call.weight, 1.0)?,
+        bias: call.repeated::<T>(call.bias, 0.0)?,
+        y: Buffer::new(call.x.dims())?,
+        stats: Buffer::when(keep_stats, &call.stats_dims())?,
+    };
+    reduce_rows(&kernel, call.samples(), 0)?;
+    // SAFETY: every sample has written both.
+    unsafe { Ok((kernel.y.finish(), kernel.stats.map(|stats| stats.finish()))) }
+}
+
+struct Forward<'a, T> {
+    call: Call<'a>,
+    x: Rows<'a, T>,
+    weight: Vec<f32>,
+    bias: Vec<f32>,
+    y: Buffer<T>,
+    stats: Option<Buffer<f32>>,
+}
+
+impl<T: Element> RowKernel for Forward<'_, T> {
+    #[inline(always)]
+    fn row<S: Simd>(&self, sample: Row<S>, _: &mut [f32]) {
+        let len = self.call.shape.set_len();
+        let mut stats = Vec::with_capacity(sample.width() / len * 2);
+        for first in (0..sample.width()).step_by(len) {
+            let group = sample.narrow(first, len);
+            let (x, y) = (group.of(&self.x), group.target(&self.y));
+            let (weight, bias) = (group.columns_of(&self.weight), group.columns_of(&self.bias));
+            let (mean, variance) = group.moments(x);
+            let (mean, inv_std) = (mean as f32, inverse_sqrt(variance, self.call.norm.eps));
+            stats.extend([mean, inv_std]);
+            group.for_each(
+                #[inline(always)]
+                |span| {
+                    let normalised = (span.load(x) - mean) * inv_std;
+                    span.store(y, normalised.mul_add(span.load(weight), span.load(bias)));
+                },
+            );
+        }
+        sample.save(&self.stats, &stats);
+    }
+}
+
+pub(super) fn backward<T: Element>(
+    call: Call,
+    dy: &Tensor,
+    stats: &Tensor,
+    [wants_dx, wants_dweight, wants_dbias]: [bool; 3],
+) -> Result<[Option<Output>; 3]> {
+    let (operands, samples) = (Operands::default(), call.samples());
+    let kernel = Backward::<T> {
+        call,
+        x: operands.rows(call.x, call.sample_axes())?,
+        dy: operands.rows(dy, call.sample_axes())?,
+        weight: call.repeated::<T>(call.weight, 1.0)?,
+        stats: operands.rows(stats, 2)?,
+        dx: Buffer::when(wants_dx, call.x.dims())?,
+    };
+    let sums = usize::from(wants_dweight || wants_dbias) * 2 * samples.width;
+    let totals = reduce_rows(&kernel, samples, sums)?;
+    let (dweight, dbias) = totals.split_at(sums / 2);
+    let gradient = |totals: &[f64], parameter: Option<&Tensor>, wanted: bool| {
+        let planes = totals.chunks(call.shape.width);
+        let totals: Vec<f64> = planes.map(|plane| plane.iter().sum()).collect();
+        parameter
+            .filter(|_| wanted)
+            .map(|parameter| parameter_gradient::<T>(&totals, parameter))
+    };
+    Ok([
+        // SAFETY: every sample has written its part.
+        kernel.dx.map(|dx| unsafe { dx.finish() }),
+        gradient(dweight, call.weight, wants_dweight),
+        gradient(dbias, call.bias, wants_dbias),
+    ])
+}
+
+/// Its sums are each column's `dy * n`, and then each one's `dy`.
+struct Backward<'a, T> {
+    call: Call<'a>,
+    x: Rows<'a, T>,
+    dy: Rows<'a, T>,
+    weight: Vec<f32>,
+    stats: Rows<'a, f32>,
+    dx: Option<Buffer<T>>,
+}
+
+impl<T: Element> RowKernel for Backward<'_, T> {
+    #[inline(always)]
+    fn row<S: Simd>(&self, sample: Row<S>, partials: &mut [f32]) {
+        let len = self.call.shape.set_len();
+        let (dweight, dbias) = partials.split_at_mut(partials.len() / 2);
+        let (stats, _) = sample.saved(&self.stats).as_chunks();
+        for (first, &[mean, inv_std]) in (0..).step_by(len).zip(stats) {
+            let group = sample.narrow(first, len);
+            let (x, dy) = (group.of(&self.x), group.of(&self.dy));
+            let weight = group.columns_of(&self.weight);
+            let sums = group.sums(
+                #[inline(always)]
+                |span, [sum_gn, sum_g]| {
+                    let (normalised, dy) =
+                        (span.trim((span.load(x) - mean) * inv_std), span.load(dy));
+                    if !dweight.is_empty() {
+                        span.add_to(&mut dweight[first..], dy * normalised);
+                        span.add_to(&mut dbias[first..], dy);
+                    }
+                    let g = dy * span.load(weight);
+                    (*sum_gn, *sum_g) = (g.mul_add(normalised, *sum_gn), *sum_g + g);
+                },
+            );
+            let Some(dx) = &self.dx else { continue };
+            let dx = group.target(dx);
+            let [minus_mean_gn, minus_mean_g] = sums.map(|sum| -(sum / len as f64) as f32);
+            group.for_each(
+                #[inline(always)]
+                |span| {
+                    let normalised = (span.load(x) - mean) * inv_std;
+                    let g = span
+                        .load(dy)
+                        .mul_add(span.load(weight), Lanes::splat(minus_mean_g));
+                    span.store(
+                        dx,
+                        normalised.mul_add(Lanes::splat(minus_mean_gn), g) * inv_std,
+                    );
+                },
+            );
+        }
+    }
+}

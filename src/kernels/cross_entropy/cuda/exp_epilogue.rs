@@ -1,0 +1,167 @@
+//! The logits' gradient without a pass over them, as cuda/cross_entropy/exp_epilogue.cu explains. This mirrors its structs.
+
+use candle_core::{DType, Result, Tensor};
+
+use super::{Factors, Job, Loss, Pass, launch};
+use crate::backend::cuda::{Address, Buffer, Gpu, Module, Rows, WARP, config, include_module};
+use crate::kernels::cross_entropy::chunk::{Chunk, Slopes};
+use crate::kernels::cross_entropy::targets::{Incoming, STATS};
+use crate::kernels::grouped_gemm::Powers;
+
+static MODULE: Module = include_module!("exp_epilogue");
+
+const THREADS: usize = 256;
+/// The f32 values in the least that memory sends.
+const SECTOR: usize = 8;
+
+#[repr(C)]
+struct Work {
+    hidden: Rows,
+    weight: Rows,
+    width: usize,
+    rows: usize,
+    shifts: Address,
+    sums: Address,
+    tiles: usize,
+    powers: Address,
+    stats: Address,
+    factors: Address,
+    overflowed: Address,
+    incoming: Factors,
+}
+
+/// What each row of the powers must still be multiplied by.
+pub(in crate::kernels::cross_entropy) struct RowFactors {
+    factors: Buffer,
+    overflowed: Buffer,
+}
+
+/// `None` where the kernels do not apply.
+pub(in crate::kernels::cross_entropy) fn slopes(
+    chunk: &Chunk,
+    incoming: Incoming,
+) -> Result<Option<Slopes>> {
+    let (objective, first, rows) = (chunk.objective, chunk.rows.start, chunk.rows.len());
+    let (hidden, weight) = (chunk.hidden.tensor(), chunk.weight.tensor());
+    let is_plain =
+        !(objective.is_general() || chunk.hidden.is_transposed() || chunk.weight.is_transposed());
+    if !(hidden.device().is_cuda() && is_plain && Powers::suit(hidden, weight)?) {
+        return Ok(None);
+    }
+    let (gpu, tiles) = (
+        Gpu::of(hidden)?,
+        objective.classes.div_ceil(Powers::TILE_COLUMNS),
+    );
+    let floats = |dims: &[usize]| gpu.buffer(dims, DType::F32);
+    let (shifts, sums, stats) = (
+        floats(&[rows])?,
+        floats(&[tiles, rows])?,
+        floats(&[rows, STATS])?,
+    );
+    let (factors, overflowed) = (floats(&[rows])?, gpu.buffer(&[], DType::U32)?);
+    let powers = gpu.buffer(&[rows, objective.classes], hidden.dtype())?;
+    let (loss, (incoming, _totals)) = (
+        Loss::new(&gpu, objective, first)?,
+        Factors::new(&gpu, incoming)?,
+    );
+    let work = Work {
+        hidden: gpu.rows(Some(hidden), 1)?,
+        weight: gpu.rows(Some(weight), 1)?,
+        width: hidden.dim(1)?,
+        rows,
+        shifts: shifts.address,
+        sums: sums.address,
+        tiles,
+        powers: powers.address,
+        stats: stats.address,
+        factors: factors.address,
+        overflowed: overflowed.address,
+        incoming,
+    };
+    let in_place = gpu.target(Some(&powers), objective.classes);
+    let dlogits = powers.finish()?.into_tensor();
+    let (block, gate) = ((WARP, THREADS / WARP), work.overflowed);
+    // SAFETY: the structs mirror the kernels', and the buffers were sized from the factors.
+    unsafe {
+        gpu.launch(
+            &MODULE,
+            "shifts",
+            config(rows.div_ceil(block.1), block)?,
+            (&loss, &work),
+        )?;
+        Powers {
+            shifts: work.shifts,
+            sums: work.sums,
+            gate: 0,
+        }
+        .multiply(objective.name, hidden, weight, &dlogits)?;
+        gpu.launch(
+            &MODULE,
+            "factors",
+            config(rows.div_ceil(SECTOR), (SECTOR, THREADS / SECTOR))?,
+            (&loss, &work),
+        )?;
+
+        Powers {
+            gate,
+            ..Powers::default()
+        }
+        .multiply(objective.name, hidden, weight, &dlogits)?;
+        let job = Job {
+            logits: in_place,
+            gradient: in_place,
+            stats: work.stats,
+            incoming: work.incoming,
+            gate,
+            rows,
+            ..Job::default()
+        };
+        launch(&gpu, Pass::Both, objective, first, job)?;
+    }
+    let row_factors = Some(RowFactors {
+        factors,
+        overflowed,
+    });
+    Ok(Some(Slopes {
+        stats: stats.finish()?.into_tensor(),
+        dlogits,
+        row_factors,
+    }))
+}
+
+#[repr(C)]
+struct Scaling {
+    from: Address,
+    to: Address,
+    factors: Address,
+    overflowed: Address,
+}
+
+impl RowFactors {
+    /// `matrix` is f32 or bf16, and its width a multiple of 8.
+    pub fn times(&self, matrix: &Tensor) -> Result<Tensor> {
+        let (gpu, (rows, width)) = (Gpu::of(matrix)?, matrix.dims2()?);
+        let scaled = gpu.buffer(matrix.dims(), matrix.dtype())?;
+        let matrix = match matrix.layout().start_offset().is_multiple_of(gpu.pack()) {
+            true => matrix.clone(),
+            false => matrix.force_contiguous()?,
+        };
+        let op = Scaling {
+            from: gpu.contiguous(&matrix)?,
+            to: scaled.address,
+            factors: self.factors.address,
+            overflowed: self.overflowed.address,
+        };
+        let threads = (width / gpu.pack()).next_multiple_of(WARP).min(THREADS);
+        // SAFETY: the struct mirrors the kernel's, and there is a factor for each row.
+        unsafe {
+            gpu.launch(
+                &MODULE,
+                "scaled",
+                config(rows, (threads, 1))?,
+                (&op, &width),
+            )?
+        };
+        Ok(scaled.finish()?.into_tensor())
+    }
+}

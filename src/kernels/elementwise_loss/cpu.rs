@@ -1,0 +1,161 @@
+//! The CPU kernels. cuda/elementwise_loss/elementwise_loss.cu has the same formulas.
+
+use candle_core::{Result, Tensor};
+
+use super::op::Criterion;
+use crate::backend::cpu::buffers::{Buffer, Rows};
+use crate::backend::cpu::{Element, Lanes, MapKernel, Row, Simd, SumKernel, map, map_and_sum};
+use crate::backend::operands::Operands;
+use crate::backend::output::Output;
+use crate::backend::rows::{RowShape, adjacent_axes};
+
+trait Formula: Copy + Sync {
+    fn value<S: Simd>(self, x: Lanes<S>, target: Lanes<S>) -> Lanes<S>;
+
+    /// The derivatives by `x` and by the target.
+    fn slopes<S: Simd>(self, x: Lanes<S>, target: Lanes<S>) -> [Lanes<S>; 2];
+}
+
+/// With its `delta`.
+#[derive(Clone, Copy)]
+struct Huber(f32);
+
+impl Formula for Huber {
+    #[inline(always)]
+    fn value<S: Simd>(self, x: Lanes<S>, target: Lanes<S>) -> Lanes<S> {
+        let error = (x - target).abs();
+        error.if_at_most(self.0, error * 0.5 * error, (error - 0.5 * self.0) * self.0)
+    }
+
+    #[inline(always)]
+    fn slopes<S: Simd>(self, x: Lanes<S>, target: Lanes<S>) -> [Lanes<S>; 2] {
+        let (error, delta) = (x - target, Lanes::splat(self.0));
+        let clamped = error.if_at_most(-self.0, -delta, (-error).if_at_most(-self.0, delta, error));
+        [clamped, -clamped]
+    }
+}
+
+/// Each side of zero has a form in which a confident, right answer does not cancel.
+#[derive(Clone, Copy)]
+struct BinaryCrossEntropy;
+
+impl Formula for BinaryCrossEntropy {
+    #[inline(always)]
+    fn value<S: Simd>(self, x: Lanes<S>, target: Lanes<S>) -> Lanes<S> {
+        let miss = x.if_at_most(0.0, -target, -target + 1.0);
+        x.mul_add(miss, (-x.abs()).exp().ln_1p())
+    }
+
+    #[inline(always)]
+    fn slopes<S: Simd>(self, x: Lanes<S>, target: Lanes<S>) -> [Lanes<S>; 2] {
+        let lower = (-x.abs()).logistic().value;
+        [x.if_at_most(0.0, lower - target, -target + 1.0 - lower), -x]
+    }
+}
+
+struct Pairs<'a, T> {
+    inp: Rows<'a, T>,
+    target: Rows<'a, T>,
+    shape: RowShape,
+}
+
+impl<'a, T: Element> Pairs<'a, T> {
+    fn new(operands: &'a Operands, inp: &Tensor, target: &Tensor) -> Result<Self> {
+        let axes = adjacent_axes(&[Some(inp), Some(target)]);
+        Ok(Self {
+            inp: operands.rows(inp, axes)?,
+            target: operands.rows(target, axes)?,
+            shape: RowShape::of(inp, axes),
+        })
+    }
+}
+
+pub(super) fn forward<T: Element>(
+    criterion: Criterion,
+    inp: &Tensor,
+    target: &Tensor,
+) -> Result<Output> {
+    let operands = Operands::default();
+    let pairs = &Pairs::<T>::new(&operands, inp, target)?;
+    let sums = match criterion.delta() {
+        Some(delta) => map_and_sum(&(pairs, Huber(delta)), pairs.shape)?,
+        None => map_and_sum(&(pairs, BinaryCrossEntropy), pairs.shape)?,
+    };
+    let loss = sums.iter().sum::<f64>() * criterion.scale(inp);
+    Ok(Output::from_vec(vec![T::from_f64(loss)], &[]))
+}
+
+impl<T: Element, F: Formula> SumKernel for (&Pairs<'_, T>, F) {
+    #[inline(always)]
+    fn piece<S: Simd>(&self, piece: Row<S>) -> f64 {
+        let (pairs, formula) = *self;
+        let (inp, target) = (piece.of(&pairs.inp), piece.of(&pairs.target));
+        let [sum] = piece.sums(
+            #[inline(always)]
+            |span, [sum]| {
+                span.prefetch_next(inp);
+                span.prefetch_next(target);
+                *sum = *sum + span.trim(formula.value(span.load(inp), span.load(target)));
+            },
+        );
+        sum
+    }
+}
+
+pub(super) fn backward<T: Element>(
+    criterion: Criterion,
+    dy: &Tensor,
+    inp: &Tensor,
+    target: &Tensor,
+    wanted: [bool; 2],
+) -> Result<[Option<Output>; 2]> {
+    let (operands, delta) = (Operands::default(), criterion.delta());
+    // Two interleaved streams of stores past the cache are slow too.
+    let is_slow = delta.is_none() || wanted == [true; 2];
+    let [dinp, dtarget] = wanted.map(|wanted| Buffer::when(wanted, inp.dims()));
+    let kernel = Backward::<T> {
+        pairs: Pairs::new(&operands, inp, target)?,
+        factor: (operands.flat::<T>(dy)?[0].to_f64() * criterion.scale(inp)) as f32,
+        gradients: [dinp?, dtarget?].map(|buffer| buffer.map(|b| b.written_slowly(is_slow))),
+    };
+    match delta {
+        Some(delta) => map(&(&kernel, Huber(delta)), kernel.pairs.shape)?,
+        None => map(&(&kernel, BinaryCrossEntropy), kernel.pairs.shape)?,
+    }
+    // SAFETY: every piece has written its part of both.
+    Ok((kernel.gradients).map(|buffer| buffer.map(|buffer| unsafe { buffer.finish() })))
+}
+
+struct Backward<'a, T> {
+    pairs: Pairs<'a, T>,
+    factor: f32,
+    gradients: [Option<Buffer<T>>; 2],
+}
+
+impl<T: Element, F: Formula> MapKernel for (&Backward<'_, T>, F) {
+    #[inline(always)]
+    fn piece<S: Simd>(&self, piece: Row<S>, _: &mut [f32]) {
+        let (kernel, formula) = *self;
+        let (inp, target) = (piece.of(&kernel.pairs.inp), piece.of(&kernel.pairs.target));
+        let dinp = kernel.gradients[0]
+            .as_ref()
+            .map(|buffer| piece.target(buffer));
+        let dtarget = kernel.gradients[1]
+            .as_ref()
+            .map(|buffer| piece.target(buffer));
+        piece.for_each(
+            #[inline(always)]
+            |span| {
+                span.prefetch_next(inp);
+                span.prefetch_next(target);
+                let [of_inp, of_target] = formula.slopes(span.load(inp), span.load(target));
+                if let Some(dinp) = dinp {
+                    span.store(dinp, of_inp * kernel.factor);
+                }
+                if let Some(dtarget) = dtarget {
+                    span.store(dtarget, of_target * kernel.factor);
+                }
+            },
+        );
+    }
+}

@@ -1,0 +1,85 @@
+//! Launches the kernels of cuda/elementwise_loss/elementwise_loss.cu, whose structs these mirror.
+
+use candle_core::{Context, Result, Tensor};
+
+use super::op::Criterion;
+use crate::backend::cuda::{
+    Address, Buffer, ChannelSums, Gpu, Module, RowKernel, Rows, include_module,
+};
+use crate::backend::output::Output;
+use crate::backend::rows::{RowShape, adjacent_axes};
+
+static MODULE: Module = include_module!("elementwise_loss");
+
+#[repr(C)]
+struct Forward {
+    inputs: [Rows; 2],
+    delta: f32,
+}
+
+#[repr(C)]
+struct Backward {
+    inputs: [Rows; 2],
+    gradients: [Rows; 2],
+    dy: Address,
+    scale: f32,
+    delta: f32,
+}
+
+fn kernel_name(criterion: Criterion, pass: &str) -> String {
+    let formula = criterion
+        .delta()
+        .map_or("binary_cross_entropy", |_| "huber");
+    [formula, pass].join("_")
+}
+
+fn pairs(gpu: &Gpu, inp: &Tensor, target: &Tensor) -> Result<([Rows; 2], RowShape)> {
+    let axes = adjacent_axes(&[Some(inp), Some(target)]);
+    let inputs = [gpu.rows(Some(inp), axes)?, gpu.rows(Some(target), axes)?];
+    Ok((inputs, RowShape::of(inp, axes)))
+}
+
+pub(super) fn forward(criterion: Criterion, inp: &Tensor, target: &Tensor) -> Result<Output> {
+    let gpu = Gpu::of(inp)?;
+    let (inputs, shape) = pairs(&gpu, inp, target)?;
+    let kernel = RowKernel {
+        module: &MODULE,
+        name: &kernel_name(criterion, "forward"),
+        inputs: inputs.len(),
+        shape,
+    };
+    let sums = ChannelSums {
+        channels: 1,
+        scale: criterion.scale(inp) as f32,
+    };
+    let delta = criterion.delta().unwrap_or_default();
+    // SAFETY: the target was checked against the input.
+    let partials = unsafe { gpu.map_and_sum(&kernel, Some(sums), &Forward { inputs, delta })? };
+    gpu.totals(&partials.context("nothing was summed")?, &[], inp.dtype())
+}
+
+pub(super) fn backward(
+    criterion: Criterion,
+    dy: &Tensor,
+    inp: &Tensor,
+    target: &Tensor,
+    wanted: [bool; 2],
+) -> Result<[Option<Output>; 2]> {
+    let gpu = Gpu::of(inp)?;
+    let (inputs, shape) = pairs(&gpu, inp, target)?;
+    let [dinp, dtarget] = wanted.map(|wanted| gpu.buffer_when(wanted, inp.dims(), inp.dtype()));
+    let (dinp, dtarget) = (dinp?, dtarget?);
+    let op = Backward {
+        inputs,
+        gradients: [&dinp, &dtarget].map(|buffer| gpu.target(buffer.as_ref(), shape.width)),
+        dy: gpu.contiguous(dy)?,
+        scale: criterion.scale(inp) as f32,
+        delta: criterion.delta().unwrap_or_default(),
+    };
+    // SAFETY: the operands were checked against the input, and the buffers sized from it.
+    unsafe { gpu.map(&MODULE, &kernel_name(criterion, "backward"), shape, &op)? };
+    Ok([
+        Buffer::finish_optional(dinp)?,
+        Buffer::finish_optional(dtarget)?,
+    ])
+}

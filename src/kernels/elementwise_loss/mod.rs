@@ -1,0 +1,125 @@
+//! Losses that are a mean over pairs of elements: MSE, Huber's, and binary cross entropy.
+
+mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
+pub(crate) mod op;
+
+use candle_core::{Result, Tensor};
+
+use op::Criterion;
+
+/// The mean of `(inp - target)^2`, summed in f32.
+///
+/// ```
+/// # use candle_core::{Device, Tensor, test_utils::to_vec0_round};
+/// # use candle_fused::loss;
+/// let inp = Tensor::new(&[0f32, 3.], &Device::Cpu)?;
+/// let target = Tensor::new(&[1f32, 1.], &Device::Cpu)?;
+/// assert_eq!(to_vec0_round(&loss::mse(&inp, &target)?, 3)?, 2.5);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn mse(inp: &Tensor, target: &Tensor) -> Result<Tensor> {
+    Criterion::Mse.apply(inp, target)
+}
+
+/// `[dinp, dtarget]` of [`loss::mse`](crate::loss::mse).
+///
+/// `dinp` is `2 dy (inp - target) / count`, and `dtarget` its negative.
+///
+/// ```
+/// # use candle_core::{Device, Tensor, test_utils::to_vec1_round};
+/// # use candle_fused::backward;
+/// let inp = Tensor::new(&[0f32, 3.], &Device::Cpu)?;
+/// let target = Tensor::new(&[1f32, 1.], &Device::Cpu)?;
+/// let dy = Tensor::new(1f32, &Device::Cpu)?;
+/// let [dinp, _] = backward::mse(&dy, &inp, &target, [true, false])?;
+/// assert_eq!(to_vec1_round(&dinp.unwrap(), 3)?, [-1., 2.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn mse_backward(
+    dy: &Tensor,
+    inp: &Tensor,
+    target: &Tensor,
+    wanted: [bool; 2],
+) -> Result<[Option<Tensor>; 2]> {
+    Criterion::Mse.backward(dy, inp, target, wanted)
+}
+
+/// The mean of `d^2 / 2` where `d = |inp - target|` is at most `delta`, and of `delta (d - delta / 2)`
+/// elsewhere, summed in f32.
+///
+/// ```
+/// # use candle_core::{Device, Tensor, test_utils::to_vec0_round};
+/// # use candle_fused::loss;
+/// let inp = Tensor::new(&[0f32, 3.], &Device::Cpu)?;
+/// let target = Tensor::new(&[1f32, 1.], &Device::Cpu)?;
+/// assert_eq!(to_vec0_round(&loss::huber(&inp, &target, 1.5)?, 3)?, 1.188);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn huber(inp: &Tensor, target: &Tensor, delta: f64) -> Result<Tensor> {
+    Criterion::Huber { delta }.apply(inp, target)
+}
+
+/// `[dinp, dtarget]` of [`loss::huber`](crate::loss::huber).
+///
+/// `dinp` is `dy clamp(inp - target, -delta, delta) / count`, and `dtarget` its negative.
+///
+/// ```
+/// # use candle_core::{Device, Tensor, test_utils::to_vec1_round};
+/// # use candle_fused::backward;
+/// let inp = Tensor::new(&[0f32, 3.], &Device::Cpu)?;
+/// let target = Tensor::new(&[1f32, 1.], &Device::Cpu)?;
+/// let dy = Tensor::new(1f32, &Device::Cpu)?;
+/// let [dinp, _] = backward::huber(&dy, &inp, &target, 1.5, [true, false])?;
+/// assert_eq!(to_vec1_round(&dinp.unwrap(), 3)?, [-0.5, 0.75]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn huber_backward(
+    dy: &Tensor,
+    inp: &Tensor,
+    target: &Tensor,
+    delta: f64,
+    wanted: [bool; 2],
+) -> Result<[Option<Tensor>; 2]> {
+    Criterion::Huber { delta }.backward(dy, inp, target, wanted)
+}
+
+/// The mean of `-target log_sigmoid(inp) - (1 - target) log_sigmoid(-inp)`, summed in f32. It is finite
+/// for every finite logit.
+///
+/// ```
+/// # use candle_core::{Device, Tensor, test_utils::to_vec0_round};
+/// # use candle_fused::loss;
+/// let inp = Tensor::new(&[0f32, 3.], &Device::Cpu)?;
+/// let target = Tensor::new(&[1f32, 1.], &Device::Cpu)?;
+/// assert_eq!(to_vec0_round(&loss::binary_cross_entropy_with_logit(&inp, &target)?, 3)?, 0.371);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn binary_cross_entropy_with_logit(inp: &Tensor, target: &Tensor) -> Result<Tensor> {
+    Criterion::BinaryCrossEntropy.apply(inp, target)
+}
+
+/// `[dinp, dtarget]` of
+/// [`loss::binary_cross_entropy_with_logit`](crate::loss::binary_cross_entropy_with_logit).
+///
+/// `dinp` is `dy (sigmoid(inp) - target) / count`, and `dtarget` is `-dy inp / count`.
+///
+/// ```
+/// # use candle_core::{Device, Tensor, test_utils::to_vec1_round};
+/// # use candle_fused::backward;
+/// let inp = Tensor::new(&[0f32, 3.], &Device::Cpu)?;
+/// let target = Tensor::new(&[1f32, 1.], &Device::Cpu)?;
+/// let dy = Tensor::new(1f32, &Device::Cpu)?;
+/// let [dinp, _] = backward::binary_cross_entropy_with_logit(&dy, &inp, &target, [true, false])?;
+/// assert_eq!(to_vec1_round(&dinp.unwrap(), 3)?, [-0.25, -0.024]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn binary_cross_entropy_with_logit_backward(
+    dy: &Tensor,
+    inp: &Tensor,
+    target: &Tensor,
+    wanted: [bool; 2],
+) -> Result<[Option<Tensor>; 2]> {
+    Criterion::BinaryCrossEntropy.backward(dy, inp, target, wanted)
+}

@@ -1,0 +1,295 @@
+//! Launches the kernels of cuda/grouped_gemm/, whose structs these mirror.
+
+use candle_core::{DType, Result, Tensor, bail};
+
+use super::MAX_GROUPS;
+use super::call::{Call, Packing, Results};
+use super::check::Checked;
+use super::options::{GemmLayout, GroupedGemmOptions, Groups, Splits};
+use crate::backend::cuda::{
+    Address, Buffer, Gpu, Ids, Instruction, Matrices, Module, ORIGIN_WORDS, WARP, config,
+    include_module,
+};
+use crate::kernels::activation::op::Function;
+
+static GROUPS: Module = include_module!("gemm_groups");
+static FMA: Module = include_module!("gemm_fma");
+static MMA: Module = include_module!("gemm_mma");
+
+const TILE_ROWS: usize = 128;
+const STRIP_ROWS: usize = 16;
+/// The origin of the copy engine's maps follows the plan.
+const PLAN_WORDS: usize = (4 + 4 * (MAX_GROUPS + 1)).next_multiple_of(ORIGIN_WORDS);
+
+#[repr(C)]
+struct Division {
+    ends: Ids,
+    groups: u32,
+    row_tiles: u32,
+    column_tiles: u32,
+    long_rows: u32,
+}
+
+/// Mirrors `Powers` in cuda/grouped_gemm/job.cuh.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Powers {
+    pub shifts: Address,
+    pub sums: Address,
+    pub gate: Address,
+}
+
+impl Powers {
+    /// The columns of each of the sums.
+    pub const TILE_COLUMNS: usize = 256;
+
+    /// Whether the kernel that has them was built, and takes `x weight^T`.
+    pub fn suit(x: &Tensor, weight: &Tensor) -> Result<bool> {
+        let is_in_pieces = |t: &Tensor| match (t.dims(), t.stride()) {
+            (&[_, width @ (1..)], &[stride, 1]) => {
+                stride >= width
+                    && [width, stride, t.layout().start_offset()]
+                        .iter()
+                        .all(|n| n.is_multiple_of(8))
+            }
+            _ => false,
+        };
+        Ok(Instruction::chosen()? > Instruction::Mma
+            && x.dtype() == DType::BF16
+            && weight.dim(0)?.is_multiple_of(8)
+            && is_in_pieces(x)
+            && is_in_pieces(weight))
+    }
+
+    /// Writes `x weight^T`, or its powers, to `result`.
+    ///
+    /// # Safety
+    /// The factors must suit, and the addresses be null or have room for the rows of `x`.
+    pub unsafe fn multiply(
+        self,
+        name: &'static str,
+        x: &Tensor,
+        weight: &Tensor,
+        result: &Tensor,
+    ) -> Result<()> {
+        let (sizes, weight) = ([x.dim(0)?], weight.unsqueeze(0)?);
+        let options = GroupedGemmOptions::new()
+            .with_sizes(&sizes)
+            .with_output(result);
+        let checked = Checked::new(
+            name,
+            GemmLayout::Forward,
+            x.into(),
+            (&weight).into(),
+            options,
+        )?;
+        run(checked.call(), false, self).map(drop)
+    }
+}
+
+#[repr(C)]
+struct Job {
+    plan: Address,
+    a: Matrices,
+    b: Matrices,
+    result: Matrices,
+    before_gelu: Matrices,
+    bias: Matrices,
+    sums: Matrices,
+    powers: Powers,
+    groups: i32,
+    rows: i32,
+    columns: i32,
+    depth: i32,
+    a_transposed: i32,
+    b_transposed: i32,
+    gelu: i32,
+    differentiates: i32,
+    accumulates: i32,
+}
+
+#[repr(C)]
+struct GroupSums {
+    terms: Matrices,
+    sums: Matrices,
+    columns: i32,
+    by_strips: i32,
+    accumulates: i32,
+}
+
+pub(super) fn run(call: Call, b_transposed: bool, powers: Powers) -> Result<Results> {
+    let (gpu, options) = (Gpu::of(call.first())?, call.options);
+    let ([b_packing, packing], dims) = (call.layout.packings(), call.dims());
+    let read = |groups: Option<Groups>, packing| match groups {
+        None => Ok(Matrices::default()),
+        Some(Groups::Packed(tensor)) => gpu.packed(tensor, packing == Packing::Rows),
+        Some(Groups::Listed(tensors)) => gpu.listed(tensors),
+    };
+    let write = |given: Option<Groups>, new: &Option<Buffer>, packing| match (given, new) {
+        (Some(Groups::Packed(tensor)), _) => gpu.packed_to_update(tensor, packing == Packing::Rows),
+        (Some(Groups::Listed(tensors)), _) => gpu.listed_to_update(tensors),
+        (None, Some(buffer)) => Ok(buffer.packed(packing == Packing::Rows)),
+        (None, None) => Ok(Matrices::default()),
+    };
+
+    let product = gpu.buffer_when(options.output.is_none(), &dims, call.dtype)?;
+    let before_gelu = gpu.buffer_when(call.keeps_before_gelu, &dims, call.dtype)?;
+    let sums_dims = call.bias_gradient_dims();
+    let bias_gradient = match options.bias_gradient && options.bias_gradient_output.is_none() {
+        true if options.accumulate => Some(gpu.zeros(&sums_dims, call.bias_gradient_dtype)?),
+        wanted => gpu.buffer_when(wanted, &sums_dims, call.bias_gradient_dtype)?,
+    };
+    let strips_dims = [call.rows / STRIP_ROWS + call.groups, call.columns];
+    let strips = gpu.buffer_when(call.sums_result(), &strips_dims, DType::F32)?;
+    let sums = write(
+        options.bias_gradient_output,
+        &bias_gradient,
+        Packing::Groups,
+    )?;
+    let product_takes_sums = call.divides_depth() && call.columns > 0;
+    let plan = gpu.buffer(&[PLAN_WORDS + ORIGIN_WORDS], DType::U32)?;
+    let job = Job {
+        plan: plan.address,
+        a: read(Some(call.a), Packing::Rows)?,
+        b: read(Some(call.b), b_packing)?,
+        result: write(options.output, &product, packing)?,
+        before_gelu: match options.before_gelu {
+            None => write(None, &before_gelu, packing)?,
+            saved => read(saved, packing)?,
+        },
+        bias: read(options.bias, Packing::Groups)?,
+        sums: if product_takes_sums {
+            sums
+        } else {
+            write(None, &strips, Packing::Rows)?
+        },
+        powers,
+        groups: call.groups as i32,
+        rows: call.a_columns as i32,
+        columns: call.columns as i32,
+        depth: call.a_columns as i32,
+        a_transposed: call.divides_depth().into(),
+        b_transposed: b_transposed.into(),
+        gelu: call
+            .gelu()
+            .map_or(0, |gelu| 1 + i32::from(matches!(gelu, Function::GeluErf))),
+        differentiates: options.before_gelu.is_some().into(),
+        accumulates: options.accumulate.into(),
+    };
+    multiply(&gpu, call, &job)?;
+
+    if options.bias_gradient && !product_takes_sums && sums_dims[1] > 0 {
+        let op = GroupSums {
+            terms: if call.sums_result() { job.sums } else { job.a },
+            sums,
+            columns: sums_dims[1] as i32,
+            by_strips: call.sums_result().into(),
+            accumulates: job.accumulates,
+        };
+        let config = config(call.groups * sums_dims[1].div_ceil(WARP), (WARP, WARP))?;
+        // SAFETY: the plan's groups lie within the terms, and each has a place for its sums.
+        unsafe { gpu.launch(&GROUPS, "sum_over_groups", config, (&op, &plan.address))? };
+    }
+    Ok(Results {
+        product: Buffer::finish_optional(product)?,
+        before_gelu: Buffer::finish_optional(before_gelu)?,
+        bias_gradient: Buffer::finish_optional(bias_gradient)?,
+    })
+}
+
+/// Plans the work, then does it.
+fn multiply(gpu: &Gpu, call: Call, job: &Job) -> Result<()> {
+    let suits_tensor_cores = call.first().dtype() != DType::F32
+        && [job.a, job.b, job.result, job.before_gelu]
+            .iter()
+            .all(Matrices::is_in_whole_pieces);
+    let instruction = match Instruction::chosen()? {
+        fastest if suits_tensor_cores => fastest,
+        _ => Instruction::Fma,
+    };
+    let tile_columns = if instruction > Instruction::Mma {
+        256
+    } else {
+        128
+    };
+    let column_tiles = call.columns.div_ceil(tile_columns);
+    let row_tiles = call.a_columns.div_ceil(TILE_ROWS);
+    let items_of =
+        |row_tiles: usize| row_tiles / 2 * column_tiles + row_tiles % 2 * column_tiles.div_ceil(2);
+    let most_items = if call.divides_depth() {
+        call.groups * items_of(row_tiles)
+    } else {
+        // Each group, and the rows past the last, may end in a tile that is not full and is alone.
+        let most_tiles = call.rows / TILE_ROWS + call.rows.min(call.groups + 1);
+        most_tiles * column_tiles.div_ceil(2)
+    };
+    if most_items >= 1 << 30 {
+        bail!(
+            "{}: the result is too large for one launch: it has shape {:?}",
+            call.name,
+            call.dims()
+        );
+    }
+
+    let pairs = gpu.sm_count()? / 2;
+    let division = Division {
+        ends: match call.splits {
+            Splits::Ends(ends) => gpu.ends(call.name, gpu.contiguous(ends)?, call.rows)?,
+            Splits::Sizes(_) => {
+                let ends: Vec<u32> = call.ranges()?.iter().map(|rows| rows.end as u32).collect();
+                gpu.ends(call.name, gpu.upload_words(&ends)?, call.rows)?
+            }
+        },
+        groups: call.groups as u32,
+        row_tiles: if call.divides_depth() {
+            row_tiles.max(1) as u32
+        } else {
+            0
+        },
+        column_tiles: column_tiles as u32,
+        // A sixteenth of a pair's share. Shorter groups stay mixed: the shortest are bound by memory.
+        long_rows: (call.rows.saturating_mul(items_of(row_tiles)) / pairs.max(1) / 16)
+            .min(call.rows) as u32,
+    };
+    let planning = config(1, (call.groups.next_multiple_of(WARP), 1))?;
+    // SAFETY: there is an end for each group, and the plan has room for the most groups.
+    unsafe { gpu.launch(&GROUPS, "plan_groups", planning, (&division, &job.plan))? };
+    if most_items == 0 {
+        return Ok(());
+    }
+
+    let name = ["neither_transposed", "b_transposed", "both_transposed"]
+        [(job.a_transposed + job.b_transposed) as usize];
+    // Threads and shared memory are as each kernel's file has them.
+    let mut config = config(2 * most_items, (256, 1))?;
+    // SAFETY: the operands were checked against each other, and the plan keeps within their rows.
+    unsafe {
+        match instruction {
+            Instruction::Fma => gpu.launch(&FMA, "any_layout", config, (job, &0i32)),
+            Instruction::Mma => {
+                config.shared_mem_bytes = 96 << 10;
+                gpu.launch(&MMA, name, config, (job, &0i32))
+            }
+            #[cfg(hopper)]
+            Instruction::Wgmma => {
+                static WGMMA: Module = include_module!("gemm_wgmma");
+                const BOX: u32 = 64;
+                let defers =
+                    call.dtype == call.first().dtype() && job.differentiates + job.accumulates == 0;
+                let name = match job.powers.shifts {
+                    0 => [name, if defers { "_deferred" } else { "" }].concat(),
+                    _ => "powers".into(),
+                };
+                let origin = job.plan + (4 * PLAN_WORDS) as Address;
+                let maps = [
+                    gpu.box_map(job.a.stride, BOX, job.a_transposed == 0, origin)?,
+                    gpu.box_map(job.b.stride, BOX, job.b_transposed == 0, origin)?,
+                    gpu.box_map(job.result.stride, STRIP_ROWS as u32, false, origin)?,
+                ];
+                (config.grid_dim.0, config.block_dim.0) = (2 * most_items.min(pairs) as u32, 384);
+                config.shared_mem_bytes = 227 << 10;
+                gpu.launch(&WGMMA, &name, config, (job, &maps))
+            }
+        }
+    }
+}

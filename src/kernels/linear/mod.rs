@@ -1,0 +1,129 @@
+//! Linear layers as one autograd node, with or without a LoRA adapter.
+
+pub(crate) mod gemms;
+pub(crate) mod lora;
+pub(crate) mod op;
+
+use candle_core::{Result, Tensor};
+
+pub use lora::Lora;
+use op::Affine;
+
+/// `x weight^T + bias` over the last axis, as one node of the graph. `weight` is
+/// `[outputs, inputs]`.
+///
+/// Under half-precision input the parameters may be f32. They are rounded to the input's dtype on
+/// each call, and their gradients are f32.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// # use candle_fused::ops;
+/// let x = Tensor::new(&[[3f32, 4.]], &Device::Cpu)?;
+/// let weight = Tensor::new(&[[1f32, 10.]], &Device::Cpu)?;
+/// let bias = Tensor::new(&[100f32], &Device::Cpu)?;
+/// assert_eq!(ops::linear(&x, &weight, Some(&bias))?.to_vec2::<f32>()?, [[143.]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+    Affine::new(x, weight, bias, None).apply()
+}
+
+/// `[dx, dweight, dbias]` of [`ops::linear`](crate::ops::linear). An absent bias has no gradient.
+///
+/// `dx = dy weight`, `dweight = dy^T x`, and `dbias` sums the rows of `dy`.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// # use candle_fused::backward;
+/// let x = Tensor::new(&[[3f32, 4.]], &Device::Cpu)?;
+/// let weight = Tensor::new(&[[1f32, 10.]], &Device::Cpu)?;
+/// let dy = Tensor::new(&[[1f32]], &Device::Cpu)?;
+/// let [dx, dweight, _] = backward::linear(&dy, &x, &weight, None, [true; 3])?;
+/// assert_eq!(dx.unwrap().to_vec2::<f32>()?, [[1., 10.]]);
+/// assert_eq!(dweight.unwrap().to_vec2::<f32>()?, [[3., 4.]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn linear_backward(
+    dy: &Tensor,
+    x: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    wanted: [bool; 3],
+) -> Result<[Option<Tensor>; 3]> {
+    let wanted = [wanted[0], wanted[1], wanted[2], false, false];
+    let [dx, dweight, dbias, ..] = Affine::new(x, weight, bias, None).backward(dy, None, wanted)?;
+    Ok([dx, dweight, dbias])
+}
+
+/// [`linear`] plus `scale * x a^T b^T`, as one node of the graph.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// # use candle_fused::{ops, Lora};
+/// let x = Tensor::new(&[[3f32, 4.]], &Device::Cpu)?;
+/// let weight = Tensor::new(&[[1f32, 10.]], &Device::Cpu)?;
+/// let a = Tensor::new(&[[1f32, 1.]], &Device::Cpu)?;
+/// let lora = Lora::new(a, Tensor::new(&[[2f32]], &Device::Cpu)?, 0.5)?;
+/// assert_eq!(ops::lora_linear(&x, &weight, None, &lora)?.to_vec2::<f32>()?, [[50.]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn lora_linear(
+    x: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    lora: &Lora,
+) -> Result<Tensor> {
+    Affine::new(x, weight, bias, Some(lora)).apply()
+}
+
+/// `(y, reduced)` of [`ops::lora_linear`](crate::ops::lora_linear). The second is `x a^T`.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// # use candle_fused::{forward, Lora};
+/// let x = Tensor::new(&[[3f32, 4.]], &Device::Cpu)?;
+/// let weight = Tensor::new(&[[1f32, 10.]], &Device::Cpu)?;
+/// let a = Tensor::new(&[[1f32, 1.]], &Device::Cpu)?;
+/// let lora = Lora::new(a, Tensor::new(&[[2f32]], &Device::Cpu)?, 0.5)?;
+/// let (_, reduced) = forward::lora_linear(&x, &weight, None, &lora)?;
+/// assert_eq!(reduced.to_vec2::<f32>()?, [[7.]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn lora_linear_forward(
+    x: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    lora: &Lora,
+) -> Result<(Tensor, Tensor)> {
+    Affine::new(x, weight, bias, Some(lora)).forward()
+}
+
+/// `[dx, dweight, dbias, da, db]` of [`ops::lora_linear`](crate::ops::lora_linear).
+///
+/// With `r = scale dy b`: `dx = dy weight + r a`, `da = r^T x` and `db = scale dy^T reduced`.
+///
+/// ```
+/// # use candle_core::{Device, Tensor, test_utils::to_vec2_round};
+/// # use candle_fused::{forward, backward, Lora};
+/// let x = Tensor::new(&[[3f32, 4.]], &Device::Cpu)?;
+/// let weight = Tensor::new(&[[1f32, 10.]], &Device::Cpu)?;
+/// let a = Tensor::new(&[[1f32, 1.]], &Device::Cpu)?;
+/// let lora = Lora::new(a, Tensor::new(&[[2f32]], &Device::Cpu)?, 0.5)?;
+/// let (_, reduced) = forward::lora_linear(&x, &weight, None, &lora)?;
+/// let dy = Tensor::new(&[[1f32]], &Device::Cpu)?;
+/// let wanted = [false, false, false, true, true];
+/// let [.., db] = backward::lora_linear(&dy, &x, &weight, None, &lora, &reduced, wanted)?;
+/// assert_eq!(to_vec2_round(&db.unwrap(), 3)?, [[3.5]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn lora_linear_backward(
+    dy: &Tensor,
+    x: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    lora: &Lora,
+    reduced: &Tensor,
+    wanted: [bool; 5],
+) -> Result<[Option<Tensor>; 5]> {
+    Affine::new(x, weight, bias, Some(lora)).backward(dy, Some(reduced), wanted)
+}

@@ -1,0 +1,110 @@
+//! The CPU's product. Half precision is widened a tile at a time, and threads take the tiles.
+
+use std::ops::Range;
+
+use candle_core::{Result, Tensor};
+
+use super::tile::{self, column_sums, cut, for_tiles, sizes_for};
+use super::{Factor, Place, Product, in_place};
+use crate::backend::cpu::floats::{FloatBuffer, FloatRows};
+use crate::backend::operands::Operands;
+use crate::backend::output::Output;
+
+pub(super) fn multiply(product: &Product, place: Place) -> Result<Output> {
+    let ([height, width, depth], operands) = (product.shape(), Operands::default());
+    let (result, adds) = match place {
+        Place::New(dims, dtype) => {
+            assert_eq!(dims.iter().product::<usize>(), height * width);
+            (FloatBuffer::new(&dims, dtype)?, false)
+        }
+        Place::Onto(output) => (FloatBuffer::reopen(output)?, true),
+        Place::Over(addend) => (FloatBuffer::reopen(Output::copy_of(&addend)?)?, true),
+    };
+    let a = FloatRows::of(&operands, &product.a.tensor)?;
+    let b = FloatRows::of(&operands, &product.b.tensor)?;
+    let mut bias = Vec::new();
+    if let Some(tensor) = product.bias {
+        bias.resize(width, 0.0);
+        FloatRows::of(&operands, tensor)?.read(0, 0, &mut bias)?;
+    }
+    let (scale, transposed) = (
+        product.scale as f32,
+        [product.a.transposed, !product.b.transposed],
+    );
+
+    // `gemm` leaves thin products on one thread.
+    if let (FloatRows::F32(a), FloatRows::F32(b), FloatBuffer::F32(whole)) = (a, b, &result)
+        && height.min(width).min(depth) > 4
+    {
+        // SAFETY: the factors and the result have the product's shape, and it writes all of that.
+        unsafe {
+            in_place::multiply(product, [a, b], &bias, whole, adds);
+            return Ok(result.finish());
+        }
+    }
+    // With few rows, reading the weights takes longer than multiplying.
+    let work = (height + 8).saturating_mul(width * depth);
+    let (tiles, is_parallel) = sizes_for(work, |long, short| cut([height, width], [long, short]));
+    for_tiles(&tiles, is_parallel, |[rows, columns], scratch| {
+        let factor = |matrix, lines: &Range<usize>, transposed| tile::Factor {
+            matrix,
+            lines: lines.clone(),
+            transposed,
+        };
+        scratch.multiply(
+            &factor(a, rows, transposed[0]),
+            &factor(b, columns, transposed[1]),
+            depth,
+        )?;
+        let mut before = vec![0.0; if adds { columns.len() } else { 0 }];
+        for (row, values) in rows
+            .clone()
+            .zip(scratch.products.chunks_exact_mut(columns.len()))
+        {
+            let offset = row * width + columns.start;
+            if scale != 1.0 {
+                values.iter_mut().for_each(|value| *value *= scale);
+            }
+            if adds {
+                // SAFETY: it is a finished output, and tiles do not overlap.
+                unsafe { result.read(offset, &mut before)? };
+            }
+            for terms in [&before[..], bias.get(columns.clone()).unwrap_or_default()] {
+                values
+                    .iter_mut()
+                    .zip(terms)
+                    .for_each(|(value, term)| *value += term);
+            }
+            // SAFETY: tiles do not overlap.
+            unsafe { result.write(offset, values)? };
+        }
+        Ok(())
+    })?;
+    // SAFETY: the tiles cover it.
+    Ok(unsafe { result.finish() })
+}
+
+pub(super) fn bias_gradient(dy: &Factor, bias: &Tensor) -> Result<Output> {
+    let ([height, width], operands) = (dy.shape(), Operands::default());
+    let (matrix, tiles) = (
+        FloatRows::of(&operands, &dy.tensor)?,
+        cut([height, width], [256, 1024]),
+    );
+    let parts = for_tiles(&tiles, height * width >= 1 << 17, |[rows, columns], _| {
+        column_sums(matrix, rows, columns)
+    })?;
+    let mut totals = vec![0.0; width];
+    for ([_, columns], sums) in tiles.into_iter().zip(parts) {
+        totals[columns]
+            .iter_mut()
+            .zip(sums)
+            .for_each(|(total, sum)| *total += sum);
+    }
+    let totals: Vec<f32> = totals.into_iter().map(|total| total as f32).collect();
+    let gradient = FloatBuffer::new(bias.dims(), bias.dtype())?;
+    // SAFETY: this thread writes all of it.
+    unsafe {
+        gradient.write(0, &totals)?;
+        Ok(gradient.finish())
+    }
+}

@@ -1,0 +1,89 @@
+//! The CPU's f32 product, from the factors' own memory straight into the result.
+//!
+//! Tiles depend on the shapes alone, and `gemm`'s threads never share the depth, so the number of
+//! threads changes no bit.
+
+use std::ops::Range;
+
+use gemm::Parallelism;
+use rayon::prelude::*;
+
+use super::tile::{Tile, cut, even_ranges};
+use super::{Factor, Product};
+use crate::backend::cpu::buffers::{Buffer, Rows};
+
+/// Values with their strides down and across.
+struct Strided<'a>(&'a [f32], [usize; 2]);
+
+impl<'a> Strided<'a> {
+    fn of(rows: Rows<'a, f32>, factor: &Factor) -> Self {
+        let (values, stride) = rows.strided_from(0);
+        match factor.transposed {
+            true => Self(values, [1, stride]),
+            false => Self(values, [stride, 1]),
+        }
+    }
+
+    fn from(&self, row: usize, column: usize) -> (*const f32, [isize; 2]) {
+        let Self(values, [down, across]) = *self;
+        let corner = values[row * down + column * across..].as_ptr();
+        (corner, [down as isize, across as isize])
+    }
+}
+
+/// # Safety
+/// The factors and `result` must have the product's shape. `result` must hold values if it `adds`.
+pub(super) unsafe fn multiply(
+    product: &Product,
+    [a, b]: [Rows<f32>; 2],
+    bias: &[f32],
+    result: &Buffer<f32>,
+    adds: bool,
+) {
+    const LEAST_WORK_FOR_THREADS: usize = 1 << 20;
+
+    let ([height, width, depth], scale) = (product.shape(), product.scale as f32);
+    let (a, b) = (Strided::of(a, &product.a), Strided::of(b, &product.b));
+    // A step's part of `b` should stay in L2. Each tile packs a transposed `a` again, so those are wide.
+    let (largest, longest_step) = match product.a.transposed {
+        true => ([512, 576], 256),
+        false => ([512, 192], depth),
+    };
+    let run = |[rows, columns]: &Tile, parallelism| {
+        let line = |row: usize| result.part(row * width + columns.start, columns.len());
+        for Range { start, end } in even_ranges(depth, longest_step) {
+            let (left, [a_down, a_across]) = a.from(rows.start, start);
+            let (right, [b_down, b_across]) = b.from(start, columns.start);
+            // SAFETY: the caller vouches for the shapes, and tiles do not overlap.
+            #[rustfmt::skip]
+            unsafe {
+                gemm::gemm(
+                    rows.len(), columns.len(), end - start,
+                    line(rows.start), 1, width as isize, adds || start > 0,
+                    left, a_across, a_down,
+                    right, b_across, b_down,
+                    1.0, scale, false, false, false, parallelism,
+                );
+            };
+        }
+        let Some(bias) = bias.get(columns.clone()) else {
+            return;
+        };
+        for row in rows.clone() {
+            // SAFETY: this thread has just written it.
+            let values = unsafe { std::slice::from_raw_parts_mut(line(row), columns.len()) };
+            (values.iter_mut().zip(bias)).for_each(|(value, bias)| *value += bias);
+        }
+    };
+
+    let tiles = cut([height, width], largest);
+    if (height * width).saturating_mul(depth) < LEAST_WORK_FOR_THREADS {
+        return tiles.iter().for_each(|tile| run(tile, Parallelism::None));
+    }
+    // Threads take whole tiles, and then share those that are too few to go round.
+    let threads = rayon::current_num_threads();
+    let (whole, shared) = tiles.split_at(tiles.len() / threads * threads);
+    (whole.par_iter().with_max_len(1)).for_each(|tile| run(tile, Parallelism::None));
+    (shared.par_iter().with_max_len(1))
+        .for_each(|tile| run(tile, Parallelism::Rayon(threads.div_ceil(shared.len()))));
+}

@@ -1,0 +1,200 @@
+//! The CPU's matrix products, a tile at a time: each in f32, by the `gemm` crate on one thread.
+//! Tiles depend on the shapes alone, so any number of threads gives the same bits.
+
+use std::ops::Range;
+use std::sync::Mutex;
+
+use candle_core::Result;
+use rayon::prelude::*;
+
+use crate::backend::cpu::floats::FloatRows;
+use crate::backend::lock;
+
+/// The tiles that `cut` makes from a long and a short side, and whether they are worth threads.
+/// `work` counts multiplications.
+pub(crate) fn sizes_for<T>(work: usize, cut: impl Fn(usize, usize) -> Vec<T>) -> (Vec<T>, bool) {
+    /// Each tile packs its factors again, so they shrink only while there are too few.
+    const SIZES: [[usize; 2]; 5] = [[1024, 256], [512, 256], [256, 256], [256, 128], [128, 64]];
+    const ENOUGH_TILES: usize = 32;
+    const PRODUCTS_PER_TASK: usize = 1 << 21;
+
+    let wanted = (work / PRODUCTS_PER_TASK).min(ENOUGH_TILES);
+    let mut tiles = Vec::new();
+    for [long, short] in SIZES {
+        tiles = cut(long, short);
+        if tiles.len() >= wanted {
+            break;
+        }
+    }
+    (tiles, wanted > 1)
+}
+
+/// Ranges of about equal length, at most `longest`, that cover `0..len`.
+pub(crate) fn even_ranges(
+    len: usize,
+    longest: usize,
+) -> impl Iterator<Item = Range<usize>> + Clone {
+    let step = len
+        .div_ceil(len.div_ceil(longest).max(1))
+        .next_multiple_of(16)
+        .max(1);
+    (0..len)
+        .step_by(step)
+        .map(move |start| start..len.min(start + step))
+}
+
+/// Rows and columns.
+pub(super) type Tile = [Range<usize>; 2];
+
+pub(super) fn cut([rows, columns]: [usize; 2], largest: [usize; 2]) -> Vec<Tile> {
+    let across = even_ranges(columns, largest[1]);
+    even_ranges(rows, largest[0])
+        .flat_map(|rows| across.clone().map(move |columns| [rows.clone(), columns]))
+        .collect()
+}
+
+/// What `run` gives for each tile, in their order. It also gets memory that its thread keeps.
+pub(crate) fn for_tiles<T: Sync, R: Send>(
+    tiles: &[T],
+    is_parallel: bool,
+    run: impl Fn(&T, &mut Scratch) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    for_tasks(tiles, is_parallel, run)
+}
+
+/// [`for_tiles`] with any kind of memory.
+pub(crate) fn for_tasks<T: Sync, S: Default + Send, R: Send>(
+    tiles: &[T],
+    is_parallel: bool,
+    run: impl Fn(&T, &mut S) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    let spare = Mutex::new(Vec::<S>::new());
+    let run = |tile| {
+        let mut scratch = lock(&spare).pop().unwrap_or_default();
+        let result = run(tile, &mut scratch);
+        lock(&spare).push(scratch);
+        result
+    };
+    if is_parallel {
+        tiles.par_iter().with_max_len(1).map(run).collect()
+    } else {
+        tiles.iter().map(run).collect()
+    }
+}
+
+pub(crate) fn column_sums(
+    matrix: FloatRows,
+    rows: &Range<usize>,
+    columns: &Range<usize>,
+) -> Result<Vec<f64>> {
+    let (mut line, mut sums) = (vec![0.0; columns.len()], Vec::new());
+    for row in rows.clone() {
+        matrix.read(row, columns.start, &mut line)?;
+        add_row(&mut sums, &line);
+    }
+    Ok(sums)
+}
+
+pub(crate) fn add_row(sums: &mut Vec<f64>, row: &[f32]) {
+    sums.resize(row.len(), 0.0);
+    sums.iter_mut()
+        .zip(row)
+        .for_each(|(sum, value)| *sum += f64::from(*value));
+}
+
+/// Some `lines` of a matrix: its columns if it is `transposed`, and otherwise its rows.
+pub(crate) struct Factor<'a> {
+    pub matrix: FloatRows<'a>,
+    pub lines: Range<usize>,
+    pub transposed: bool,
+}
+
+/// Values with their strides across and along the depth.
+struct Strided<'a>(&'a [f32], isize, isize);
+
+impl Factor<'_> {
+    /// Whether this has enough lines for reading the other factor to cost less than multiplying.
+    fn has_many_lines(&self) -> bool {
+        self.lines.len() > 4
+    }
+
+    /// The lines and the depth to take at once, which also bound what is widened.
+    fn largest_part(&self, other: &Self, depth: usize) -> [usize; 2] {
+        if self.transposed || other.has_many_lines() {
+            return [self.lines.len(), 512];
+        }
+        // Memory is fastest read in order, so rows stay whole. `gemm` reads four side by side, which
+        // is slow for short rows; for the shortest, a call each is slower still.
+        let is_short = (256..1024).contains(&depth);
+        [if is_short { 1 } else { 64 }, depth]
+    }
+
+    fn part<'a>(
+        &'a self,
+        depth: Range<usize>,
+        other: &Self,
+        scratch: &'a mut Vec<f32>,
+    ) -> Result<Strided<'a>> {
+        let is_reread = other.has_many_lines();
+        Ok(if self.transposed {
+            let (values, stride) =
+                self.matrix
+                    .window(depth, self.lines.clone(), is_reread, scratch)?;
+            Strided(values, 1, stride as isize)
+        } else {
+            let (values, stride) =
+                self.matrix
+                    .window(self.lines.clone(), depth, is_reread, scratch)?;
+            Strided(values, stride as isize, 1)
+        })
+    }
+}
+
+/// Memory that a thread keeps from tile to tile.
+#[derive(Default)]
+pub(crate) struct Scratch {
+    /// Begins with the last tile's, row by row.
+    pub products: Vec<f32>,
+    a: Vec<f32>,
+    b: Vec<f32>,
+}
+
+impl Scratch {
+    pub fn zero(&mut self, len: usize) {
+        self.products.clear();
+        self.products.resize(len, 0.0);
+    }
+
+    /// Computes `a b^T`.
+    pub fn multiply(&mut self, a: &Factor, b: &Factor, depth: usize) -> Result<()> {
+        let (height, width) = (a.lines.len(), b.lines.len());
+        if depth == 0 || width == 0 {
+            self.zero(height * width);
+            return Ok(());
+        }
+        self.products
+            .resize(self.products.len().max(height * width), 0.0);
+        let [most_lines, longest_step] = b.largest_part(a, depth);
+        for step in even_ranges(depth, longest_step) {
+            let Strided(left, a_across, a_along) = a.part(step.clone(), b, &mut self.a)?;
+            for first in (0..width).step_by(most_lines) {
+                let (start, count) = (b.lines.start + first, most_lines.min(width - first));
+                let lines = start..start + count;
+                let b = Factor { lines, ..*b };
+                let Strided(right, b_across, b_along) = b.part(step.clone(), a, &mut self.b)?;
+                // SAFETY: the parts have these shapes and strides, and the products have room.
+                #[rustfmt::skip]
+                unsafe {
+                    gemm::gemm(
+                        height, count, step.len(),
+                        self.products.as_mut_ptr().wrapping_add(first), 1, width as isize, step.start > 0,
+                        left.as_ptr(), a_along, a_across,
+                        right.as_ptr(), b_across, b_along,
+                        1.0, 1.0, false, false, false, gemm::Parallelism::None,
+                    );
+                };
+            }
+        }
+        Ok(())
+    }
+}

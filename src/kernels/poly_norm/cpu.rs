@@ -1,0 +1,205 @@
+//! The CPU kernels. Arrays of three run from the cube down, as the weight does.
+
+use std::array::from_fn;
+
+use candle_core::{Result, Tensor};
+
+use super::op::Poly;
+use crate::backend::cpu::buffers::{Buffer, Rows, parameter_gradient};
+use crate::backend::cpu::{
+    Element, Lanes, Row, RowKernel, Simd, Span, inverse_sqrt, reduce_rows, widened,
+};
+use crate::backend::operands::Operands;
+use crate::backend::output::Output;
+use crate::backend::rows::RowShape;
+
+/// What both passes read.
+#[derive(Clone, Copy)]
+struct Arguments<'a, T> {
+    x: Rows<'a, T>,
+    up: Option<Rows<'a, T>>,
+    weight: [f32; 3],
+    bias: f32,
+}
+
+impl<'a, T: Element> Arguments<'a, T> {
+    fn read(poly: Poly, operands: &'a Operands) -> Result<Self> {
+        let weight = widened::<T>(operands, poly.weight, 0.0)?;
+        Ok(Self {
+            x: operands.rows(poly.x, 1)?,
+            up: operands.optional_rows(poly.up, 1)?,
+            weight: from_fn(|k| weight[k]),
+            bias: widened::<T>(operands, poly.bias, 0.0)?[0],
+        })
+    }
+}
+
+/// A row's output before `up`.
+#[inline(always)]
+fn cubic<S: Simd>(x: Lanes<S>, scale: [f32; 3], bias: f32) -> Lanes<S> {
+    x.mul_add(Lanes::splat(scale[0]), Lanes::splat(scale[1]))
+        .mul_add(x, Lanes::splat(scale[2]))
+        .mul_add(x, Lanes::splat(bias))
+}
+
+#[inline(always)]
+fn gated<S: Simd, T: Element>(span: Span<S>, lanes: Lanes<S>, up: Option<&[T]>) -> Lanes<S> {
+    match up {
+        None => lanes,
+        Some(up) => lanes * span.load(up),
+    }
+}
+
+pub(super) fn forward<T: Element>(
+    poly: Poly,
+    keep_stats: bool,
+) -> Result<(Output, Option<Output>)> {
+    let operands = Operands::default();
+    let kernel = Forward::<T> {
+        arguments: Arguments::read(poly, &operands)?,
+        eps: poly.eps,
+        y: Buffer::new(poly.x.dims())?,
+        inv_rms: Buffer::when(keep_stats, &poly.stats_dims())?,
+    };
+    reduce_rows(&kernel, RowShape::of(poly.x, 1), 0)?;
+    // SAFETY: every row has written both buffers.
+    unsafe {
+        Ok((
+            kernel.y.finish(),
+            kernel.inv_rms.map(|stats| stats.finish()),
+        ))
+    }
+}
+
+struct Forward<'a, T> {
+    arguments: Arguments<'a, T>,
+    eps: f64,
+    y: Buffer<T>,
+    inv_rms: Option<Buffer<f32>>,
+}
+
+impl<T: Element> RowKernel for Forward<'_, T> {
+    #[inline(always)]
+    fn row<S: Simd>(&self, row: Row<S>, _: &mut [f32]) {
+        let Arguments {
+            x,
+            up,
+            weight,
+            bias,
+        } = self.arguments;
+        let (x, up) = (row.of(&x), up.as_ref().map(|up| row.of(up)));
+        let squares = row.sums(
+            #[inline(always)]
+            |span, [sixth, fourth, second]| {
+                let x = span.load(x);
+                let square = x * x;
+                let cube = square * x;
+                *sixth = cube.mul_add(cube, *sixth);
+                *fourth = square.mul_add(square, *fourth);
+                *second = *second + square;
+            },
+        );
+        let inv_rms = squares.map(|sum| inverse_sqrt(sum / row.width() as f64, self.eps));
+        row.save(&self.inv_rms, &inv_rms);
+        let y = row.target(&self.y);
+        let scale = from_fn(|k| weight[k] * inv_rms[k]);
+        row.for_each(
+            #[inline(always)]
+            |span| {
+                span.prefetch_next(x);
+                span.store(y, gated(span, cubic(span.load(x), scale, bias), up));
+            },
+        );
+    }
+}
+
+pub(super) fn backward<T: Element>(
+    poly: Poly,
+    dy: &Tensor,
+    stats: &Tensor,
+    [wants_dx, wants_dup, wants_dweight, wants_dbias]: [bool; 4],
+) -> Result<[Option<Output>; 4]> {
+    let operands = Operands::default();
+    let kernel = Backward::<T> {
+        arguments: Arguments::read(poly, &operands)?,
+        dy: operands.rows(dy, 1)?,
+        inv_rms: operands.rows(stats, 1)?,
+        dx: Buffer::when(wants_dx, poly.x.dims())?,
+        dup: Buffer::when(wants_dup, poly.x.dims())?,
+    };
+    let totals = reduce_rows(&kernel, RowShape::of(poly.x, 1), 4)?;
+    // SAFETY: every row has written both buffers.
+    let [dx, dup] = [kernel.dx, kernel.dup].map(|buffer| buffer.map(|b| unsafe { b.finish() }));
+    let dweight = wants_dweight.then(|| parameter_gradient::<T>(&totals[..3], poly.weight));
+    let dbias = wants_dbias.then(|| parameter_gradient::<T>(&totals[3..], poly.bias));
+    Ok([dx, dup, dweight, dbias])
+}
+
+/// With `g = dy * up`, each power `u` of `x` adds to `dx`:
+/// `weight * inv_rms * (g - u * inv_rms^2 * mean(g * u)) * du/dx`.
+struct Backward<'a, T> {
+    arguments: Arguments<'a, T>,
+    dy: Rows<'a, T>,
+    inv_rms: Rows<'a, f32>,
+    dx: Option<Buffer<T>>,
+    dup: Option<Buffer<T>>,
+}
+
+impl<T: Element> RowKernel for Backward<'_, T> {
+    /// The partials are dweight, then dbias.
+    #[inline(always)]
+    fn row<S: Simd>(&self, row: Row<S>, partials: &mut [f32]) {
+        let Arguments {
+            x,
+            up,
+            weight,
+            bias,
+        } = self.arguments;
+        let (x, up) = (row.of(&x), up.as_ref().map(|up| row.of(up)));
+        let (dy, inv_rms) = (row.of(&self.dy), row.saved(&self.inv_rms));
+        let sums = row.sums(
+            #[inline(always)]
+            |span, [by_cube, by_square, by_x, plain]| {
+                let (x, g) = (span.load(x), gated(span, span.load(dy), up));
+                let gx = g * x;
+                *by_cube = (gx * x).mul_add(x, *by_cube);
+                *by_square = gx.mul_add(x, *by_square);
+                *by_x = *by_x + gx;
+                *plain = *plain + g;
+            },
+        );
+        let mut projection = [0.0; 3];
+        for k in 0..3 {
+            let dweight = sums[k] * f64::from(inv_rms[k]);
+            projection[k] = (dweight / row.width() as f64 * f64::from(inv_rms[k])) as f32;
+            partials[k] += dweight as f32;
+        }
+        partials[3] += sums[3] as f32;
+
+        // A pass for each output: interleaved streams of stores past the cache flush each other.
+        let scale = from_fn(|k| weight[k] * inv_rms[k]);
+        if let Some(dx) = &self.dx {
+            let dx = row.target(dx);
+            row.for_each(
+                #[inline(always)]
+                |span| {
+                    span.prefetch_next(x);
+                    span.prefetch_next(dy);
+                    let (x, g) = (span.load(x), gated(span, span.load(dy), up));
+                    let square = x * x;
+                    let third = (g - square * x * projection[0]) * (3.0 * scale[0]);
+                    let second = (g - square * projection[1]) * (2.0 * scale[1]);
+                    let first = (g - x * projection[2]) * scale[2];
+                    span.store(dx, third.mul_add(x, second).mul_add(x, first));
+                },
+            );
+        }
+        if let Some(dup) = &self.dup {
+            let dup = row.target(dup);
+            row.for_each(
+                #[inline(always)]
+                |span| span.store(dup, span.load(dy) * cubic(span.load(x), scale, bias)),
+            );
+        }
+    }
+}

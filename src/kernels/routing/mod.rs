@@ -1,0 +1,136 @@
+//! Which experts each token goes to, and the moves between tokens and the experts' rows.
+
+mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
+
+use candle_core::{DType, Result, Tensor};
+
+use crate::autograd::dispatch::{kernel_device, lacks_kernel, run_kernel, wants_second_order};
+use crate::autograd::node::attach;
+use crate::backend::check::fail;
+use crate::backend::output::Output;
+use crate::kernels::index_select::index_select;
+
+/// Each token has a row for each of its experts. Rows are ordered by expert, then by token.
+/// The tensors are contiguous u32, and only this module's kernels make them, so they are in range.
+#[derive(Clone)]
+pub(crate) struct Routing {
+    /// `[tokens, top_k]`: from the most probable, and of equals the lowest first.
+    experts: Tensor,
+    /// `[tokens, top_k]`: the row for each of those.
+    pub rows: Tensor,
+    /// The token in each row.
+    pub tokens: Tensor,
+    /// `[experts + 1]`: where each expert's rows begin.
+    starts: Tensor,
+}
+
+/// A choice among f32 probabilities, `[tokens, experts]`.
+#[derive(Clone, Copy)]
+struct Choice<'a> {
+    probabilities: &'a Tensor,
+    top_k: usize,
+    normalises: bool,
+}
+
+impl Routing {
+    /// With each chosen expert's share of its token's output, `[tokens, top_k]`, in the graph.
+    pub fn choose(
+        probabilities: &Tensor,
+        top_k: usize,
+        normalises: bool,
+    ) -> Result<(Self, Tensor)> {
+        let rows = probabilities.dim(0)? * top_k;
+        if i32::try_from(rows).is_err() {
+            return fail("moe", "tokens times top_k", "be below 2^31", rows);
+        }
+        let saved = probabilities
+            .detach()
+            .to_dtype(DType::F32)?
+            .to_device(kernel_device(probabilities))?;
+        let choice = Choice {
+            probabilities: &saved,
+            top_k,
+            normalises,
+        };
+        let ([experts, rows, tokens, starts], shares) = match saved.device() {
+            #[cfg(feature = "cuda")]
+            candle_core::Device::Cuda(_) => cuda::choose(choice)?,
+            _ => cpu::choose(choice)?,
+        };
+        let home = |indices: Output| indices.into_tensor().to_device(probabilities.device());
+        let routing = Self {
+            experts: home(experts)?,
+            rows: home(rows)?,
+            tokens: home(tokens)?,
+            starts: home(starts)?,
+        };
+        if lacks_kernel(probabilities) || wants_second_order(&[Some(probabilities)]) {
+            // candle's gather has no second derivative.
+            let (end, step) = (
+                probabilities.elem_count() as i64,
+                probabilities.dim(1)? as i64,
+            );
+            let firsts = Tensor::arange_step(0, end, step, probabilities.device())?.unsqueeze(1)?;
+            let places = routing
+                .experts
+                .to_dtype(DType::I64)?
+                .broadcast_add(&firsts)?;
+            let chosen = index_select(&probabilities.flatten_all()?, &places, 0)?;
+            let shares = if normalises {
+                chosen.broadcast_div(&chosen.sum_keepdim(1)?)?
+            } else {
+                chosen
+            };
+            return Ok((routing, shares));
+        }
+        let experts = routing.experts.clone();
+        let shares = attach("moe", shares, [Some(probabilities)], move |dshares, _| {
+            let choice = Choice {
+                probabilities: &saved,
+                top_k,
+                normalises,
+            };
+            let gradient = match saved.device() {
+                #[cfg(feature = "cuda")]
+                candle_core::Device::Cuda(_) => cuda::choose_backward(choice, &experts, dshares)?,
+                _ => cpu::choose_backward(choice, &experts, dshares)?,
+            };
+            Ok([Some(gradient.into_tensor())])
+        })?;
+        Ok((routing, shares))
+    }
+
+    pub fn ends(&self) -> Result<Tensor> {
+        self.starts.narrow(0, 1, self.starts.elem_count() - 1)
+    }
+
+    /// The rows of each expert.
+    pub fn counts(&self) -> Result<Tensor> {
+        self.ends()? - self.starts.narrow(0, 0, self.starts.elem_count() - 1)?
+    }
+
+    /// For each token, the sum of its rows of `values + more`, each times its share if those are
+    /// given. `dims` are the result's.
+    pub fn combine(
+        &self,
+        values: &Tensor,
+        more: Option<&Tensor>,
+        shares: Option<&Tensor>,
+        dims: &[usize],
+    ) -> Result<Output> {
+        run_kernel!(values, combine(&self.rows, values, more, shares, dims))
+    }
+
+    /// The gradients of `values` and `shares` in [`Self::combine`].
+    pub fn spread(
+        &self,
+        dy: &Tensor,
+        values: &Tensor,
+        shares: &Tensor,
+    ) -> Result<(Tensor, Tensor)> {
+        let [dvalues, dshares] = run_kernel!(values, spread(&self.rows, dy, values, shares))?;
+        Ok((dvalues.into_tensor(), dshares.into_tensor()))
+    }
+}

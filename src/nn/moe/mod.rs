@@ -1,0 +1,8 @@
+//! A mixture-of-experts layer that trains.
+
+mod config;
+mod experts;
+mod layer;
+
+pub use config::MoeConfig;
+pub use layer::{Moe, MoeOutput, moe};

@@ -1,0 +1,387 @@
+//! The optimizer: its variables, and what happens around a step.
+
+use std::collections::{HashMap, HashSet};
+
+use candle_core::backprop::GradStore;
+use candle_core::{Device, Result, Tensor, Var};
+use candle_nn::{Optimizer, ParamsAdamW};
+
+use super::rule::{self, State, Status, Term, Update};
+use super::scaling::Scaler;
+use super::{AdamWOptions, ParamGroup};
+use crate::autograd::leaf_grads::gradients;
+use crate::autograd::versions::mark_updated;
+use crate::backend::check::{Check, fail};
+use crate::backend::in_place::storage_address;
+use crate::train::unclaimed;
+
+pub(super) const NAME: &str = "AdamW";
+
+/// candle-nn's AdamW, in place, with f32 moments and with f32 master weights for half-precision
+/// variables. As in PyTorch, each variable counts its own steps.
+///
+/// ```
+/// use candle_core::{Device, Var};
+/// use candle_fused::optim::{AdamWOptions, ParamGroup};
+/// use candle_fused::{AdamW, Optimizer, ParamsAdamW};
+///
+/// let (weight, bias) = (Var::new(3f32, &Device::Cpu)?, Var::new(4f32, &Device::Cpu)?);
+/// let options = AdamWOptions::new().with_max_grad_norm(1.0);
+/// let mut optimizer = AdamW::new_with(vec![weight.clone()], ParamsAdamW::default(), options)?;
+/// optimizer.add_group(vec![bias.clone()], ParamGroup::new().with_weight_decay(0.0))?;
+/// optimizer.backward_step(&weight.mul(&bias)?)?;
+/// assert_eq!(optimizer.last_step()?.and_then(|step| step.grad_norm), Some(5.0));
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct AdamW {
+    pub(super) banks: Vec<Bank>,
+    pub(super) groups: Vec<ParamGroup>,
+    pub(super) params: ParamsAdamW,
+    pub(super) options: AdamWOptions,
+    pub(super) steps: u64,
+    /// Whether the last step had any gradient.
+    pub(super) has_report: bool,
+    /// With a loss scale, once there are variables.
+    scaler: Option<Scaler>,
+}
+
+/// The variables of one device.
+#[derive(Debug)]
+pub(super) struct Bank {
+    pub slots: Vec<Slot>,
+    /// A [`Status`].
+    pub status: Tensor,
+}
+
+#[derive(Debug)]
+pub(super) struct Slot {
+    pub variable: Var,
+    group: usize,
+    /// From the variable's first gradient on.
+    pub state: Option<State>,
+    /// Of the gradients that wait for a step.
+    pub sum: Option<Tensor>,
+}
+
+/// What [`AdamW::last_step`] returns.
+///
+/// ```
+/// # use candle_core::{Device, Var};
+/// # use candle_fused::{AdamW, AdamWOptions, Optimizer};
+/// let weight = Var::new(1f32, &Device::Cpu)?;
+/// let options = AdamWOptions::new().with_skip_non_finite(true);
+/// let mut optimizer = AdamW::new_with(vec![weight.clone()], Default::default(), options)?;
+/// optimizer.backward_step(&weight.affine(f64::NAN, 0.)?)?;
+/// assert!(optimizer.last_step()?.unwrap().skipped);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct StepReport {
+    /// The norm of all gradients, without the loss scale and before clipping, if an option needed it.
+    pub grad_norm: Option<f64>,
+    /// Whether the step was left out.
+    pub skipped: bool,
+    /// The scale of the next step's loss; 1 without loss scaling.
+    pub loss_scale: f64,
+}
+
+/// A [`StepReport`] that is still on the device, from [`AdamW::last_step_deferred`].
+///
+/// ```
+/// # use candle_core::{Device, Var};
+/// # use candle_fused::{AdamW, AdamWOptions, Optimizer};
+/// let weight = Var::new(1f32, &Device::Cpu)?;
+/// let options = AdamWOptions::new().with_max_grad_norm(1.0);
+/// let mut optimizer = AdamW::new_with(vec![weight.clone()], Default::default(), options)?;
+/// optimizer.backward_step(&weight.affine(3., 0.)?)?;
+/// let first = optimizer.last_step_deferred()?.unwrap();
+/// optimizer.backward_step(&weight.affine(7., 0.)?)?;
+/// assert_eq!(first.read()?.grad_norm, Some(3.0));
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct DeferredReport {
+    status: Tensor,
+    has_norm: bool,
+}
+
+impl DeferredReport {
+    /// This waits for the GPU.
+    pub fn read(&self) -> Result<StepReport> {
+        let status = Status::of(&self.status)?;
+        Ok(StepReport {
+            grad_norm: self.has_norm.then_some(status.norm.into()),
+            skipped: status.skipped,
+            loss_scale: status.loss_scale.into(),
+        })
+    }
+}
+
+/// One entry for each slot of each bank.
+type Gradients = Vec<Vec<Option<Tensor>>>;
+
+impl Optimizer for AdamW {
+    type Config = ParamsAdamW;
+
+    fn new(vars: Vec<Var>, params: ParamsAdamW) -> Result<Self> {
+        Self::new_with(vars, params, AdamWOptions::new())
+    }
+
+    /// Updates the variables that have a gradient in `grads`, or from [`AdamW::accumulate`], which is
+    /// added. Under loss scaling, gradients that are not those of [`AdamW::scale_loss`] are an error.
+    fn step(&mut self, grads: &GradStore) -> Result<()> {
+        let params = self
+            .groups
+            .iter()
+            .map(|group| group.applied_to(&self.params));
+        let params = params.collect::<Result<Vec<_>>>()?;
+        unclaimed::check(NAME, self.slots().map(|slot| slot.variable.as_tensor()))?;
+        let mut gradients = self.gradients(grads)?;
+        // The large allocations come first, so that running out of memory changes nothing.
+        for (slot, gradient) in self.slots_mut().zip(gradients.iter().flatten()) {
+            if slot.state.is_none() && (gradient.is_some() || slot.sum.is_some()) {
+                slot.state = Some(State::new(&slot.variable, slot.variable.device())?);
+            }
+        }
+        if self.is_accumulating() {
+            self.accumulate(grads, 1.0)?;
+            let sums = |bank: &Bank| bank.slots.iter().map(|slot| slot.sum.clone()).collect();
+            gradients = self.banks.iter().map(sums).collect();
+        }
+        self.has_report = false;
+        for (Bank { slots, status }, gradients) in self.banks.iter_mut().zip(gradients) {
+            let updates = slots
+                .iter_mut()
+                .zip(gradients)
+                .filter_map(|(slot, gradient)| {
+                    Some(Update {
+                        variable: &slot.variable,
+                        gradient: gradient?,
+                        state: slot.state.as_mut()?,
+                        params: &params[slot.group],
+                    })
+                });
+            let mut updates: Vec<_> = updates.collect();
+            if !updates.is_empty() {
+                rule::step(&mut updates, status, self.options)?;
+                mark_updated(
+                    "a step of AdamW",
+                    updates.iter().map(|u| u.variable.as_tensor()),
+                );
+                self.has_report = true;
+            }
+            slots.iter_mut().for_each(|slot| slot.sum = None);
+        }
+        self.scaler.iter().for_each(Scaler::use_all_passes);
+        self.steps += 1;
+        Ok(())
+    }
+
+    /// Takes [`gradients`](crate::gradients) of the loss, which is scaled if the options ask for it.
+    fn backward_step(&mut self, loss: &Tensor) -> Result<()> {
+        self.step(&gradients(&self.scale_loss(loss)?)?)
+    }
+
+    fn learning_rate(&self) -> f64 {
+        self.params.lr
+    }
+
+    fn set_learning_rate(&mut self, lr: f64) {
+        self.params.lr = lr;
+    }
+}
+
+impl AdamW {
+    /// The default settings, but for the learning rate.
+    pub fn new_lr(vars: Vec<Var>, learning_rate: f64) -> Result<Self> {
+        Self::new(
+            vars,
+            ParamsAdamW {
+                lr: learning_rate,
+                ..ParamsAdamW::default()
+            },
+        )
+    }
+
+    /// [`Optimizer::new`] with options. Any of them needs all variables on one device.
+    pub fn new_with(vars: Vec<Var>, params: ParamsAdamW, options: AdamWOptions) -> Result<Self> {
+        options.check()?;
+        let mut optimizer = Self {
+            banks: Vec::new(),
+            groups: Vec::new(),
+            params,
+            options,
+            steps: 0,
+            has_report: false,
+            scaler: None,
+        };
+        optimizer.add_group(vars, ParamGroup::new())?;
+        Ok(optimizer)
+    }
+
+    /// Adds variables with settings of their own. One that is listed twice counts once, and one that
+    /// is already in a group is an error. Those of no float dtype are left out.
+    pub fn add_group(&mut self, mut vars: Vec<Var>, group: ParamGroup) -> Result<()> {
+        group.applied_to(&self.params)?;
+        let mut seen = HashSet::new();
+        vars.retain(|variable| variable.dtype().is_float() && seen.insert(variable.id()));
+        if let Some(slot) = self.slots().find(|slot| seen.contains(&slot.variable.id())) {
+            let got = format!("one of shape {:?} again", slot.variable.dims());
+            return fail(NAME, "a variable", "be in one group only", got);
+        }
+        let mut devices: Vec<&Device> =
+            self.banks.iter().map(|bank| bank.status.device()).collect();
+        let mut homes = HashMap::new();
+        for variable in &vars {
+            let home = devices
+                .iter()
+                .position(|device| device.same_device(variable.device()));
+            homes.insert(variable.id(), home.unwrap_or(devices.len()));
+            devices.extend(home.is_none().then(|| variable.device()));
+        }
+        if devices.len() > 1 && self.options.needs_norm() {
+            let expected = "be on one device for clipping, skipping or loss scaling";
+            return fail(NAME, "the variables", expected, format!("{devices:?}"));
+        }
+        let bank = |device: &&Device| {
+            Ok(Bank {
+                slots: Vec::new(),
+                status: Status::initial(self.options).to_tensor(device)?,
+            })
+        };
+        let added = devices[self.banks.len()..]
+            .iter()
+            .map(bank)
+            .collect::<Result<Vec<_>>>()?;
+        if let Some(bank) = added.first().filter(|_| self.options.loss_scale.is_some()) {
+            self.scaler = Some(Scaler::new(bank.status.device())?);
+        }
+        self.banks.extend(added);
+        for variable in vars {
+            let slots = &mut self.banks[homes[&variable.id()]].slots;
+            slots.push(Slot {
+                variable,
+                group: self.groups.len(),
+                state: None,
+                sum: None,
+            });
+        }
+        self.groups.push(group);
+        Ok(())
+    }
+
+    /// The settings, from which each [`ParamGroup`] may differ.
+    pub fn params(&self) -> &ParamsAdamW {
+        &self.params
+    }
+
+    /// Replaces the settings. The next step checks them.
+    pub fn set_params(&mut self, params: ParamsAdamW) {
+        self.params = params;
+    }
+
+    /// How many steps have been asked for, whether they were taken or left out.
+    pub fn steps(&self) -> u64 {
+        self.steps
+    }
+
+    /// `loss` times the loss scale, in f32 for half precision. Without loss scaling it is `loss`.
+    pub fn scale_loss(&self, loss: &Tensor) -> Result<Tensor> {
+        match self.scaler.as_ref().zip(self.banks.first()) {
+            Some((scaler, bank)) => scaler.scale(loss, &bank.status.get(0)?),
+            None => Ok(loss.clone()),
+        }
+    }
+
+    /// Adds `weight * grads` to f32 sums, which the next step uses and clears. For the mean of `n`
+    /// batches, give each a weight of `1 / n`.
+    pub fn accumulate(&mut self, grads: &GradStore, weight: f64) -> Result<()> {
+        if !weight.is_finite() {
+            return fail(NAME, "weight", "be finite", weight);
+        }
+        let gradients = self.gradients(grads)?;
+        for (bank, gradients) in self.banks.iter_mut().zip(gradients) {
+            let terms = bank.slots.iter_mut().zip(gradients);
+            let terms = terms.filter_map(|(slot, gradient)| {
+                Some(Term {
+                    gradient: gradient?,
+                    sum: &mut slot.sum,
+                })
+            });
+            let mut terms: Vec<_> = terms.collect();
+            if !terms.is_empty() {
+                rule::accumulate(&mut terms, weight)?;
+                self.scaler.iter().for_each(Scaler::use_one_pass);
+            }
+        }
+        Ok(())
+    }
+
+    /// A step on what [`Self::accumulate`] has summed.
+    pub fn step_accumulated(&mut self) -> Result<()> {
+        self.step(&GradStore::default())
+    }
+
+    /// What became of the last step, if it had any gradient. This waits for the GPU.
+    pub fn last_step(&self) -> Result<Option<StepReport>> {
+        let pending = self.last_step_deferred()?;
+        pending.as_ref().map(DeferredReport::read).transpose()
+    }
+
+    /// [`Self::last_step`] without the wait, for a log that is read many steps later.
+    pub fn last_step_deferred(&self) -> Result<Option<DeferredReport>> {
+        let Some(bank) = self.banks.first().filter(|_| self.has_report) else {
+            return Ok(None);
+        };
+        Ok(Some(DeferredReport {
+            // The next step overwrites it.
+            status: bank.status.copy()?,
+            has_norm: self.options.needs_norm(),
+        }))
+    }
+
+    pub(super) fn slots(&self) -> impl Iterator<Item = &Slot> {
+        self.banks.iter().flat_map(|bank| &bank.slots)
+    }
+
+    pub(super) fn slots_mut(&mut self) -> impl Iterator<Item = &mut Slot> {
+        self.banks.iter_mut().flat_map(|bank| &mut bank.slots)
+    }
+
+    pub(super) fn is_accumulating(&self) -> bool {
+        self.slots().any(|slot| slot.sum.is_some())
+    }
+
+    /// The gradients that are not empty, checked, and apart from what a step writes.
+    fn gradients(&self, grads: &GradStore) -> Result<Gradients> {
+        let written: HashSet<_> = self
+            .slots()
+            .map(|slot| storage_address(&slot.variable))
+            .collect();
+        let of = |Slot { variable, .. }: &Slot| {
+            let Some(gradient) = grads.get(variable).filter(|_| variable.elem_count() > 0) else {
+                return Ok(None);
+            };
+            Check::any(NAME, "its variable", variable).parameter(
+                "a gradient",
+                Some(gradient),
+                variable.dims(),
+            )?;
+            let gradient = gradient.detach();
+            match written.contains(&storage_address(&gradient)) {
+                true => gradient.force_contiguous().map(Some),
+                false => Ok(Some(gradient)),
+            }
+        };
+        let of_bank = |bank: &Bank| bank.slots.iter().map(of).collect();
+        let gradients: Gradients = self.banks.iter().map(of_bank).collect::<Result<_>>()?;
+        if let Some(scaler) = &self.scaler
+            && gradients.iter().flatten().any(Option::is_some)
+        {
+            scaler.check(grads)?;
+        }
+        Ok(gradients)
+    }
+}

@@ -1,0 +1,214 @@
+//! One step on the host: whether it is taken, and with which coefficients. cuda/optim/adamw.cu decides the
+//! same on the GPU.
+
+use candle_core::{DType, Device, Result, Tensor, Var};
+use candle_nn::ParamsAdamW;
+
+use super::{AdamWOptions, cpu, reference};
+use crate::autograd::dispatch::has_kernel;
+use crate::backend::dtype::compute_dtype;
+
+/// What AdamW keeps for one variable, on its device.
+#[derive(Debug)]
+pub(super) struct State {
+    /// A u32 scalar. Only the device knows whether a step was taken.
+    pub steps: Tensor,
+    pub first: Tensor,
+    pub second: Tensor,
+    /// Of a half-precision variable. An element counts only while it rounds to the variable's, and
+    /// is otherwise taken from there, so that it never undoes a `Var::set`.
+    pub master: Option<Tensor>,
+}
+
+impl State {
+    pub fn has_master(variable: &Var) -> bool {
+        variable.dtype() != compute_dtype(variable.dtype())
+    }
+
+    pub fn new(variable: &Var, device: &Device) -> Result<Self> {
+        let zeros = || Tensor::zeros(variable.shape(), compute_dtype(variable.dtype()), device);
+        Ok(Self {
+            steps: Tensor::zeros((), DType::U32, device)?,
+            first: zeros()?,
+            second: zeros()?,
+            master: Self::has_master(variable).then(zeros).transpose()?,
+        })
+    }
+}
+
+/// One variable's part in a step.
+pub(super) struct Update<'a> {
+    pub variable: &'a Var,
+    /// Of the variable's dtype or its moments'.
+    pub gradient: Tensor,
+    pub state: &'a mut State,
+    pub params: &'a ParamsAdamW,
+}
+
+/// A gradient, and the sum that it is added to.
+pub(super) struct Term<'a> {
+    pub gradient: Tensor,
+    pub sum: &'a mut Option<Tensor>,
+}
+
+/// The outcome of a step. It is kept as an f32 tensor, which cuda/optim/adamw.cu reads and writes.
+#[derive(Clone, Copy)]
+pub(super) struct Status {
+    /// For the next step.
+    pub loss_scale: f32,
+    /// Since the scale last changed.
+    pub good_steps: f32,
+    pub norm: f32,
+    pub skipped: bool,
+}
+
+impl Status {
+    pub fn initial(options: AdamWOptions) -> Self {
+        let loss_scale = options.loss_scale.map_or(1.0, |scale| scale.initial as f32);
+        Self {
+            loss_scale,
+            good_steps: 0.0,
+            norm: 0.0,
+            skipped: false,
+        }
+    }
+
+    pub fn to_tensor(self, device: &Device) -> Result<Tensor> {
+        Tensor::new(
+            &[
+                self.loss_scale,
+                self.good_steps,
+                self.norm,
+                self.skipped.into(),
+                0.0,
+            ],
+            device,
+        )
+    }
+
+    pub fn of(tensor: &Tensor) -> Result<Self> {
+        let values = tensor.to_vec1::<f32>()?;
+        Ok(Self {
+            loss_scale: values[0],
+            good_steps: values[1],
+            norm: values[2],
+            skipped: values[3] != 0.0,
+        })
+    }
+
+    fn after(mut self, norm: f64, options: AdamWOptions) -> Self {
+        (self.norm, self.skipped) = (norm as f32, !norm.is_finite());
+        let Some(interval) = options.growth_interval() else {
+            return self;
+        };
+        if self.skipped {
+            (self.good_steps, self.loss_scale) = (0.0, (self.loss_scale / 2.0).max(1.0));
+        } else if self.good_steps + 1.0 >= interval as f32 {
+            (self.good_steps, self.loss_scale) = (0.0, (self.loss_scale * 2.0).min(2f32.powi(64)));
+        } else {
+            self.good_steps += 1.0;
+        }
+        self
+    }
+}
+
+/// With `g = factor * gradient`, each moment becomes `kept * moment + (1 - kept) * g^k`, and the value
+/// loses `step_size * first / (correction * sqrt(second) + eps) + decay * value`.
+#[derive(Clone, Copy)]
+pub(super) struct Coefficients {
+    pub factor: f64,
+    pub kept: [f64; 2],
+    pub step_size: f64,
+    pub correction: f64,
+    pub eps: f64,
+    pub decay: f64,
+}
+
+fn has_cpu_kernel(tensor: &Tensor) -> bool {
+    tensor.device().is_cpu() && has_kernel(tensor)
+}
+
+/// Updates variables of one device, and its status.
+pub(super) fn step(
+    updates: &mut [Update],
+    status: &mut Tensor,
+    options: AdamWOptions,
+) -> Result<()> {
+    #[cfg(feature = "cuda")]
+    if status.device().is_cuda() && updates.iter().all(|update| has_kernel(update.variable)) {
+        return super::cuda::step(updates, status, options);
+    }
+    let before = Status::of(status)?;
+    let unscale = f64::from(before.loss_scale).recip();
+    let squares = |Update { gradient, .. }: &Update| match has_cpu_kernel(gradient) {
+        true => cpu::sum_of_squares(gradient, unscale),
+        false => reference::sum_of_squares(gradient, unscale),
+    };
+    let mut squares = updates
+        .iter()
+        .filter(|_| options.needs_norm())
+        .map(squares)
+        .collect::<Result<Vec<_>>>()?;
+    // The order of the variables must change no bit.
+    squares.sort_by(f64::total_cmp);
+    let norm = squares.iter().fold(0.0, |sum, square| sum + square).sqrt();
+    let after = before.after(norm, options);
+    let clip = options
+        .max_grad_norm
+        .filter(|most| most.is_finite())
+        .map(|most| most / (norm + 1e-6));
+    let factor = clip.map_or(1.0, |clip| clip.clamp(0.0, 1.0)) * unscale;
+
+    for update in updates.iter_mut().filter(|_| !after.skipped) {
+        let steps = update.state.steps.to_scalar::<u32>()?.saturating_add(1);
+        let &ParamsAdamW {
+            lr,
+            beta1,
+            beta2,
+            eps,
+            weight_decay,
+        } = update.params;
+        let warmed_up = |beta: f64| 1.0 - beta.powf(steps.into());
+        let coefficients = Coefficients {
+            factor,
+            kept: [beta1, beta2],
+            step_size: lr / warmed_up(beta1),
+            correction: warmed_up(beta2).sqrt().recip(),
+            eps,
+            decay: lr * weight_decay,
+        };
+        match has_cpu_kernel(update.variable) {
+            true => cpu::update(update, coefficients)?,
+            false => reference::update(update, coefficients)?,
+        }
+        update.state.steps = Tensor::new(steps, status.device())?;
+    }
+    *status = after.to_tensor(status.device())?;
+    Ok(())
+}
+
+/// Adds gradients of one device to their sums.
+pub(super) fn accumulate(terms: &mut [Term], weight: f64) -> Result<()> {
+    #[cfg(feature = "cuda")]
+    if terms
+        .iter()
+        .all(|term| term.gradient.device().is_cuda() && has_kernel(&term.gradient))
+    {
+        return super::cuda::accumulate(terms, weight);
+    }
+    for Term { gradient, sum } in terms {
+        let total = match sum {
+            Some(total) => total,
+            None => sum.insert(Tensor::zeros(
+                gradient.shape(),
+                compute_dtype(gradient.dtype()),
+                gradient.device(),
+            )?),
+        };
+        match has_cpu_kernel(gradient) {
+            true => cpu::accumulate(gradient, total, weight)?,
+            false => *total = (gradient.to_dtype(total.dtype())? * weight)?.add(total)?,
+        }
+    }
+    Ok(())
+}

@@ -2,9 +2,9 @@
 
 use std::sync::LazyLock;
 
-use candle_core::{Device, Result, Tensor, Var};
+use candle_core::{Device, Result, Tensor};
 
-use super::mode::{Mode, is_tracked};
+use super::mode::is_tracked;
 use crate::backend::dtype::is_kernel_dtype;
 
 /// Where a composed version can borrow a kernel for `x`. Metal has none.
@@ -41,27 +41,6 @@ pub(crate) fn wants_second_order(inputs: &[Option<&Tensor>]) -> bool {
     keeps_graph_of_gradients()
         && any_tracked(inputs)
         && inputs.iter().flatten().all(|t| t.elem_count() > 0)
-}
-
-/// `backward::*` without a kernel: candle differentiates the composed forward.
-pub(crate) fn composed_gradients<const N: usize>(
-    dy: &Tensor,
-    inputs: [Option<&Tensor>; N],
-    wanted: [bool; N],
-    forward: impl FnOnce([Option<&Tensor>; N]) -> Result<Tensor>,
-) -> Result<[Option<Tensor>; N]> {
-    let mut leaves = inputs.map(|input| input.map(Tensor::detach));
-    for (leaf, wanted) in leaves.iter_mut().zip(wanted) {
-        if let Some(leaf) = leaf.as_mut().filter(|_| wanted) {
-            *leaf = Var::from_tensor(leaf)?.into_inner();
-        }
-    }
-    let y = Mode::DEFAULT.run(|| forward(leaves.each_ref().map(Option::as_ref)))?;
-    let gradients = y.mul(&dy.detach())?.backward()?;
-    Ok(leaves.map(|leaf| {
-        let variable = leaf.filter(Tensor::is_variable)?;
-        gradients.get(&variable).map(Tensor::detach)
-    }))
 }
 
 /// The gradients of an operator on an empty input.

@@ -8,4 +8,5 @@ mod fan_in;
 pub(crate) mod leaf_grads;
 pub(crate) mod mode;
 pub(crate) mod node;
+pub(crate) mod operator;
 pub(crate) mod versions;

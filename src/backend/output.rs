@@ -37,10 +37,10 @@ impl Output {
         Self::zeros(tensor.dims(), tensor.dtype(), tensor.device())
     }
 
-    /// The statistics of an empty `x`, if they are `wanted`.
-    pub fn zero_stats(wanted: bool, x: &Tensor, dims: &[usize]) -> Result<Option<Self>> {
-        let zeros = || Self::zeros(dims, compute_dtype(x.dtype()), x.device());
-        wanted.then(zeros).transpose()
+    /// The output of a norm on an empty `x`, and its statistics if it `saves` them.
+    pub fn of_empty(x: &Tensor, saves: bool, stats_dims: &[usize]) -> Result<(Self, Option<Self>)> {
+        let stats = || Self::zeros(stats_dims, compute_dtype(x.dtype()), x.device());
+        Ok((Self::zeros_like(x)?, saves.then(stats).transpose()?))
     }
 
     pub fn copy_of(tensor: &Tensor) -> Result<Self> {

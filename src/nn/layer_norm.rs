@@ -7,7 +7,7 @@ use candle_nn::{Init, VarBuilder};
 
 use crate::autograd::mode::detach_under_no_grad;
 use crate::kernels::norm::add_rms_norm_with;
-use crate::kernels::norm::op::{Inputs, Norm};
+use crate::kernels::norm::op::Norm;
 use crate::kernels::norm::options::{LayerNormOptions, RmsNormOptions};
 
 /// Normalises the trailing axes to zero mean and unit variance, then scales and shifts them.
@@ -114,7 +114,7 @@ impl Module for LayerNorm {
             let unit_offset = self.unit_offset && !weight_apart;
             Norm::rms(self.rms_options().with_unit_offset(unit_offset)).over(self.axes)
         };
-        let mut y = norm.apply(Inputs::new(x, weight, bias))?.y;
+        let mut y = norm.of(x, weight, bias)?.normalise()?;
         if weight_apart {
             let scale = (&self.weight + f64::from(self.unit_offset))?;
             y = y.broadcast_mul(&scale.to_dtype(y.dtype())?)?;

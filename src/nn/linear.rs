@@ -4,9 +4,10 @@ use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
 use crate::autograd::mode::detach_under_no_grad;
+use crate::autograd::operator::Operator;
 use crate::kernels::linear::Lora;
 use crate::kernels::linear::gemms::Map;
-use crate::kernels::linear::op::Affine;
+use crate::kernels::linear::op::LinearOp;
 use crate::nn::builder::offered_adapter;
 
 /// `x weight^T + bias` over the last axis; see [`ops::linear`](crate::ops::linear).
@@ -88,7 +89,11 @@ impl Linear {
 
 impl Module for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let affine = |bias| Affine::new(x, &self.weight, bias, self.lora()).apply();
+        let affine = |bias| {
+            LinearOp::new(x, &self.weight, bias, self.lora())?
+                .for_call()?
+                .apply()
+        };
         match self.bias() {
             // candle-nn takes any bias that broadcasts.
             Some(bias) if Some(bias.dims()) != self.weight.dims().get(..1) => {

@@ -3,7 +3,8 @@
 use candle_core::{Module, Result, Tensor};
 use candle_nn::{Init, VarBuilder};
 
-use crate::kernels::poly_norm::op::Poly;
+use crate::autograd::operator::Operator;
+use crate::kernels::poly_norm::op::PolyNormOp;
 
 /// PolyNorm with its `weight` of three values and `bias` of one.
 ///
@@ -52,13 +53,13 @@ impl PolyNorm {
 
     /// `self.forward(gate) * up` in one pass; see [`ops::poly_norm_mul`](crate::ops::poly_norm_mul).
     pub fn forward_mul(&self, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
-        Poly::new(gate, Some(up), &self.weight, &self.bias, self.eps).apply()
+        PolyNormOp::new(gate, Some(up), &self.weight, &self.bias, self.eps)?.apply()
     }
 }
 
 impl Module for PolyNorm {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        Poly::new(x, None, &self.weight, &self.bias, self.eps).apply()
+        PolyNormOp::new(x, None, &self.weight, &self.bias, self.eps)?.apply()
     }
 }
 

@@ -4,12 +4,12 @@ use candle_core::{DType, Result, Tensor};
 use candle_nn::attention::AttnMask;
 
 use crate::autograd::dispatch::any_tracked;
+use crate::autograd::operator::Operator;
 use crate::backend::check::{Check, fail};
 use crate::backend::dtype::compute_dtype;
-use crate::kernels::attention::call::Call;
+use crate::kernels::attention::call::AttentionOp;
 use crate::kernels::attention::layout::Form;
 use crate::kernels::attention::mask::Sequence;
-use crate::kernels::attention::op::apply;
 use crate::kernels::attention::options::AttentionOptions;
 
 /// Whether candle-nn's CPU functions would cut a gradient, or cannot run.
@@ -58,7 +58,7 @@ pub fn sdpa(
     let mut options = AttentionOptions::new(scale).with_causal(do_causal);
     options.soft_cap = (softcapping != 1.0).then_some(softcapping.into());
     options.additive_mask = mask.cloned();
-    apply("sdpa", Form::HeadsFirst, &inputs, &options)
+    AttentionOp::new("sdpa", Form::HeadsFirst, &inputs, &options)?.apply()
 }
 
 /// candle-nn has other code for a batch of one, whose quirks this keeps: only there does `kv_offset`
@@ -77,7 +77,7 @@ pub(in crate::api) fn flash_attn(
     options.soft_cap = softcap
         .filter(|&cap| cap != 0.0)
         .map(|cap| cap.abs().into());
-    let mut call = Call::new(name, Form::TokensFirst, &inputs, &options)?;
+    let mut call = AttentionOp::new(name, Form::TokensFirst, &inputs, &options)?;
     let (sizes, q) = (call.sizes, inputs[0]);
     let is_alone = sizes.batch == 1;
     if is_alone && mask.is_causal() && sizes.queries > 1 {
@@ -108,7 +108,7 @@ pub(in crate::api) fn flash_attn(
         }
         _ => None,
     };
-    let y = call.apply(&inputs)?.transpose(1, 2)?.contiguous()?;
+    let y = call.apply()?.transpose(1, 2)?.contiguous()?;
     y.to_dtype(if is_alone { DType::F32 } else { q.dtype() })
 }
 
@@ -142,7 +142,7 @@ pub(in crate::api) fn varlen(
     };
     let inputs = with_equal_kv_heads([&q.unsqueeze(0)?, &k.unsqueeze(0)?, &v.unsqueeze(0)?])?;
     let inputs = inputs.each_ref();
-    let mut call = Call::new(name, Form::TokensFirst, &inputs, &options)?;
+    let mut call = AttentionOp::new(name, Form::TokensFirst, &inputs, &options)?;
     if let Some(slopes) = alibi_slopes {
         let slopes = slopes.to_device(q.device())?;
         check.tensor(
@@ -153,7 +153,7 @@ pub(in crate::api) fn varlen(
         )?;
         call.options.additive_mask = Some(alibi(&call, &slopes, 0)?);
     }
-    call.apply(&inputs)?.squeeze(0)
+    call.apply()?.squeeze(0)
 }
 
 /// candle-nn lets k and v have different numbers of heads.
@@ -174,7 +174,7 @@ fn with_equal_kv_heads([q, k, v]: [&Tensor; 3]) -> Result<[Tensor; 3]> {
 }
 
 /// Minus each head's slope times a key's distance from the one `ahead` of the aligned one.
-fn alibi(call: &Call, slopes: &Tensor, ahead: i64) -> Result<Tensor> {
+fn alibi(call: &AttentionOp, slopes: &Tensor, ahead: i64) -> Result<Tensor> {
     let aligned = |Sequence { queries, keys }| {
         queries
             .clone()

@@ -7,7 +7,7 @@ use super::formulas::{
     Softplus, SquaredRelu, Tanh, Threshold,
 };
 use super::function::Function;
-use super::op::Call;
+use super::op::{ActivationInputs, ActivationOp};
 use crate::backend::cpu::buffers::{Buffer, Rows};
 use crate::backend::cpu::{Element, LineKernel, MapKernel, Row, Simd, map, on_line};
 use crate::backend::operands::Operands;
@@ -52,14 +52,14 @@ macro_rules! map_with_formula {
     }};
 }
 
-pub(super) fn forward<T: Element>(call: Call) -> Result<Output> {
-    let (axes, operands) = (call.axes(None), Operands::default());
+pub(super) fn forward<T: Element>(op: &ActivationOp) -> Result<Output> {
+    let (axes, operands) = (op.axes(None), Operands::default());
     let kernel = Forward::<T> {
-        x: operands.rows(call.x, axes)?,
-        up: operands.optional_rows(call.up, axes)?,
-        y: Buffer::new(call.x.dims())?.written_slowly(call.function.has_exponential()),
+        x: operands.rows(&op.x, axes)?,
+        up: operands.optional_rows(op.up.as_ref(), axes)?,
+        y: Buffer::new(op.x.dims())?.written_slowly(op.function.has_exponential()),
     };
-    map_with_formula!(call.function, &kernel, RowShape::of(call.x, axes))?;
+    map_with_formula!(op.function, &kernel, RowShape::of(&op.x, axes))?;
     // SAFETY: every piece has been written.
     Ok(unsafe { kernel.y.finish() })
 }
@@ -98,23 +98,25 @@ impl<T: Element, F: Formula> MapKernel for (&Forward<'_, T>, F) {
 }
 
 pub(super) fn backward<T: Element>(
-    call: Call,
+    op: &ActivationOp,
     dy: &Tensor,
-    [wants_dx, wants_dup]: [bool; 2],
-) -> Result<[Option<Output>; 2]> {
-    let (axes, operands) = (call.axes(Some(dy)), Operands::default());
-    let has_exponential = call.function.has_exponential() && !call.function.saves_output();
+    needs_grad: ActivationInputs<bool>,
+) -> Result<ActivationInputs<Option<Output>>> {
+    let (axes, operands) = (op.axes(Some(dy)), Operands::default());
+    let has_exponential = op.function.has_exponential() && !op.function.saves_output();
     let kernel = Backward::<T> {
         dy: operands.rows(dy, axes)?,
-        saved: operands.rows(call.x, axes)?,
-        up: operands.optional_rows(call.up, axes)?,
-        dx: Buffer::when(wants_dx, &call.dx_dims())?.map(|dx| dx.written_slowly(has_exponential)),
-        dup: Buffer::when(wants_dup && !call.packed, call.x.dims())?,
-        packed: call.packed,
+        saved: operands.rows(&op.x, axes)?,
+        up: operands.optional_rows(op.up.as_ref(), axes)?,
+        dx: Buffer::when(needs_grad.x, &op.dx_dims())?.map(|dx| dx.written_slowly(has_exponential)),
+        dup: Buffer::when(needs_grad.up && !op.packed, op.x.dims())?,
+        packed: op.packed,
     };
-    map_with_formula!(call.function, &kernel, RowShape::of(call.x, axes))?;
+    map_with_formula!(op.function, &kernel, RowShape::of(&op.x, axes))?;
     // SAFETY: every piece has written its part of both.
-    Ok([kernel.dx, kernel.dup].map(|buffer| buffer.map(|buffer| unsafe { buffer.finish() })))
+    let [x, up] =
+        [kernel.dx, kernel.dup].map(|buffer| buffer.map(|buffer| unsafe { buffer.finish() }));
+    Ok(ActivationInputs { x, up })
 }
 
 struct Backward<'a, T> {

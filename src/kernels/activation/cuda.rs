@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor};
 
-use super::op::{Call, Function};
+use super::op::{ActivationInputs, ActivationOp, Function};
 use crate::backend::cuda::{Buffer, Gpu, Module, Rows, include_module};
 use crate::backend::output::Output;
 use crate::backend::rows::RowShape;
@@ -34,53 +34,53 @@ struct Op<const TENSORS: usize> {
 /// `tensors` must be those of the kernel for `pass`, with `shape`, from `gpu`.
 unsafe fn launch<const TENSORS: usize>(
     gpu: &Gpu,
-    call: Call,
+    op: &ActivationOp,
     pass: &str,
     shape: RowShape,
     tensors: [Rows; TENSORS],
 ) -> Result<()> {
-    let ((module, formula), constants) = (kernels_of(call.function), call.function.constants());
-    let name = [formula, call.up.map_or("_", |_| "_mul_"), pass].concat();
+    let ((module, formula), constants) = (kernels_of(op.function), op.function.constants());
+    let name = [formula, op.up.as_ref().map_or("_", |_| "_mul_"), pass].concat();
     // SAFETY: the caller vouches for the tensors.
     unsafe { gpu.map(module, &name, shape, &Op { tensors, constants }) }
 }
 
-pub(super) fn forward(call: Call) -> Result<Output> {
-    let (x, axes) = (call.x, call.axes(None));
+pub(super) fn forward(op: &ActivationOp) -> Result<Output> {
+    let (x, axes) = (&op.x, op.axes(None));
     let (gpu, shape) = (Gpu::of(x)?, RowShape::of(x, axes));
     let y = gpu.buffer(x.dims(), x.dtype())?;
     let tensors = [
         gpu.rows(Some(x), axes)?,
-        gpu.rows(call.up, axes)?,
+        gpu.rows(op.up.as_ref(), axes)?,
         gpu.target(Some(&y), shape.width),
     ];
     // SAFETY: the operands were checked against `x`, and `y` sized from it.
-    unsafe { launch(&gpu, call, "forward", shape, tensors)? };
+    unsafe { launch(&gpu, op, "forward", shape, tensors)? };
     y.finish()
 }
 
 pub(super) fn backward(
-    call: Call,
+    op: &ActivationOp,
     dy: &Tensor,
-    [wants_dx, wants_dup]: [bool; 2],
-) -> Result<[Option<Output>; 2]> {
-    let [dx, dup, _] = backward_and_output(call, dy, [wants_dx, wants_dup, false])?;
-    Ok([dx, dup])
+    needs_grad: ActivationInputs<bool>,
+) -> Result<ActivationInputs<Option<Output>>> {
+    Ok(backward_and_output(op, dy, needs_grad, false)?.0)
 }
 
 /// A gate can also write its output again.
 pub(super) fn backward_and_output(
-    call: Call,
+    op: &ActivationOp,
     dy: &Tensor,
-    [wants_dx, wants_dup, wants_y]: [bool; 3],
-) -> Result<[Option<Output>; 3]> {
-    let (x, axes) = (call.x, call.axes(Some(dy)));
+    needs_grad: ActivationInputs<bool>,
+    needs_output: bool,
+) -> Result<(ActivationInputs<Option<Output>>, Option<Output>)> {
+    let (x, axes) = (&op.x, op.axes(Some(dy)));
     let (gpu, shape) = (Gpu::of(x)?, RowShape::of(x, axes));
-    let dx = gpu.buffer_when(wants_dx, &call.dx_dims(), x.dtype())?;
-    let dup = gpu.buffer_when(wants_dup && !call.packed, x.dims(), x.dtype())?;
-    let y = gpu.buffer_when(wants_y, x.dims(), x.dtype())?;
+    let dx = gpu.buffer_when(needs_grad.x, &op.dx_dims(), x.dtype())?;
+    let dup = gpu.buffer_when(needs_grad.up && !op.packed, x.dims(), x.dtype())?;
+    let y = gpu.buffer_when(needs_output, x.dims(), x.dtype())?;
     let [to_dx, to_dup] = match &dx {
-        Some(both) if call.packed => {
+        Some(both) if op.packed => {
             [0, 1].map(|half| gpu.target_in_packed(both, shape.width, half, 2))
         }
         _ => [&dx, &dup].map(|buffer| gpu.target(buffer.as_ref(), shape.width)),
@@ -88,7 +88,7 @@ pub(super) fn backward_and_output(
     let tensors = [
         gpu.rows(Some(dy), axes)?,
         gpu.rows(Some(x), axes)?,
-        gpu.rows(call.up, axes)?,
+        gpu.rows(op.up.as_ref(), axes)?,
         to_dx,
         to_dup,
         gpu.target(y.as_ref(), shape.width),
@@ -98,10 +98,10 @@ pub(super) fn backward_and_output(
         None => "backward",
     };
     // SAFETY: the operands were checked against `x`, and the buffers sized from it.
-    unsafe { launch(&gpu, call, pass, shape, tensors)? };
-    Ok([
-        Buffer::finish_optional(dx)?,
-        Buffer::finish_optional(dup)?,
-        Buffer::finish_optional(y)?,
-    ])
+    unsafe { launch(&gpu, op, pass, shape, tensors)? };
+    let gradients = ActivationInputs {
+        x: Buffer::finish_optional(dx)?,
+        up: Buffer::finish_optional(dup)?,
+    };
+    Ok((gradients, Buffer::finish_optional(y)?))
 }

@@ -2,8 +2,9 @@
 
 use candle_core::{Result, Tensor};
 
-use super::op::{self, Gate};
+use super::op::{Gate, SwigluOp};
 use super::options::GeluOptions;
+use crate::autograd::operator::Operator;
 
 /// `silu(gate) * up`, rounded once.
 ///
@@ -38,7 +39,7 @@ pub fn silu_mul_backward(
     up: &Tensor,
     wanted: [bool; 2],
 ) -> Result<[Option<Tensor>; 2]> {
-    Gate::SILU.backward(dy, gate, up, wanted)
+    Ok(Gate::SILU.backward(dy, gate, up, wanted.into())?.into())
 }
 
 /// `gelu(gate) * up`, rounded once.
@@ -91,7 +92,9 @@ pub fn gelu_mul_backward(
     options: GeluOptions,
     wanted: [bool; 2],
 ) -> Result<[Option<Tensor>; 2]> {
-    Gate::gelu(options).backward(dy, gate, up, wanted)
+    Ok(Gate::gelu(options)
+        .backward(dy, gate, up, wanted.into())?
+        .into())
 }
 
 /// [`silu_mul`] of the first and second half of the last axis.
@@ -104,7 +107,7 @@ pub fn gelu_mul_backward(
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn swiglu(xs: &Tensor) -> Result<Tensor> {
-    op::swiglu(xs)
+    SwigluOp(xs.clone()).apply()
 }
 
 /// `dx` of [`ops::swiglu`](crate::ops::swiglu), packed as `x` is.
@@ -120,5 +123,5 @@ pub fn swiglu(xs: &Tensor) -> Result<Tensor> {
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn swiglu_backward(dy: &Tensor, x: &Tensor) -> Result<Tensor> {
-    op::swiglu_backward(dy, x)
+    SwigluOp(x.clone()).backward(dy)
 }

@@ -34,11 +34,13 @@ impl Sizes {
     }
 }
 
-pub(crate) struct Call {
+#[derive(Clone)]
+pub(crate) struct AttentionOp {
     pub(crate) name: &'static str,
     pub(crate) form: Form,
-    /// Detached, as are the views.
+    /// q, k and v, or the packed tensor alone.
     pub(crate) inputs: Vec<Tensor>,
+    /// q, k and v, detached, as `[batch, tokens, heads, head size]`.
     pub(crate) views: [Tensor; 3],
     pub(crate) sizes: Sizes,
     /// Its key mask is u8.
@@ -53,16 +55,16 @@ pub(crate) struct Saved<'a> {
     pub lse: &'a Tensor,
 }
 
-impl Call {
+impl AttentionOp {
     pub fn new(
         name: &'static str,
         form: Form,
         inputs: &[&Tensor],
         options: &AttentionOptions,
     ) -> Result<Self> {
-        let inputs: Vec<Tensor> = inputs.iter().map(|input| input.detach()).collect();
+        let inputs: Vec<Tensor> = inputs.iter().copied().cloned().collect();
         form.check(name, &inputs)?;
-        let views = form.views(&inputs)?;
+        let views = form.views(&inputs.iter().map(Tensor::detach).collect::<Vec<_>>())?;
         let (batch, queries, heads, head_size) = views[0].dims4()?;
         let (_, keys, kv_heads, _) = views[1].dims4()?;
         let mut call = Self {

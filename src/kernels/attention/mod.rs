@@ -6,14 +6,16 @@ mod cpu;
 mod cuda;
 pub(crate) mod layout;
 pub(crate) mod mask;
-pub(crate) mod op;
+mod op;
 pub(crate) mod options;
 mod reference;
 
 use candle_core::{Context, Result, Tensor};
 
-use call::Call as Attention;
-use layout::Form as AttentionForm;
+use crate::autograd::operator::Operator;
+use call::AttentionOp;
+use layout::Form;
+use op::AttentionInputs;
 use options::AttentionOptions;
 
 /// `softmax(scale * q k^T) v` for each head, in memory that is linear in the tokens.
@@ -57,7 +59,7 @@ pub fn attention_with(
     v: &Tensor,
     options: &AttentionOptions,
 ) -> Result<Tensor> {
-    op::apply("attention", AttentionForm::TokensFirst, &[q, k, v], options)
+    AttentionOp::new("attention", Form::TokensFirst, &[q, k, v], options)?.apply()
 }
 
 /// `(y, lse)` of [`ops::attention_with`](crate::ops::attention_with). `lse` is
@@ -79,7 +81,7 @@ pub fn attention_forward(
     v: &Tensor,
     options: &AttentionOptions,
 ) -> Result<(Tensor, Tensor)> {
-    Attention::new("attention", AttentionForm::TokensFirst, &[q, k, v], options)?.forward()
+    AttentionOp::new("attention", Form::TokensFirst, &[q, k, v], options)?.forward()
 }
 
 /// `[dq, dk, dv]` of [`ops::attention_with`](crate::ops::attention_with). An additive mask gets its
@@ -114,9 +116,20 @@ pub fn attention_backward(
     options: &AttentionOptions,
     wanted: [bool; 3],
 ) -> Result<[Option<Tensor>; 3]> {
-    let call = Attention::new("attention", AttentionForm::TokensFirst, &[q, k, v], options)?;
-    let mut gradients = call.backward(dy, y, lse, &wanted)?;
-    Ok(std::array::from_fn(|i| gradients[i].take()))
+    let op = AttentionOp::new("attention", Form::TokensFirst, &[q, k, v], options)?;
+    let [q, k, v] = wanted;
+    let gradients = op.backward(
+        dy,
+        y,
+        lse,
+        AttentionInputs {
+            q,
+            k,
+            v,
+            additive_mask: false,
+        },
+    )?;
+    Ok([gradients.q, gradients.k, gradients.v])
 }
 
 /// [`attention_with`] on one projection, which gets one gradient. Each token has its `heads` of q,
@@ -139,12 +152,8 @@ pub fn attention_qkv(
     kv_heads: usize,
     options: &AttentionOptions,
 ) -> Result<Tensor> {
-    op::apply(
-        "attention_qkv",
-        AttentionForm::Packed { heads, kv_heads },
-        &[qkv],
-        options,
-    )
+    let form = Form::Packed { heads, kv_heads };
+    AttentionOp::new("attention_qkv", form, &[qkv], options)?.apply()
 }
 
 /// `(y, lse)` of [`ops::attention_qkv`](crate::ops::attention_qkv), as for [`attention`](crate::forward::attention).
@@ -164,13 +173,8 @@ pub fn attention_qkv_forward(
     kv_heads: usize,
     options: &AttentionOptions,
 ) -> Result<(Tensor, Tensor)> {
-    Attention::new(
-        "attention_qkv",
-        AttentionForm::Packed { heads, kv_heads },
-        &[qkv],
-        options,
-    )?
-    .forward()
+    let form = Form::Packed { heads, kv_heads };
+    AttentionOp::new("attention_qkv", form, &[qkv], options)?.forward()
 }
 
 /// `dqkv` of [`ops::attention_qkv`](crate::ops::attention_qkv).
@@ -196,13 +200,14 @@ pub fn attention_qkv_backward(
     kv_heads: usize,
     options: &AttentionOptions,
 ) -> Result<Tensor> {
-    let call = Attention::new(
-        "attention_qkv",
-        AttentionForm::Packed { heads, kv_heads },
-        &[qkv],
-        options,
-    )?;
-    call.backward(dy, y, lse, &[true])?
-        .remove(0)
+    let form = Form::Packed { heads, kv_heads };
+    let op = AttentionOp::new("attention_qkv", form, &[qkv], options)?;
+    let needs_grad = AttentionInputs {
+        q: true,
+        ..Default::default()
+    };
+    let gradients = op.backward(dy, y, lse, needs_grad)?;
+    gradients
+        .q
         .context("attention_qkv: the gradient is missing")
 }

@@ -2,17 +2,13 @@
 
 use candle_core::{D, Result, Tensor};
 
-use super::call::Call;
+use super::call::AttentionOp;
 use super::layout::Form;
 use crate::backend::dtype::compute_dtype;
 
 /// The output, and its rows' log-sum-exp.
-pub(super) fn forward(
-    call: &Call,
-    inputs: &[Tensor],
-    additive_mask: Option<&Tensor>,
-) -> Result<(Tensor, Tensor)> {
-    let (sizes, [q, k, v]) = (call.sizes, call.form.views(inputs)?);
+pub(super) fn forward(call: &AttentionOp) -> Result<(Tensor, Tensor)> {
+    let (sizes, [q, k, v]) = (call.sizes, call.form.views(&call.inputs)?);
     let dtype = compute_dtype(q.dtype());
     // A group's heads are stacked, so k and v are not repeated.
     let matrices = |heads_first: Tensor| {
@@ -31,7 +27,7 @@ pub(super) fn forward(
     if let Some(cap) = call.options.soft_cap {
         logits = ((logits / cap)?.tanh()? * cap)?;
     }
-    if let Some(mask) = additive_mask {
+    if let Some(mask) = &call.options.additive_mask {
         logits = logits.broadcast_add(&mask.to_dtype(dtype)?)?;
     }
     let hidden = scalar(f32::NEG_INFINITY)?;
@@ -59,7 +55,7 @@ pub(super) fn forward(
 }
 
 /// 1 where a query sees a key, in a shape that broadcasts to the scores'.
-fn seen(call: &Call) -> Result<Tensor> {
+fn seen(call: &AttentionOp) -> Result<Tensor> {
     let (sizes, device) = (call.sizes, call.views[0].device());
     let mut ends = Vec::with_capacity(2 * sizes.queries);
     for sequence in call.sequences()? {

@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::op::{Blend, Call};
+use super::op::{Blend, ChannelNormInputs, ChannelNormOp};
 use crate::backend::cuda::{
     Address, Buffer, Gpu, Module, Parameter, SetKernel, Sets, Summary, config, include_module,
 };
@@ -23,17 +23,15 @@ struct Formula {
 }
 
 impl Formula {
-    fn new(gpu: &Gpu, call: Call) -> Result<Self> {
+    fn new(gpu: &Gpu, op: &ChannelNormOp) -> Result<Self> {
         Ok(Self {
-            weight: gpu.optional_scalars(call.weight)?,
-            channels: call
-                .groups()
-                .map_or(call.shape.sets(), |_| call.x.dims()[1]),
-            groups: call.groups().unwrap_or(1),
-            group_channels: call.shape.lines,
-            per_count: call.per_count() as f32,
-            centered: call.norm.centered.into(),
-            has_mean: (!call.norm.by_norm).into(),
+            weight: gpu.optional_scalars(op.weight.as_ref())?,
+            channels: op.groups().map_or(op.shape.sets(), |_| op.x.dims()[1]),
+            groups: op.groups().unwrap_or(1),
+            group_channels: op.shape.lines,
+            per_count: op.per_count() as f32,
+            centered: op.norm.centered.into(),
+            has_mean: (!op.norm.by_norm).into(),
         })
     }
 }
@@ -51,40 +49,40 @@ struct Forward {
     eps: f32,
 }
 
-pub(super) fn forward(call: Call, keep_stats: bool) -> Result<(Output, Option<Output>)> {
-    let (x, given, update) = (call.x, call.given_stats(), call.update());
+pub(super) fn forward(op: &ChannelNormOp, keep_stats: bool) -> Result<(Output, Option<Output>)> {
+    let (x, given, update) = (&op.x, op.given_stats(), op.update());
     let gpu = Gpu::of(x)?;
     let y = gpu.buffer(x.dims(), x.dtype())?;
-    let stats = gpu.buffer_when(keep_stats, &call.stats_dims(), DType::F32)?;
-    let moments = gpu.buffer_when(update.is_some(), &[call.shape.sets(), 2], DType::F32)?;
-    let op = Forward {
-        x: gpu.sets(x, call.norm.grouping)?,
-        y: gpu.target_sets(Some(&y), call.norm.grouping)?,
-        formula: Formula::new(&gpu, call)?,
-        bias: gpu.optional_scalars(call.bias)?,
-        given_mean: gpu.optional_scalars(given.map(|stats| stats.0))?,
-        given_variance: gpu.optional_scalars(given.map(|stats| stats.1))?,
+    let stats = gpu.buffer_when(keep_stats, &op.stats_dims(), DType::F32)?;
+    let moments = gpu.buffer_when(update.is_some(), &[op.shape.sets(), 2], DType::F32)?;
+    let args = Forward {
+        x: gpu.sets(x, op.norm.grouping)?,
+        y: gpu.target_sets(Some(&y), op.norm.grouping)?,
+        formula: Formula::new(&gpu, op)?,
+        bias: gpu.optional_scalars(op.bias.as_ref())?,
+        given_mean: gpu.optional_scalars(given.map(|stats| &stats.0))?,
+        given_variance: gpu.optional_scalars(given.map(|stats| &stats.1))?,
         stats: Buffer::address_of(&stats),
         moments: Buffer::address_of(&moments),
-        eps: call.norm.eps as f32,
+        eps: op.norm.eps as f32,
     };
     let plan = gpu.plan_sets(&SetKernel {
         module: &MODULE,
-        name: call
+        name: op
             .groups()
             .map_or("channel_norm_forward", |_| "group_norm_forward"),
         inputs: 1,
         span_bytes: 0,
         summary: given.map_or(Summary::OfSet, |_| Summary::None),
-        shape: call.shape,
+        shape: op.shape,
     })?;
     // SAFETY: the operands were checked against `x`, and the buffers sized from it.
-    unsafe { gpu.reduce_sets(plan, &op)? };
+    unsafe { gpu.reduce_sets(plan, &args)? };
     // The running statistics may share storage with an input.
     drop(gpu);
     if let (Some((running, blend)), Some(moments)) = (update, moments) {
         update_in_place("batch_norm", &running, |held| {
-            update_running(call, held, blend, &moments)
+            update_running(op, held, blend, &moments)
         })?;
     }
     Ok((y.finish()?, Buffer::finish_optional(stats)?))
@@ -98,7 +96,7 @@ struct RunningStats {
 }
 
 fn update_running(
-    call: Call,
+    op: &ChannelNormOp,
     mut held: Vec<Writable>,
     blend: Blend<f64>,
     moments: &Buffer,
@@ -107,7 +105,7 @@ fn update_running(
     let mut running = RunningStats {
         stats: Default::default(),
         moments: moments.address,
-        channels: call.shape.sets(),
+        channels: op.shape.sets(),
     };
     for (stat, tensor) in running.stats.iter_mut().rev().zip(held.iter_mut().rev()) {
         *stat = Parameter::to_update(tensor)?;
@@ -118,9 +116,7 @@ fn update_running(
     };
     let config = config(running.channels.div_ceil(THREADS), (THREADS, 1))?;
     // SAFETY: the statistics were checked to be contiguous, with a value for each channel.
-    unsafe {
-        Gpu::of(call.x)?.launch(&MODULE, "update_running_stats", config, (&running, &blend))?
-    };
+    unsafe { Gpu::of(&op.x)?.launch(&MODULE, "update_running_stats", config, (&running, &blend))? };
     held.iter_mut()
         .try_for_each(|tensor| Parameter::to_update(tensor).map(drop))
 }
@@ -139,29 +135,29 @@ struct Backward {
 }
 
 pub(super) fn backward(
-    call: Call,
+    op: &ChannelNormOp,
     dy: &Tensor,
     stats: &Tensor,
-    [wants_dx, wants_dweight, wants_dbias]: [bool; 3],
-) -> Result<[Option<Output>; 3]> {
-    let (x, grouping, grouped) = (call.x, call.norm.grouping, call.groups().is_some());
+    needs_grad: ChannelNormInputs<bool>,
+) -> Result<ChannelNormInputs<Option<Output>>> {
+    let (x, grouping, grouped) = (&op.x, op.norm.grouping, op.groups().is_some());
     let gpu = Gpu::of(x)?;
     let parameters = [
-        call.weight.filter(|_| wants_dweight),
-        call.bias.filter(|_| wants_dbias),
+        op.weight.as_ref().filter(|_| needs_grad.weight),
+        op.bias.as_ref().filter(|_| needs_grad.bias),
     ];
-    let wants_parameters = wants_dweight || wants_dbias;
-    let dx = gpu.buffer_when(wants_dx, x.dims(), x.dtype())?;
-    let mut op = Backward {
+    let wants_parameters = needs_grad.weight || needs_grad.bias;
+    let dx = gpu.buffer_when(needs_grad.x, x.dims(), x.dtype())?;
+    let mut args = Backward {
         x: gpu.sets(x, grouping)?,
         dy: gpu.sets(dy, grouping)?,
         dx: gpu.target_sets(dx.as_ref(), grouping)?,
-        formula: Formula::new(&gpu, call)?,
+        formula: Formula::new(&gpu, op)?,
         stats: gpu.contiguous(stats)?,
         partials: 0,
         dweight: Parameter::default(),
         dbias: Parameter::default(),
-        given_stats: call.norm.given_stats.into(),
+        given_stats: op.norm.given_stats.into(),
     };
     let plan = gpu.plan_sets(&SetKernel {
         module: &MODULE,
@@ -172,37 +168,41 @@ pub(super) fn backward(
         },
         inputs: 2,
         span_bytes: if grouped { size_of::<[f32; 2]>() } else { 0 },
-        summary: match (call.norm.given_stats, wants_parameters) {
+        summary: match (op.norm.given_stats, wants_parameters) {
             (false, _) => Summary::OfSet,
             (true, true) => Summary::OfChunk,
             (true, false) => Summary::None,
         },
-        shape: call.shape,
+        shape: op.shape,
     })?;
-    let [dweight, dbias] = if wants_parameters && (grouped || call.norm.given_stats) {
+    let [dweight, dbias] = if wants_parameters && (grouped || op.norm.given_stats) {
         let rows = if grouped {
             x.dims()[0] * plan.parts()
         } else {
             plan.team()
         };
-        let partials = gpu.buffer(&[rows, 2 * op.formula.channels], DType::F32)?;
-        op.partials = partials.address;
+        let partials = gpu.buffer(&[rows, 2 * args.formula.channels], DType::F32)?;
+        args.partials = partials.address;
         // SAFETY: the operands were checked against `x`, and the buffers sized from it and the plan.
-        unsafe { gpu.reduce_sets(plan, &op)? };
-        gpu.parameter_gradients(partials, op.formula.channels, parameters)?
+        unsafe { gpu.reduce_sets(plan, &args)? };
+        gpu.parameter_gradients(partials, args.formula.channels, parameters)?
     } else {
         let [dweight, dbias] = [
             gpu.buffer_like(parameters[0])?,
             gpu.buffer_like(parameters[1])?,
         ];
-        [op.dweight, op.dbias] =
+        [args.dweight, args.dbias] =
             [&dweight, &dbias].map(|buffer| Parameter::to_buffer(buffer.as_ref()));
         // SAFETY: as above.
-        unsafe { gpu.reduce_sets(plan, &op)? };
+        unsafe { gpu.reduce_sets(plan, &args)? };
         [
             Buffer::finish_optional(dweight)?,
             Buffer::finish_optional(dbias)?,
         ]
     };
-    Ok([Buffer::finish_optional(dx)?, dweight, dbias])
+    Ok(ChannelNormInputs {
+        x: Buffer::finish_optional(dx)?,
+        weight: dweight,
+        bias: dbias,
+    })
 }

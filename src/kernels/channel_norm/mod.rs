@@ -10,7 +10,8 @@ mod reference;
 use candle_core::shape::Dim;
 use candle_core::{Result, Tensor};
 
-use op::ChannelNorm;
+use crate::autograd::operator::Operator;
+use op::{ChannelNorm, ChannelNormInputs};
 use options::{BatchNormOptions, GroupNormOptions};
 
 /// Normalises each group of channels of each sample in `x`, `[batch, channels, ...]`, then applies
@@ -32,7 +33,7 @@ pub fn group_norm(
     bias: Option<&Tensor>,
     options: GroupNormOptions,
 ) -> Result<Tensor> {
-    ChannelNorm::group(options).apply([Some(x), weight, bias], None)
+    ChannelNorm::group(options).of(x, weight, bias)?.apply()
 }
 
 /// `(y, stats)` of [`ops::group_norm`](crate::ops::group_norm). Per sample and group:
@@ -54,7 +55,7 @@ pub fn group_norm_forward(
     bias: Option<&Tensor>,
     options: GroupNormOptions,
 ) -> Result<(Tensor, Tensor)> {
-    ChannelNorm::group(options).forward([Some(x), weight, bias], None)
+    ChannelNorm::group(options).of(x, weight, bias)?.forward()
 }
 
 /// `[dx, dweight, dbias]` of [`ops::group_norm`](crate::ops::group_norm). An absent parameter has
@@ -84,7 +85,8 @@ pub fn group_norm_backward(
     options: GroupNormOptions,
     wanted: [bool; 3],
 ) -> Result<[Option<Tensor>; 3]> {
-    ChannelNorm::group(options).backward(dy, [Some(x), weight, bias], stats, wanted)
+    let op = ChannelNorm::group(options).of(x, weight, bias)?;
+    Ok(op.backward(dy, stats, wanted.into())?.into())
 }
 
 /// Normalises each channel of `x`, `[batch, channels, ...]`, then applies its weight and bias.
@@ -113,7 +115,8 @@ pub fn batch_norm(
     bias: Option<&Tensor>,
     options: BatchNormOptions,
 ) -> Result<Tensor> {
-    ChannelNorm::batch(options)?.apply([Some(x), weight, bias], running)
+    let op = ChannelNorm::batch(options)?.of(x, weight, bias)?;
+    op.with_running(running)?.apply()
 }
 
 /// `(y, stats)` of [`ops::batch_norm`](crate::ops::batch_norm), which updates `running` as that
@@ -136,7 +139,8 @@ pub fn batch_norm_forward(
     bias: Option<&Tensor>,
     options: BatchNormOptions,
 ) -> Result<(Tensor, Tensor)> {
-    ChannelNorm::batch(options)?.forward([Some(x), weight, bias], running)
+    let op = ChannelNorm::batch(options)?.of(x, weight, bias)?;
+    op.with_running(running)?.forward()
 }
 
 /// `[dx, dweight, dbias]` of [`ops::batch_norm`](crate::ops::batch_norm), in training or in
@@ -166,7 +170,8 @@ pub fn batch_norm_backward(
     options: BatchNormOptions,
     wanted: [bool; 3],
 ) -> Result<[Option<Tensor>; 3]> {
-    ChannelNorm::batch(options)?.backward(dy, [Some(x), weight, bias], stats, wanted)
+    let op = ChannelNorm::batch(options)?.of(x, weight, bias)?;
+    Ok(op.backward(dy, stats, wanted.into())?.into())
 }
 
 /// `g * v / |v|`, with a norm for each index along `dim`. `g` has size 1 along every other axis.
@@ -181,7 +186,7 @@ pub fn batch_norm_backward(
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn weight_norm(v: &Tensor, g: &Tensor, dim: impl Dim) -> Result<Tensor> {
-    ChannelNorm::weight(v, dim)?.apply([Some(v), Some(g), None], None)
+    ChannelNorm::weight(v, dim)?.of(v, Some(g), None)?.apply()
 }
 
 /// `(y, stats)` of [`ops::weight_norm`](crate::ops::weight_norm). Per index along `dim`:
@@ -197,7 +202,7 @@ pub fn weight_norm(v: &Tensor, g: &Tensor, dim: impl Dim) -> Result<Tensor> {
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn weight_norm_forward(v: &Tensor, g: &Tensor, dim: impl Dim) -> Result<(Tensor, Tensor)> {
-    ChannelNorm::weight(v, dim)?.forward([Some(v), Some(g), None], None)
+    ChannelNorm::weight(v, dim)?.of(v, Some(g), None)?.forward()
 }
 
 /// `[dv, dg]` of [`ops::weight_norm`](crate::ops::weight_norm).
@@ -222,7 +227,16 @@ pub fn weight_norm_backward(
     dim: impl Dim,
     wanted: [bool; 2],
 ) -> Result<[Option<Tensor>; 2]> {
-    let (inputs, wanted) = ([Some(v), Some(g), None], [wanted[0], wanted[1], false]);
-    let [dv, dg, _] = ChannelNorm::weight(v, dim)?.backward(dy, inputs, stats, wanted)?;
-    Ok([dv, dg])
+    let op = ChannelNorm::weight(v, dim)?.of(v, Some(g), None)?;
+    let [x, weight] = wanted;
+    let gradients = op.backward(
+        dy,
+        stats,
+        ChannelNormInputs {
+            x,
+            weight,
+            bias: false,
+        },
+    )?;
+    Ok([gradients.x, gradients.weight])
 }

@@ -2,17 +2,14 @@
 //! statistics for each set of elements and parameters for each channel.
 
 use candle_core::shape::Dim;
-use candle_core::{Context, Result, Tensor};
+use candle_core::{Result, Tensor};
 
 #[cfg(feature = "cuda")]
 use super::cuda;
 use super::options::{BatchNormOptions, GroupNormOptions};
 use super::{cpu, reference};
-use crate::autograd::dispatch::{
-    any_tracked, composed_gradients, lacks_kernel, run_kernel, wants_second_order, zero_gradients,
-};
-use crate::autograd::mode::detach_under_no_grad;
-use crate::autograd::node::attach;
+use crate::autograd::dispatch::{lacks_kernel, run_kernel};
+use crate::autograd::operator::{Operator, per_input, saved_tensor};
 use crate::backend::check::Check;
 use crate::backend::output::Output;
 use crate::backend::reduction::{Grouping, SetShape};
@@ -20,7 +17,7 @@ use crate::backend::rng::tape::is_replaying;
 
 /// One member of the family.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct ChannelNorm {
+pub(super) struct ChannelNorm {
     pub name: &'static str,
     pub grouping: Grouping,
     pub eps: f64,
@@ -33,19 +30,18 @@ pub(crate) struct ChannelNorm {
     pub momentum: f64,
 }
 
-/// `x`, weight and bias.
-type Inputs<'a> = [Option<&'a Tensor>; 3];
-/// The running mean and variance.
-type Running<'a> = Option<(&'a Tensor, &'a Tensor)>;
+per_input!(ChannelNormInputs { x, weight, bias });
 
-/// Checked arguments.
-#[derive(Clone, Copy)]
-pub(super) struct Call<'a> {
+#[derive(Clone)]
+pub(super) struct ChannelNormOp {
     pub norm: ChannelNorm,
-    pub x: &'a Tensor,
-    pub weight: Option<&'a Tensor>,
-    pub bias: Option<&'a Tensor>,
-    pub running: Running<'a>,
+    pub x: Tensor,
+    pub weight: Option<Tensor>,
+    pub bias: Option<Tensor>,
+    /// The running mean and variance.
+    running: Option<(Tensor, Tensor)>,
+    /// What the forward pass saved, where the reference's backward pass has no running statistics.
+    saved_stats: Option<Tensor>,
     pub shape: SetShape,
 }
 
@@ -59,7 +55,7 @@ pub(super) struct Blend<F> {
 }
 
 impl ChannelNorm {
-    pub(super) fn new(name: &'static str, grouping: Grouping, eps: f64) -> Self {
+    fn new(name: &'static str, grouping: Grouping, eps: f64) -> Self {
         Self {
             name,
             grouping,
@@ -96,79 +92,14 @@ impl ChannelNorm {
         })
     }
 
-    /// The forward pass, in the graph.
-    pub fn apply(self, inputs: Inputs, running: Running) -> Result<Tensor> {
-        let call = self.check_forward(inputs, running)?;
-        if lacks_kernel(call.x) || wants_second_order(&inputs) {
-            return Ok(detach_under_no_grad(reference::forward(call)?.0));
-        }
-        let (y, stats) = call.launch(any_tracked(&inputs))?;
-        let Some(stats) = stats else {
-            return Ok(y.into_tensor());
-        };
-        let (saved, stats) = (
-            inputs.map(|input| input.map(Tensor::detach)),
-            stats.into_tensor(),
-        );
-        attach(self.name, y, inputs, move |dy, wanted| {
-            self.backward(dy, saved.each_ref().map(Option::as_ref), &stats, wanted)
-        })
-    }
-
-    /// The forward pass with its statistics, outside the graph.
-    pub fn forward(self, inputs: Inputs, running: Running) -> Result<(Tensor, Tensor)> {
-        let call = self.check_forward(inputs, running)?;
-        if lacks_kernel(call.x) {
-            return reference::forward(call).map(|(y, stats)| (y.detach(), stats));
-        }
-        let (y, stats) = call.launch(true)?;
-        Ok((
-            y.into_tensor(),
-            stats.context("no statistics were kept")?.into_tensor(),
-        ))
-    }
-
-    /// The gradients of `x`, weight and bias.
-    pub fn backward(
+    /// Checks the arguments of one call.
+    pub fn of(
         self,
-        dy: &Tensor,
-        inputs: Inputs,
-        stats: &Tensor,
-        wanted: [bool; 3],
-    ) -> Result<[Option<Tensor>; 3]> {
-        let (check, call) = self.check(inputs)?;
-        check.like_x("dy", Some(dy))?;
-        check.stats(stats, &call.stats_dims())?;
-        let wanted = std::array::from_fn(|i| wanted[i] && inputs[i].is_some());
-        if call.x.elem_count() == 0 || wanted == [false; 3] {
-            return zero_gradients(inputs, wanted);
-        }
-        if lacks_kernel(call.x) {
-            return composed_gradients(dy, inputs, wanted, |[x, weight, bias]| {
-                let x = x.unwrap_or(call.x);
-                reference::forward_again(
-                    Call {
-                        x,
-                        weight,
-                        bias,
-                        ..call
-                    },
-                    stats,
-                )
-            });
-        }
-        let gradients = run_kernel!(call.x, backward(call, dy, stats, wanted))?;
-        Ok(gradients.map(|gradient| gradient.map(Output::into_tensor)))
-    }
-
-    pub(super) fn check(self, [x, weight, bias]: Inputs<'_>) -> Result<(Check<'_>, Call<'_>)> {
-        let x = x.context("no input was given")?;
-        let (x_name, weight_name, rank) = if self.by_norm {
-            ("v", "g", 1)
-        } else {
-            ("x", "weight", 2)
-        };
-        let check = Check::new(self.name, x_name, x, rank)?;
+        x: &Tensor,
+        weight: Option<&Tensor>,
+        bias: Option<&Tensor>,
+    ) -> Result<ChannelNormOp> {
+        let check = self.check(x)?;
         if let Grouping::Groups(groups) = self.grouping {
             GroupNormOptions::new(groups, self.eps).check(x.dims()[1])?;
         }
@@ -176,52 +107,26 @@ impl ChannelNorm {
             Grouping::Channel(axis) if self.by_norm => broadcast_dims(x, axis),
             _ => vec![x.dims()[1]],
         };
-        check.parameter(weight_name, weight, &parameter_dims)?;
+        check.parameter(
+            if self.by_norm { "g" } else { "weight" },
+            weight,
+            &parameter_dims,
+        )?;
         check.parameter("bias", bias, &parameter_dims)?;
-        let (norm, shape) = (self, SetShape::of(x.dims(), self.grouping));
-        Ok((
-            check,
-            Call {
-                norm,
-                x,
-                weight,
-                bias,
-                running: None,
-                shape,
-            },
-        ))
+        Ok(ChannelNormOp {
+            norm: self,
+            x: x.clone(),
+            weight: weight.cloned(),
+            bias: bias.cloned(),
+            running: None,
+            saved_stats: None,
+            shape: SetShape::of(x.dims(), self.grouping),
+        })
     }
 
-    pub(super) fn check_forward<'a>(
-        self,
-        inputs: Inputs<'a>,
-        running: Running<'a>,
-    ) -> Result<Call<'a>> {
-        let (check, call) = self.check(inputs)?;
-        let is_batch_norm = matches!(self.grouping, Grouping::Channel(_)) && !self.by_norm;
-        if is_batch_norm && !self.given_stats && call.shape.set_len() == 1 {
-            let got = format!("shape {:?}", call.x.dims());
-            return check.fail("x", "have more than one value per channel in training", got);
-        }
-        let Some((mean, variance)) = running else {
-            return match self.given_stats {
-                true => check.fail("running", "be given in evaluation", "none"),
-                false => Ok(call),
-            };
-        };
-        for (name, stat) in [("running_mean", mean), ("running_var", variance)] {
-            check.parameter(name, Some(stat), &[call.shape.sets()])?;
-            if !self.given_stats && !stat.is_contiguous() {
-                return check.fail(
-                    name,
-                    "be contiguous in training",
-                    format!("strides {:?}", stat.stride()),
-                );
-            }
-        }
-        // A checkpoint's second run must not move the statistics again.
-        let running = running.filter(|_| self.given_stats || !is_replaying());
-        Ok(Call { running, ..call })
+    fn check(self, x: &Tensor) -> Result<Check<'_>> {
+        let (x_name, rank) = if self.by_norm { ("v", 1) } else { ("x", 2) };
+        Check::new(self.name, x_name, x, rank)
     }
 }
 
@@ -245,20 +150,60 @@ pub(crate) fn check_channels(operator: &'static str, x: &Tensor, channels: usize
     )
 }
 
-impl<'a> Call<'a> {
-    pub(super) fn stats_dims(self) -> Vec<usize> {
+impl ChannelNormOp {
+    /// Prepares BatchNorm's forward pass, which reads or updates the `running` mean and variance.
+    pub fn with_running(self, running: Option<(&Tensor, &Tensor)>) -> Result<Self> {
+        let (check, is_training) = (self.norm.check(&self.x)?, !self.norm.given_stats);
+        if is_training && self.shape.set_len() == 1 {
+            let got = format!("shape {:?}", self.x.dims());
+            return check.fail("x", "have more than one value per channel in training", got);
+        }
+        let Some((mean, variance)) = running else {
+            return match is_training {
+                true => Ok(self),
+                false => check.fail("running", "be given in evaluation", "none"),
+            };
+        };
+        for (name, stat) in [("running_mean", mean), ("running_var", variance)] {
+            check.parameter(name, Some(stat), &[self.shape.sets()])?;
+            if is_training && !stat.is_contiguous() {
+                let got = format!("strides {:?}", stat.stride());
+                return check.fail(name, "be contiguous in training", got);
+            }
+        }
+        // A checkpoint's recomputation must not move the statistics again.
+        let running = (!(is_training && is_replaying())).then(|| (mean.clone(), variance.clone()));
+        Ok(Self { running, ..self })
+    }
+
+    pub fn backward(
+        mut self,
+        dy: &Tensor,
+        stats: &Tensor,
+        needs_grad: ChannelNormInputs<bool>,
+    ) -> Result<ChannelNormInputs<Option<Tensor>>> {
+        let check = self.norm.check(&self.x)?;
+        check.like_x("dy", Some(dy))?;
+        check.stats(stats, &self.stats_dims())?;
+        self.saved_stats = self.norm.given_stats.then(|| stats.detach());
+        self.dispatch_backward(dy, needs_grad, |needs_grad| {
+            run_kernel!(self.x, backward(&self, dy, stats, needs_grad))
+        })
+    }
+
+    pub fn stats_dims(&self) -> Vec<usize> {
         match self.norm.grouping {
             Grouping::Groups(groups) => vec![self.x.dims()[0], groups, 2],
             _ => vec![self.shape.sets(), self.stats_per_set()],
         }
     }
 
-    pub(super) fn stats_per_set(self) -> usize {
+    pub fn stats_per_set(&self) -> usize {
         2 - usize::from(self.norm.by_norm)
     }
 
     /// The groups, if a set's lines are its channels. Otherwise a set is one channel.
-    pub(super) fn groups(self) -> Option<usize> {
+    pub fn groups(&self) -> Option<usize> {
         match self.norm.grouping {
             Grouping::Groups(groups) => Some(groups),
             _ => None,
@@ -266,7 +211,7 @@ impl<'a> Call<'a> {
     }
 
     /// What turns a sum over a set into its mean.
-    pub(super) fn per_count(self) -> f64 {
+    pub fn per_count(&self) -> f64 {
         if self.norm.by_norm {
             1.0
         } else {
@@ -274,13 +219,13 @@ impl<'a> Call<'a> {
         }
     }
 
-    pub(super) fn given_stats(self) -> Running<'a> {
-        self.running.filter(|_| self.norm.given_stats)
+    pub fn given_stats(&self) -> Option<&(Tensor, Tensor)> {
+        self.running.as_ref().filter(|_| self.norm.given_stats)
     }
 
     /// The running statistics that this call updates, mean first, and how.
-    pub(super) fn update(self) -> Option<(Vec<&'a Tensor>, Blend<f64>)> {
-        let (mean, variance) = self.running.filter(|_| !self.norm.given_stats)?;
+    pub fn update(&self) -> Option<(Vec<&Tensor>, Blend<f64>)> {
+        let (mean, variance) = self.running.as_ref().filter(|_| !self.norm.given_stats)?;
         let (momentum, count) = (self.norm.momentum, self.shape.set_len() as f64);
         let blend = Blend {
             kept: 1.0 - momentum,
@@ -295,13 +240,50 @@ impl<'a> Call<'a> {
             blend,
         ))
     }
+}
 
-    pub(super) fn launch(self, keep_stats: bool) -> Result<(Output, Option<Output>)> {
-        let x = self.x;
-        if x.elem_count() > 0 {
-            return run_kernel!(x, forward(self, keep_stats));
+impl Operator<3> for ChannelNormOp {
+    type PerInput<T> = ChannelNormInputs<T>;
+    type Saved = Option<Tensor>;
+
+    fn name(&self) -> &'static str {
+        self.norm.name
+    }
+
+    fn inputs(&mut self) -> ChannelNormInputs<Option<&mut Tensor>> {
+        ChannelNormInputs {
+            x: Some(&mut self.x),
+            weight: self.weight.as_mut(),
+            bias: self.bias.as_mut(),
         }
-        let stats = Output::zero_stats(keep_stats, x, &self.stats_dims())?;
-        Ok((Output::zeros_like(x)?, stats))
+    }
+
+    fn needs_reference(&self) -> bool {
+        lacks_kernel(&self.x)
+    }
+
+    fn reference(&self) -> Result<(Tensor, Option<Tensor>)> {
+        match &self.saved_stats {
+            Some(stats) => Ok((reference::from_stats(self, stats)?, None)),
+            None => reference::forward(self).map(|(y, stats)| (y, Some(stats))),
+        }
+    }
+
+    fn launch(&self, saves: bool) -> Result<(Output, Option<Tensor>)> {
+        let (y, stats) = match self.x.elem_count() {
+            0 => Output::of_empty(&self.x, saves, &self.stats_dims())?,
+            _ => run_kernel!(self.x, forward(self, saves))?,
+        };
+        Ok((y, stats.map(Output::into_tensor)))
+    }
+
+    fn gradients(
+        &self,
+        dy: &Tensor,
+        _: &Tensor,
+        stats: &Option<Tensor>,
+        needs_grad: ChannelNormInputs<bool>,
+    ) -> Result<ChannelNormInputs<Option<Tensor>>> {
+        self.clone().backward(dy, saved_tensor(stats)?, needs_grad)
     }
 }

@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::sync::Mutex;
 
-use candle_core::{Context, DType, Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
 use super::chunk::Chunk;
 #[cfg(feature = "cuda")]
@@ -15,12 +15,10 @@ use super::op::{loss_of, no_rows};
 use super::options::{CrossEntropyOptions, Reduction};
 use super::targets::{Incoming, Objective, STATS, matrix_shape};
 use super::{cpu, reference};
-use crate::autograd::dispatch::{
-    composed_gradients, has_kernel, run_kernel, wants_second_order, zero_gradients,
-};
-use crate::autograd::mode::{detach_under_no_grad, is_tracked};
-use crate::autograd::node::attach;
-use crate::backend::check::Check;
+use crate::autograd::dispatch::{has_kernel, run_kernel};
+use crate::autograd::mode::is_tracked;
+use crate::autograd::operator::{Operator, per_input};
+use crate::backend::check::{Check, fail};
 use crate::backend::dtype::compute_dtype;
 use crate::backend::lock;
 use crate::backend::output::Output;
@@ -51,157 +49,232 @@ const NAME: &str = "linear_cross_entropy";
 #[derive(Clone, Debug)]
 pub struct LinearCrossEntropySaved {
     stats: Tensor,
-    /// Of the hidden states and of the weight, for an incoming gradient of [`Head::boost`]. Each is
-    /// in consecutive parts, or has none.
-    gradients: [Vec<Tensor>; 2],
+    /// The f32 gradients for an incoming gradient of [`LinearCrossEntropy::boost`], each in
+    /// consecutive parts. One that was not computed has no parts.
+    gradients: HeadInputs<Vec<Tensor>>,
 }
 
-#[derive(Clone, Copy)]
-pub(crate) struct Head<'a> {
-    hidden: &'a Tensor,
-    weight: &'a Tensor,
-    objective: Objective<'a>,
+impl LinearCrossEntropySaved {
+    fn without_gradients(stats: Tensor) -> Self {
+        Self {
+            stats,
+            gradients: HeadInputs::default(),
+        }
+    }
 }
 
-impl<'a> Head<'a> {
+per_input!(HeadInputs { hidden, weight });
+
+#[derive(Clone)]
+pub(super) struct LinearCrossEntropy {
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    options: CrossEntropyOptions,
+}
+
+impl Operator<2> for LinearCrossEntropy {
+    type PerInput<T> = HeadInputs<T>;
+    type Saved = Mutex<LinearCrossEntropySaved>;
+
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn inputs(&mut self) -> HeadInputs<Option<&mut Tensor>> {
+        HeadInputs {
+            hidden: Some(&mut self.hidden),
+            weight: Some(&mut self.weight),
+        }
+    }
+
+    fn needs_reference(&self) -> bool {
+        !has_kernel(&self.hidden) && self.objective().rows() > 0
+    }
+
+    fn reference(&self) -> Result<(Tensor, Mutex<LinearCrossEntropySaved>)> {
+        let (loss, stats) = self.unfused(&self.hidden, &self.weight)?;
+        Ok((
+            loss,
+            LinearCrossEntropySaved::without_gradients(stats).into(),
+        ))
+    }
+
+    fn launch(&self, _: bool) -> Result<(Output, Mutex<LinearCrossEntropySaved>)> {
+        let needs_grad = HeadInputs {
+            hidden: is_tracked(&self.hidden),
+            weight: is_tracked(&self.weight),
+        };
+        let (loss, saved) = self.forward_for(needs_grad)?;
+        Ok((loss, saved.into()))
+    }
+
+    fn gradients(
+        &self,
+        dy: &Tensor,
+        _: &Tensor,
+        saved: &Mutex<LinearCrossEntropySaved>,
+        needs_grad: HeadInputs<bool>,
+    ) -> Result<HeadInputs<Option<Tensor>>> {
+        // The early gradients are freed before candle copies the results. A second `backward()` does without.
+        let saved = {
+            let mut kept = lock(saved);
+            LinearCrossEntropySaved {
+                stats: kept.stats.clone(),
+                gradients: std::mem::take(&mut kept.gradients),
+            }
+        };
+        self.backward(dy, &saved, needs_grad)
+    }
+}
+
+impl LinearCrossEntropy {
     pub fn new(
-        hidden: &'a Tensor,
-        weight: &'a Tensor,
-        targets: &'a Tensor,
-        options: &'a CrossEntropyOptions,
+        hidden: &Tensor,
+        weight: &Tensor,
+        targets: &Tensor,
+        options: &CrossEntropyOptions,
     ) -> Result<Self> {
         let [rows, width] = matrix_shape(NAME, "hidden", hidden)?;
-        let ([words, _], check) = (
-            matrix_shape(NAME, "weight", weight)?,
-            Check::any(NAME, "hidden", hidden),
-        );
-        check.parameter("weight", Some(weight), &[words, width])?;
-        let objective = Objective::new(NAME, &check, hidden, [rows, words], targets, options)?;
+        let [vocab_size, _] = matrix_shape(NAME, "weight", weight)?;
+        let check = Check::any(NAME, "hidden", hidden);
+        check.parameter("weight", Some(weight), &[vocab_size, width])?;
+        Objective::new(NAME, &check, hidden, [rows, vocab_size], targets, options)?;
         Ok(Self {
-            hidden,
-            weight,
-            objective,
+            hidden: hidden.clone(),
+            weight: weight.clone(),
+            targets: targets.detach(),
+            options: options.clone(),
         })
     }
 
-    fn inputs(self) -> [Option<&'a Tensor>; 2] {
-        [Some(self.hidden), Some(self.weight)]
+    fn objective(&self) -> Objective<'_> {
+        Objective {
+            name: NAME,
+            targets: &self.targets,
+            classes: self.weight.dims()[0],
+            options: &self.options,
+        }
     }
 
-    /// Of the loss.
-    fn dtype(self) -> DType {
+    fn loss_dtype(&self) -> DType {
         compute_dtype(self.hidden.dtype())
     }
 
-    fn lacks_kernel(self) -> bool {
-        !has_kernel(self.hidden) && self.objective.rows() > 0
+    /// The loss and the statistics, from all logits at once.
+    fn unfused(&self, hidden: &Tensor, weight: &Tensor) -> Result<(Tensor, Tensor)> {
+        reference::forward(
+            self.objective(),
+            &linear(hidden, weight, None)?,
+            self.loss_dtype(),
+        )
     }
 
-    fn composed(self, [hidden, weight]: [Option<&Tensor>; 2]) -> Result<(Tensor, Tensor)> {
-        let (hidden, weight) = hidden.zip(weight).context("an input is missing")?;
-        reference::forward(self.objective, &linear(hidden, weight, None)?, self.dtype())
-    }
-
-    /// The forward pass, in the graph.
-    pub fn apply(self) -> Result<Tensor> {
-        if self.lacks_kernel() || wants_second_order(&self.inputs()) {
-            return Ok(detach_under_no_grad(self.composed(self.inputs())?.0));
-        }
-        let (loss, saved) = self.forward([self.hidden, self.weight].map(is_tracked))?;
-        let (stats, gradients) = (saved.stats, Mutex::new(saved.gradients));
-        let [hidden, weight, targets] =
-            [self.hidden, self.weight, self.objective.targets].map(Tensor::detach);
-        let options = self.objective.options.clone();
-        attach(NAME, loss, self.inputs(), move |dy, wanted| {
-            // They are freed before candle copies the results. A second `backward()` does without.
-            let gradients = std::mem::take(&mut *lock(&gradients));
-            let saved = LinearCrossEntropySaved {
-                stats: stats.clone(),
-                gradients,
+    /// The forward pass, which for a reduced loss also computes the gradients in `needs_grad`.
+    pub fn forward_for(
+        &self,
+        needs_grad: HeadInputs<bool>,
+    ) -> Result<(Output, LinearCrossEntropySaved)> {
+        let (objective, dtype) = (self.objective(), self.loss_dtype());
+        let (loss, stats) = if objective.rows() == 0 {
+            no_rows(objective, dtype)?
+        } else if self.needs_reference() {
+            let (loss, stats) = self.unfused(&self.hidden.detach(), &self.weight.detach())?;
+            (Output::copy_of(&loss)?, stats)
+        } else {
+            let early = if self.is_reduced() {
+                needs_grad
+            } else {
+                HeadInputs::default()
             };
-            Head::new(&hidden, &weight, &targets, &options)?.backward(dy, &saved, wanted)
-        })
-    }
-
-    pub fn forward(self, wanted: [bool; 2]) -> Result<(Output, LinearCrossEntropySaved)> {
-        let alone = |stats| LinearCrossEntropySaved {
-            stats,
-            gradients: Default::default(),
+            let saved = self.sweep(None, early)?;
+            return Ok((loss_of(objective, &saved.stats, dtype)?, saved));
         };
-        if self.objective.rows() == 0 {
-            return no_rows(self.objective, self.dtype()).map(|(loss, stats)| (loss, alone(stats)));
-        }
-        if self.lacks_kernel() {
-            let (loss, stats) =
-                self.composed([Some(&self.hidden.detach()), Some(&self.weight.detach())])?;
-            return Ok((Output::copy_of(&loss)?, alone(stats)));
-        }
-        let saved = self.sweep(None, wanted.map(|wanted| wanted && self.is_reduced()))?;
-        Ok((loss_of(self.objective, &saved.stats, self.dtype())?, saved))
+        Ok((loss, LinearCrossEntropySaved::without_gradients(stats)))
     }
 
     pub fn backward(
-        self,
+        &self,
         dy: &Tensor,
         saved: &LinearCrossEntropySaved,
-        wanted: [bool; 2],
-    ) -> Result<[Option<Tensor>; 2]> {
-        let (check, objective) = (Check::any(NAME, "hidden", self.hidden), self.objective);
-        check.tensor("dy", Some(dy), &objective.loss_dims(), [self.dtype(); 2])?;
+        needs_grad: HeadInputs<bool>,
+    ) -> Result<HeadInputs<Option<Tensor>>> {
+        let (check, objective) = (Check::any(NAME, "hidden", &self.hidden), self.objective());
+        check.tensor(
+            "dy",
+            Some(dy),
+            &objective.loss_dims(),
+            [self.loss_dtype(); 2],
+        )?;
         check.stats(&saved.stats, &[objective.rows(), STATS])?;
-        if self.hidden.elem_count() == 0 {
-            return zero_gradients(self.inputs(), wanted);
-        }
-        if self.lacks_kernel() {
-            return composed_gradients(dy, self.inputs(), wanted, |inputs| {
-                Ok(self.composed(inputs)?.0)
-            });
-        }
+        self.dispatch_backward(dy, needs_grad, |needs_grad| {
+            self.scale_gradients(dy, saved, needs_grad)
+        })
+    }
+
+    /// Multiplies the early gradients by `dy`, after recomputing those that were not saved.
+    fn scale_gradients(
+        &self,
+        dy: &Tensor,
+        saved: &LinearCrossEntropySaved,
+        needs_grad: HeadInputs<bool>,
+    ) -> Result<HeadInputs<Option<Output>>> {
         let (row_dy, dy) = if self.is_reduced() {
             (None, Some(dy))
         } else {
             (Some(dy), None)
         };
-        let missing =
-            [0, 1].map(|i| wanted[i] && (row_dy.is_some() || saved.gradients[i].is_empty()));
-        let again = missing
-            .contains(&true)
-            .then(|| self.sweep(row_dy, missing))
-            .transpose()?;
+        let lacks = |parts: &[Tensor]| row_dy.is_some() || parts.is_empty();
+        let missing = HeadInputs {
+            hidden: needs_grad.hidden && lacks(&saved.gradients.hidden),
+            weight: needs_grad.weight && lacks(&saved.gradients.weight),
+        };
+        let recomputed = match missing.hidden || missing.weight {
+            true => self.sweep(row_dy, missing)?.gradients,
+            false => HeadInputs::default(),
+        };
+        let source = |is_missing| {
+            if is_missing {
+                &recomputed
+            } else {
+                &saved.gradients
+            }
+        };
         let incoming = Incoming {
             scale: self.boost().recip(),
-            ..objective.incoming(dy, &saved.stats)
+            ..self.objective().incoming(dy, &saved.stats)
         };
-        let mut gradients = [None, None];
-        for (i, input) in [self.hidden, self.weight]
-            .into_iter()
-            .enumerate()
-            .filter(|(i, _)| wanted[*i])
-        {
-            let parts = &again
-                .as_ref()
-                .filter(|_| missing[i])
-                .unwrap_or(saved)
-                .gradients[i];
+        let scale = |input: &Tensor, parts: &[Tensor]| {
             let count: usize = parts.iter().map(Tensor::elem_count).sum();
             if count != input.elem_count() {
                 let expected =
                     format!("be from inputs of these shapes, such as {:?}", input.dims());
-                return check.fail("saved", expected, format!("a gradient of {count} elements"));
+                return fail(
+                    NAME,
+                    "saved",
+                    expected,
+                    format!("a gradient of {count} elements"),
+                );
             }
-            gradients[i] = Some(run_kernel!(input, rescale(parts, input, incoming))?.into_tensor());
-        }
-        Ok(gradients)
+            run_kernel!(input, rescale(parts, input, incoming))
+        };
+        let hidden = (needs_grad.hidden)
+            .then(|| scale(&self.hidden, &source(missing.hidden).hidden))
+            .transpose()?;
+        let weight = (needs_grad.weight)
+            .then(|| scale(&self.weight, &source(missing.weight).weight))
+            .transpose()?;
+        Ok(HeadInputs { hidden, weight })
     }
 
-    fn is_reduced(self) -> bool {
-        self.objective.options.reduction != Reduction::None
+    fn is_reduced(&self) -> bool {
+        self.options.reduction != Reduction::None
     }
 
     /// What the logits' gradient is multiplied by, so that small probabilities stay normal numbers
     /// in f16. Weighted and unreduced gradients have no known bound, and are left alone.
-    fn boost(self) -> f32 {
-        let is_bounded = self.is_reduced() && self.objective.options.class_weights.is_none();
+    fn boost(&self) -> f32 {
+        let is_bounded = self.is_reduced() && self.options.class_weights.is_none();
         if self.hidden.dtype() == DType::F16 && is_bounded {
             1024.0
         } else {
@@ -210,7 +283,7 @@ impl<'a> Head<'a> {
     }
 
     /// The rows of each chunk.
-    fn chunks(self) -> Vec<Range<usize>> {
+    fn chunks(&self) -> Vec<Range<usize>> {
         /// Each chunk adds to the whole f32 weight gradient, so chunks are as long as memory allows.
         const GPU_BYTES: usize = 840_000_000;
         const CPU_BYTES: usize = 128 << 20;
@@ -221,14 +294,14 @@ impl<'a> Head<'a> {
         } else {
             GPU_BYTES
         };
-        let most = bytes / (self.objective.classes * self.hidden.dtype().size_in_bytes());
+        let most = bytes / (self.objective().classes * self.hidden.dtype().size_in_bytes());
         // Round numbers of rows fill the GPU's last wave of tiles.
         let unit = if most >= 1024 { 1024 } else { 128 };
-        let (unit, most) = match self.objective.options.chunk_rows {
+        let (unit, most) = match self.options.chunk_rows {
             Some(rows) => (rows, 1),
             None => (unit, most.clamp(unit, MOST_ROWS) / unit),
         };
-        let rows = self.objective.rows();
+        let rows = self.objective().rows();
         let (units, count) = (rows.div_ceil(unit), rows.div_ceil(unit).div_ceil(most));
         let start = |chunk: usize| rows.min((chunk * units).div_ceil(count).saturating_mul(unit));
         (0..count)
@@ -237,19 +310,23 @@ impl<'a> Head<'a> {
     }
 
     /// One pass over the chunks. `row_dy` is the incoming gradient of an unreduced loss.
-    fn sweep(self, row_dy: Option<&Tensor>, wanted: [bool; 2]) -> Result<LinearCrossEntropySaved> {
-        let (objective, dtype) = (self.objective, self.hidden.dtype());
-        let weight = Factor::new(self.weight, dtype)?;
+    fn sweep(
+        &self,
+        row_dy: Option<&Tensor>,
+        needs_grad: HeadInputs<bool>,
+    ) -> Result<LinearCrossEntropySaved> {
+        let (objective, dtype) = (self.objective(), self.hidden.dtype());
+        let weight = Factor::new(&self.weight, dtype)?;
         let (mut stats, mut dhidden, mut dweight) = (Vec::new(), Vec::new(), None);
         for rows in self.chunks() {
             let part = |tensor: &Tensor| tensor.detach().narrow(0, rows.start, rows.len());
             let chunk = Chunk {
                 objective,
-                hidden: Factor::new(&part(self.hidden)?, dtype)?,
+                hidden: Factor::new(&part(&self.hidden)?, dtype)?,
                 weight: &weight,
                 rows: rows.clone(),
             };
-            if wanted == [false; 2] {
+            if !needs_grad.hidden && !needs_grad.weight {
                 stats.push(chunk.stats()?);
                 continue;
             }
@@ -260,12 +337,12 @@ impl<'a> Head<'a> {
                 ..Incoming::ONE
             })?;
             let dlogits = Factor::new(&slopes.dlogits, dtype)?;
-            if wanted[0] {
+            if needs_grad.hidden {
                 let place = Place::New(vec![rows.len(), self.hidden.dim(1)?], DType::F32);
                 dhidden.push(slopes.scale_rows(dlogits.times(&weight).run(place)?.into_tensor())?);
             }
-            if wanted[1] {
-                let hidden = Factor::new(&slopes.scale_rows(part(self.hidden)?)?, dtype)?;
+            if needs_grad.weight {
+                let hidden = Factor::new(&slopes.scale_rows(part(&self.hidden)?)?, dtype)?;
                 let first_place = || Place::New(self.weight.dims().to_vec(), DType::F32);
                 dweight = Some(
                     dlogits
@@ -278,10 +355,10 @@ impl<'a> Head<'a> {
         }
         Ok(LinearCrossEntropySaved {
             stats: Tensor::cat(&stats, 0)?,
-            gradients: [
-                dhidden,
-                dweight.map(Output::into_tensor).into_iter().collect(),
-            ],
+            gradients: HeadInputs {
+                hidden: dhidden,
+                weight: dweight.map(Output::into_tensor).into_iter().collect(),
+            },
         })
     }
 }

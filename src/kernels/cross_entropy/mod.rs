@@ -4,8 +4,8 @@ mod chunk;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
-pub(crate) mod linear;
-pub(crate) mod op;
+mod linear;
+mod op;
 pub(crate) mod options;
 mod reference;
 mod targets;
@@ -13,10 +13,11 @@ mod targets;
 use candle_core::{Result, Tensor};
 
 use crate::autograd::mode::detach_under_no_grad;
+use crate::autograd::operator::Operator;
 use crate::backend::check::Check;
-use linear::Head;
+use linear::LinearCrossEntropy;
 pub use linear::LinearCrossEntropySaved;
-use op::{Classes, Flattened};
+use op::{CrossEntropy, Flattened};
 use options::CrossEntropyOptions;
 use targets::Objective;
 
@@ -55,7 +56,7 @@ pub fn cross_entropy_with(
     options: &CrossEntropyOptions,
 ) -> Result<Tensor> {
     let flat = Flattened::new(op::NAME, "logits", logits, targets)?;
-    flat.loss(Classes::new(&flat.logits, &flat.targets, options)?.apply()?)
+    flat.loss(CrossEntropy::new(&flat, options)?.apply()?)
 }
 
 /// `(loss, stats)` of [`loss::cross_entropy_with`](crate::loss::cross_entropy_with). Per row: its
@@ -79,7 +80,7 @@ pub fn cross_entropy_forward(
     options: &CrossEntropyOptions,
 ) -> Result<(Tensor, Tensor)> {
     let flat = Flattened::new(op::NAME, "logits", &logits.detach(), targets)?;
-    let (loss, stats) = Classes::new(&flat.logits, &flat.targets, options)?.forward()?;
+    let (loss, stats) = CrossEntropy::new(&flat, options)?.forward()?;
     Ok((flat.loss(loss)?, stats))
 }
 
@@ -106,8 +107,8 @@ pub fn cross_entropy_backward(
     options: &CrossEntropyOptions,
 ) -> Result<Tensor> {
     let flat = Flattened::new(op::NAME, "logits", &logits.detach(), targets)?;
-    let classes = Classes::new(&flat.logits, &flat.targets, options)?;
-    flat.gradient(classes.backward(&flat.incoming(dy)?, stats)?)
+    let op = CrossEntropy::new(&flat, options)?;
+    flat.gradient(op.backward(&flat.incoming(dy)?, stats)?)
 }
 
 /// [`cross_entropy`] of `hidden weight^T`, whose rows are computed a chunk at a time. `hidden` is
@@ -146,7 +147,7 @@ pub fn linear_cross_entropy_with(
     targets: &Tensor,
     options: &CrossEntropyOptions,
 ) -> Result<Tensor> {
-    Head::new(hidden, weight, targets, options)?.apply()
+    LinearCrossEntropy::new(hidden, weight, targets, options)?.apply()
 }
 
 /// `(loss, saved)` of [`loss::linear_cross_entropy_with`](crate::loss::linear_cross_entropy_with).
@@ -173,7 +174,8 @@ pub fn linear_cross_entropy_forward(
     options: &CrossEntropyOptions,
     wanted: [bool; 2],
 ) -> Result<(Tensor, LinearCrossEntropySaved)> {
-    let (loss, saved) = Head::new(hidden, weight, targets, options)?.forward(wanted)?;
+    let (loss, saved) =
+        LinearCrossEntropy::new(hidden, weight, targets, options)?.forward_for(wanted.into())?;
     Ok((loss.into_tensor(), saved))
 }
 
@@ -208,7 +210,8 @@ pub fn linear_cross_entropy_backward(
     options: &CrossEntropyOptions,
     wanted: [bool; 2],
 ) -> Result<[Option<Tensor>; 2]> {
-    Head::new(hidden, weight, targets, options)?.backward(dy, saved, wanted)
+    let op = LinearCrossEntropy::new(hidden, weight, targets, options)?;
+    Ok(op.backward(dy, saved, wanted.into())?.into())
 }
 
 /// The mean of `-inp[row, target]`, for log-probabilities. Targets are as for [`cross_entropy`].

@@ -7,17 +7,16 @@ use super::cuda;
 use super::options::CrossEntropyOptions;
 use super::targets::{Objective, STATS, matrix_shape};
 use super::{cpu, reference};
-use crate::autograd::dispatch::{composed_gradients, lacks_kernel, run_kernel, wants_second_order};
-use crate::autograd::mode::detach_under_no_grad;
-use crate::autograd::node::attach;
+use crate::autograd::dispatch::{lacks_kernel, run_kernel};
+use crate::autograd::operator::Operator;
 use crate::backend::check::Check;
 use crate::backend::dtype::compute_dtype;
 use crate::backend::output::Output;
 
-pub(crate) const NAME: &str = "cross_entropy";
+pub(super) const NAME: &str = "cross_entropy";
 
 /// Logits of `[N, classes, ...]` and their targets, with one row for each target.
-pub(crate) struct Flattened {
+pub(super) struct Flattened {
     pub logits: Tensor,
     pub targets: Tensor,
     /// Of the targets, if they have several axes.
@@ -79,86 +78,102 @@ impl Flattened {
     }
 }
 
-#[derive(Clone, Copy)]
-pub(crate) struct Classes<'a> {
-    logits: &'a Tensor,
-    objective: Objective<'a>,
+#[derive(Clone)]
+pub(super) struct CrossEntropy {
+    logits: Tensor,
+    targets: Tensor,
+    options: CrossEntropyOptions,
 }
 
-impl<'a> Classes<'a> {
+impl CrossEntropy {
     pub fn new(
-        logits: &'a Tensor,
-        targets: &'a Tensor,
-        options: &'a CrossEntropyOptions,
+        Flattened {
+            logits, targets, ..
+        }: &Flattened,
+        options: &CrossEntropyOptions,
     ) -> Result<Self> {
-        let (shape, check) = (
-            matrix_shape(NAME, "logits", logits)?,
-            Check::any(NAME, "logits", logits),
-        );
-        let objective = Objective::new(NAME, &check, logits, shape, targets, options)?;
-        Ok(Self { logits, objective })
+        let shape = matrix_shape(NAME, "logits", logits)?;
+        let check = Check::any(NAME, "logits", logits);
+        Objective::new(NAME, &check, logits, shape, targets, options)?;
+        Ok(Self {
+            logits: logits.clone(),
+            targets: targets.detach(),
+            options: options.clone(),
+        })
     }
 
-    /// Of the loss.
-    fn dtype(self) -> DType {
-        match self.objective.options.f32_output {
+    fn objective(&self) -> Objective<'_> {
+        Objective {
+            name: NAME,
+            targets: &self.targets,
+            classes: self.logits.dims()[1],
+            options: &self.options,
+        }
+    }
+
+    fn loss_dtype(&self) -> DType {
+        match self.options.f32_output {
             true => compute_dtype(self.logits.dtype()),
             false => self.logits.dtype(),
         }
     }
 
-    /// The forward pass, in the graph.
-    pub fn apply(self) -> Result<Tensor> {
-        let Self { logits, objective } = self;
-        if lacks_kernel(logits) || wants_second_order(&[Some(logits)]) {
-            return reference::forward(objective, logits, self.dtype())
-                .map(|(loss, _)| detach_under_no_grad(loss));
-        }
-        let (loss, stats) = self.launch()?;
-        let (saved, targets) = (logits.detach(), objective.targets.detach());
-        let options = objective.options.clone();
-        attach(NAME, loss, [Some(logits)], move |dy, _| {
-            Ok([Some(
-                Classes::new(&saved, &targets, &options)?.backward(dy, &stats)?,
-            )])
-        })
+    pub fn backward(&self, dy: &Tensor, stats: &Tensor) -> Result<Tensor> {
+        let (logits, objective) = (&self.logits, self.objective());
+        let check = Check::any(NAME, "logits", logits);
+        check.tensor(
+            "dy",
+            Some(dy),
+            &objective.loss_dims(),
+            [self.loss_dtype(); 2],
+        )?;
+        check.stats(stats, &[objective.rows(), STATS])?;
+        let [dlogits] = self.dispatch_backward(dy, [true], |_| {
+            let incoming = objective.incoming(Some(dy), stats);
+            let dlogits = run_kernel!(logits, gradient(objective, logits, 0, stats, incoming))?;
+            Ok([Some(dlogits)])
+        })?;
+        dlogits.map_or_else(|| logits.zeros_like(), Ok)
+    }
+}
+
+impl Operator<1> for CrossEntropy {
+    type PerInput<T> = [T; 1];
+    type Saved = Tensor;
+
+    fn name(&self) -> &'static str {
+        NAME
     }
 
-    /// The loss and its statistics, outside the graph.
-    pub fn forward(self) -> Result<(Tensor, Tensor)> {
-        if lacks_kernel(self.logits) {
-            return reference::forward(self.objective, &self.logits.detach(), self.dtype());
-        }
-        self.launch()
-            .map(|(loss, stats)| (loss.into_tensor(), stats))
+    fn inputs(&mut self) -> [Option<&mut Tensor>; 1] {
+        [Some(&mut self.logits)]
     }
 
-    fn launch(self) -> Result<(Output, Tensor)> {
-        let Self { logits, objective } = self;
+    fn needs_reference(&self) -> bool {
+        lacks_kernel(&self.logits)
+    }
+
+    fn reference(&self) -> Result<(Tensor, Tensor)> {
+        reference::forward(self.objective(), &self.logits, self.loss_dtype())
+    }
+
+    fn launch(&self, _: bool) -> Result<(Output, Tensor)> {
+        let (logits, objective) = (&self.logits, self.objective());
         if objective.rows() == 0 {
-            return no_rows(objective, self.dtype());
+            return no_rows(objective, self.loss_dtype());
         }
         let stats = run_kernel!(logits, stats(objective, logits, 0))?.into_tensor();
-        Ok((loss_of(objective, &stats, self.dtype())?, stats))
+        Ok((loss_of(objective, &stats, self.loss_dtype())?, stats))
     }
 
-    pub fn backward(self, dy: &Tensor, stats: &Tensor) -> Result<Tensor> {
-        let Self { logits, objective } = self;
-        let check = Check::any(NAME, "logits", logits);
-        check.tensor("dy", Some(dy), &objective.loss_dims(), [self.dtype(); 2])?;
-        check.stats(stats, &[objective.rows(), STATS])?;
-        if objective.rows() == 0 {
-            return logits.zeros_like();
-        }
-        if lacks_kernel(logits) {
-            let forward = |[x]: [Option<&Tensor>; 1]| {
-                Ok(reference::forward(objective, x.unwrap_or(logits), self.dtype())?.0)
-            };
-            let [gradient] = composed_gradients(dy, [Some(logits)], [true], forward)?;
-            return gradient.map_or_else(|| logits.zeros_like(), Ok);
-        }
-        let incoming = objective.incoming(Some(dy), stats);
-        Ok(run_kernel!(logits, gradient(objective, logits, 0, stats, incoming))?.into_tensor())
+    fn gradients(
+        &self,
+        dy: &Tensor,
+        _: &Tensor,
+        stats: &Tensor,
+        _: [bool; 1],
+    ) -> Result<[Option<Tensor>; 1]> {
+        Ok([Some(self.backward(dy, stats)?)])
     }
 }
 

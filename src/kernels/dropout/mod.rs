@@ -3,9 +3,9 @@
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
-pub(crate) mod op;
+mod op;
 
-use candle_core::{Context, Result, Tensor};
+use candle_core::{Result, Tensor};
 
 use crate::backend::rng::RandomKey;
 use op::{Choice, Rate};
@@ -25,9 +25,7 @@ use op::{Choice, Rate};
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn dropout(xs: &Tensor, drop_p: f32) -> Result<Tensor> {
-    Ok(Rate::new("x", xs, drop_p)?
-        .apply(xs, RandomKey::draw(), false)?
-        .0)
+    Rate::new("x", xs, drop_p)?.apply(xs, RandomKey::draw())
 }
 
 /// [`dropout`] with the mask that `key` gives. It leaves the process's seed alone.
@@ -42,7 +40,7 @@ pub fn dropout(xs: &Tensor, drop_p: f32) -> Result<Tensor> {
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn dropout_with_key(x: &Tensor, p: f32, key: RandomKey) -> Result<Tensor> {
-    Ok(Rate::new("x", x, p)?.apply(x, key, false)?.0)
+    Rate::new("x", x, p)?.apply(x, key)
 }
 
 /// `(y, key)` of [`ops::dropout`](crate::ops::dropout).
@@ -57,7 +55,7 @@ pub fn dropout_with_key(x: &Tensor, p: f32, key: RandomKey) -> Result<Tensor> {
 /// ```
 pub fn dropout_forward(x: &Tensor, p: f32) -> Result<(Tensor, RandomKey)> {
     let (rate, key) = (Rate::new("x", x, p)?, RandomKey::draw());
-    Ok((rate.apply(&x.detach(), key, false)?.0, key))
+    Ok((rate.apply(&x.detach(), key)?, key))
 }
 
 /// `dx` of [`ops::dropout`](crate::ops::dropout), whose mask it draws again from `key`.
@@ -87,8 +85,7 @@ pub fn dropout_backward(dy: &Tensor, key: RandomKey, p: f32) -> Result<Tensor> {
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn dropout_with_mask(x: &Tensor, p: f32) -> Result<(Tensor, Tensor)> {
-    let (y, mask) = Rate::new("x", x, p)?.apply(x, RandomKey::draw(), true)?;
-    Ok((y, mask.context("no mask was recorded")?))
+    Rate::new("x", x, p)?.apply_with_mask(x, RandomKey::draw())
 }
 
 /// `dx` of [`ops::dropout_with_mask`](crate::ops::dropout_with_mask). `mask` is u8, and zero where

@@ -5,9 +5,9 @@ use candle_core::{Context, DType, Result, Tensor};
 use super::cpu;
 #[cfg(feature = "cuda")]
 use super::cuda;
-use crate::autograd::dispatch::{kernel_device, lacks_kernel, run_kernel, wants_second_order};
+use crate::autograd::dispatch::{kernel_device, lacks_kernel, run_kernel};
 use crate::autograd::mode::detach_under_no_grad;
-use crate::autograd::node::attach;
+use crate::autograd::operator::Operator;
 use crate::backend::check::Check;
 use crate::backend::dtype::compute_dtype;
 use crate::backend::output::Output;
@@ -15,11 +15,11 @@ use crate::backend::rng::RandomKey;
 
 /// A checked probability of dropping.
 #[derive(Clone, Copy)]
-pub(crate) struct Rate(f32);
+pub(super) struct Rate(f32);
 
 /// What decides which elements are kept.
 #[derive(Clone, Copy)]
-pub(crate) enum Choice<'a> {
+pub(super) enum Choice<'a> {
     Key(RandomKey),
     /// A key, whose mask is returned too.
     Recorded(RandomKey),
@@ -44,30 +44,36 @@ impl Rate {
         (1.0 - f64::from(self.0)).recip()
     }
 
-    /// The output in the graph, and the mask if it is `recorded`.
-    pub fn apply(
-        self,
-        x: &Tensor,
-        key: RandomKey,
-        recorded: bool,
-    ) -> Result<(Tensor, Option<Tensor>)> {
-        let choice = if recorded {
-            Choice::Recorded(key)
-        } else {
-            Choice::Key(key)
-        };
+    /// The forward pass, in the graph.
+    pub fn apply(self, x: &Tensor, key: RandomKey) -> Result<Tensor> {
         if self.0 == 0.0 {
-            return Ok((x.clone(), self.uniform_mask(x, recorded)?));
+            return Ok(x.clone());
         }
-        if lacks_kernel(x) || wants_second_order(&[Some(x)]) {
-            let (y, mask) = self.composed(x, choice)?;
-            return Ok((detach_under_no_grad(y), mask));
+        DropoutOp {
+            rate: self,
+            key,
+            x: x.clone(),
         }
-        let (y, mask) = self.launch(x, choice)?;
-        let y = attach("dropout", y, [Some(x)], move |dy, _| {
-            Ok([Some(self.backward(dy, Choice::Key(key))?)])
-        })?;
-        Ok((y, mask))
+        .apply()
+    }
+
+    /// The same, with the mask. The node keeps only the key.
+    pub fn apply_with_mask(self, x: &Tensor, key: RandomKey) -> Result<(Tensor, Tensor)> {
+        let mut op = DropoutOp {
+            rate: self,
+            key,
+            x: x.clone(),
+        };
+        let (y, mask) = if self.0 == 0.0 {
+            (x.clone(), self.uniform_mask(x, true)?)
+        } else if op.takes_reference() {
+            let (y, mask) = self.reference(x, Choice::Recorded(key))?;
+            (detach_under_no_grad(y), mask)
+        } else {
+            let (y, mask) = self.launch(x, Choice::Recorded(key))?;
+            (op.attach(y, ())?, mask)
+        };
+        Ok((y, mask.context("no mask was recorded")?))
     }
 
     pub fn backward(self, dy: &Tensor, choice: Choice) -> Result<Tensor> {
@@ -82,13 +88,13 @@ impl Rate {
             return Ok(dy.detach());
         }
         if lacks_kernel(dy) {
-            return Ok(self.composed(&dy.detach(), choice)?.0);
+            return Ok(self.reference(&dy.detach(), choice)?.0);
         }
         Ok(self.launch(dy, choice)?.0.into_tensor())
     }
 
     /// The mask where `p` is 0 or 1.
-    pub(super) fn uniform_mask(self, x: &Tensor, recorded: bool) -> Result<Option<Tensor>> {
+    fn uniform_mask(self, x: &Tensor, recorded: bool) -> Result<Option<Tensor>> {
         let fill = if self.0 == 0.0 && x.elem_count() > 0 {
             Tensor::ones
         } else {
@@ -99,7 +105,7 @@ impl Rate {
             .transpose()
     }
 
-    pub(super) fn launch(self, x: &Tensor, choice: Choice) -> Result<(Output, Option<Tensor>)> {
+    fn launch(self, x: &Tensor, choice: Choice) -> Result<(Output, Option<Tensor>)> {
         if self.0 == 1.0 || x.elem_count() == 0 {
             let recorded = matches!(choice, Choice::Recorded(_));
             return Ok((Output::zeros_like(x)?, self.uniform_mask(x, recorded)?));
@@ -109,7 +115,7 @@ impl Rate {
     }
 
     /// The specification, in plain candle ops, but for the mask: only the kernels can draw one.
-    pub(super) fn composed(self, x: &Tensor, choice: Choice) -> Result<(Tensor, Option<Tensor>)> {
+    fn reference(self, x: &Tensor, choice: Choice) -> Result<(Tensor, Option<Tensor>)> {
         let mask = match choice {
             Choice::Mask(mask) => mask.detach().ne(0u8)?,
             Choice::Key(key) | Choice::Recorded(key) => {
@@ -126,5 +132,47 @@ impl Rate {
             (x.to_dtype(dtype)? * (mask.to_dtype(dtype)? * self.scale())?)?.to_dtype(x.dtype())?
         };
         Ok((y, matches!(choice, Choice::Recorded(_)).then_some(mask)))
+    }
+}
+
+#[derive(Clone)]
+struct DropoutOp {
+    rate: Rate,
+    key: RandomKey,
+    x: Tensor,
+}
+
+impl Operator<1> for DropoutOp {
+    type PerInput<T> = [T; 1];
+    type Saved = ();
+
+    fn name(&self) -> &'static str {
+        "dropout"
+    }
+
+    fn inputs(&mut self) -> [Option<&mut Tensor>; 1] {
+        [Some(&mut self.x)]
+    }
+
+    fn needs_reference(&self) -> bool {
+        lacks_kernel(&self.x)
+    }
+
+    fn reference(&self) -> Result<(Tensor, ())> {
+        Ok((self.rate.reference(&self.x, Choice::Key(self.key))?.0, ()))
+    }
+
+    fn launch(&self, _: bool) -> Result<(Output, ())> {
+        Ok((self.rate.launch(&self.x, Choice::Key(self.key))?.0, ()))
+    }
+
+    fn gradients(
+        &self,
+        dy: &Tensor,
+        _: &Tensor,
+        _: &(),
+        _: [bool; 1],
+    ) -> Result<[Option<Tensor>; 1]> {
+        Ok([Some(self.rate.backward(dy, Choice::Key(self.key))?)])
     }
 }

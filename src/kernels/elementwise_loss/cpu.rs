@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor};
 
-use super::op::Criterion;
+use super::op::{Criterion, LossInputs};
 use crate::backend::cpu::buffers::{Buffer, Rows};
 use crate::backend::cpu::{Element, Lanes, MapKernel, Row, Simd, SumKernel, map, map_and_sum};
 use crate::backend::operands::Operands;
@@ -107,29 +107,34 @@ pub(super) fn backward<T: Element>(
     dy: &Tensor,
     inp: &Tensor,
     target: &Tensor,
-    wanted: [bool; 2],
-) -> Result<[Option<Output>; 2]> {
+    needs_grad: LossInputs<bool>,
+) -> Result<LossInputs<Option<Output>>> {
     let (operands, delta) = (Operands::default(), criterion.delta());
     // Two interleaved streams of stores past the cache are slow too.
-    let is_slow = delta.is_none() || wanted == [true; 2];
-    let [dinp, dtarget] = wanted.map(|wanted| Buffer::when(wanted, inp.dims()));
+    let is_slow = delta.is_none() || (needs_grad.inp && needs_grad.target);
+    let [dinp, dtarget] =
+        [needs_grad.inp, needs_grad.target].map(|needed| Buffer::when(needed, inp.dims()));
     let kernel = Backward::<T> {
         pairs: Pairs::new(&operands, inp, target)?,
         factor: (operands.flat::<T>(dy)?[0].to_f64() * criterion.scale(inp)) as f32,
-        gradients: [dinp?, dtarget?].map(|buffer| buffer.map(|b| b.written_slowly(is_slow))),
+        dinp: dinp?.map(|buffer| buffer.written_slowly(is_slow)),
+        dtarget: dtarget?.map(|buffer| buffer.written_slowly(is_slow)),
     };
     match delta {
         Some(delta) => map(&(&kernel, Huber(delta)), kernel.pairs.shape)?,
         None => map(&(&kernel, BinaryCrossEntropy), kernel.pairs.shape)?,
     }
     // SAFETY: every piece has written its part of both.
-    Ok((kernel.gradients).map(|buffer| buffer.map(|buffer| unsafe { buffer.finish() })))
+    let [inp, target] =
+        [kernel.dinp, kernel.dtarget].map(|buffer| buffer.map(|buffer| unsafe { buffer.finish() }));
+    Ok(LossInputs { inp, target })
 }
 
 struct Backward<'a, T> {
     pairs: Pairs<'a, T>,
     factor: f32,
-    gradients: [Option<Buffer<T>>; 2],
+    dinp: Option<Buffer<T>>,
+    dtarget: Option<Buffer<T>>,
 }
 
 impl<T: Element, F: Formula> MapKernel for (&Backward<'_, T>, F) {
@@ -137,12 +142,8 @@ impl<T: Element, F: Formula> MapKernel for (&Backward<'_, T>, F) {
     fn piece<S: Simd>(&self, piece: Row<S>, _: &mut [f32]) {
         let (kernel, formula) = *self;
         let (inp, target) = (piece.of(&kernel.pairs.inp), piece.of(&kernel.pairs.target));
-        let dinp = kernel.gradients[0]
-            .as_ref()
-            .map(|buffer| piece.target(buffer));
-        let dtarget = kernel.gradients[1]
-            .as_ref()
-            .map(|buffer| piece.target(buffer));
+        let dinp = kernel.dinp.as_ref().map(|buffer| piece.target(buffer));
+        let dtarget = kernel.dtarget.as_ref().map(|buffer| piece.target(buffer));
         piece.for_each(
             #[inline(always)]
             |span| {

@@ -2,7 +2,7 @@
 
 use candle_core::{Context, Result, Tensor};
 
-use super::op::Criterion;
+use super::op::{Criterion, LossInputs};
 use crate::backend::cuda::{
     Address, Buffer, ChannelSums, Gpu, Module, RowKernel, Rows, include_module,
 };
@@ -63,12 +63,12 @@ pub(super) fn backward(
     dy: &Tensor,
     inp: &Tensor,
     target: &Tensor,
-    wanted: [bool; 2],
-) -> Result<[Option<Output>; 2]> {
+    needs_grad: LossInputs<bool>,
+) -> Result<LossInputs<Option<Output>>> {
     let gpu = Gpu::of(inp)?;
     let (inputs, shape) = pairs(&gpu, inp, target)?;
-    let [dinp, dtarget] = wanted.map(|wanted| gpu.buffer_when(wanted, inp.dims(), inp.dtype()));
-    let (dinp, dtarget) = (dinp?, dtarget?);
+    let gradient = |needed| gpu.buffer_when(needed, inp.dims(), inp.dtype());
+    let (dinp, dtarget) = (gradient(needs_grad.inp)?, gradient(needs_grad.target)?);
     let op = Backward {
         inputs,
         gradients: [&dinp, &dtarget].map(|buffer| gpu.target(buffer.as_ref(), shape.width)),
@@ -78,8 +78,8 @@ pub(super) fn backward(
     };
     // SAFETY: the operands were checked against the input, and the buffers sized from it.
     unsafe { gpu.map(&MODULE, &kernel_name(criterion, "backward"), shape, &op)? };
-    Ok([
-        Buffer::finish_optional(dinp)?,
-        Buffer::finish_optional(dtarget)?,
-    ])
+    Ok(LossInputs {
+        inp: Buffer::finish_optional(dinp)?,
+        target: Buffer::finish_optional(dtarget)?,
+    })
 }

@@ -3,10 +3,12 @@
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
-pub(crate) mod op;
+mod op;
+mod reference;
 
 use candle_core::{Result, Tensor};
 
+use crate::autograd::operator::Operator;
 use op::Criterion;
 
 /// The mean of `(inp - target)^2`, summed in f32.
@@ -20,7 +22,7 @@ use op::Criterion;
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn mse(inp: &Tensor, target: &Tensor) -> Result<Tensor> {
-    Criterion::Mse.apply(inp, target)
+    Criterion::Mse.of(inp, target)?.apply()
 }
 
 /// `[dinp, dtarget]` of [`loss::mse`](crate::loss::mse).
@@ -43,7 +45,8 @@ pub fn mse_backward(
     target: &Tensor,
     wanted: [bool; 2],
 ) -> Result<[Option<Tensor>; 2]> {
-    Criterion::Mse.backward(dy, inp, target, wanted)
+    let op = Criterion::Mse.of(inp, target)?;
+    Ok(op.backward(dy, wanted.into())?.into())
 }
 
 /// The mean of `d^2 / 2` where `d = |inp - target|` is at most `delta`, and of `delta (d - delta / 2)`
@@ -58,7 +61,7 @@ pub fn mse_backward(
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn huber(inp: &Tensor, target: &Tensor, delta: f64) -> Result<Tensor> {
-    Criterion::Huber { delta }.apply(inp, target)
+    Criterion::Huber { delta }.of(inp, target)?.apply()
 }
 
 /// `[dinp, dtarget]` of [`loss::huber`](crate::loss::huber).
@@ -82,7 +85,8 @@ pub fn huber_backward(
     delta: f64,
     wanted: [bool; 2],
 ) -> Result<[Option<Tensor>; 2]> {
-    Criterion::Huber { delta }.backward(dy, inp, target, wanted)
+    let op = Criterion::Huber { delta }.of(inp, target)?;
+    Ok(op.backward(dy, wanted.into())?.into())
 }
 
 /// The mean of `-target log_sigmoid(inp) - (1 - target) log_sigmoid(-inp)`, summed in f32. It is finite
@@ -97,7 +101,7 @@ pub fn huber_backward(
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn binary_cross_entropy_with_logit(inp: &Tensor, target: &Tensor) -> Result<Tensor> {
-    Criterion::BinaryCrossEntropy.apply(inp, target)
+    Criterion::BinaryCrossEntropy.of(inp, target)?.apply()
 }
 
 /// `[dinp, dtarget]` of
@@ -121,5 +125,6 @@ pub fn binary_cross_entropy_with_logit_backward(
     target: &Tensor,
     wanted: [bool; 2],
 ) -> Result<[Option<Tensor>; 2]> {
-    Criterion::BinaryCrossEntropy.backward(dy, inp, target, wanted)
+    let op = Criterion::BinaryCrossEntropy.of(inp, target)?;
+    Ok(op.backward(dy, wanted.into())?.into())
 }

@@ -6,9 +6,8 @@ use candle_core::{D, DType, Result, Tensor};
 
 use crate::backend::cuda::{Address, Buffer, Gpu, Instruction, Module, config, include_module};
 use crate::backend::output::Output;
-use crate::kernels::activation::op::Gate;
-use crate::kernels::linear::gemms::dims_with;
-use crate::nn::linear::Linear;
+use crate::kernels::activation::op::{Gate, PackedGateGradient};
+use crate::kernels::linear::gemms::{Map, dims_with};
 
 static MODULE: Module = include_module!("gated_gemm");
 const TILE_ROWS: usize = 128;
@@ -24,21 +23,21 @@ struct Gated {
     sizes: [u32; 3],
 }
 
-/// Gate and up side by side, and their gated product.
+/// Returns the gate and up projections side by side, and their gated product.
 pub(crate) fn forward(
     gate: Gate,
     normed: &Tensor,
-    layers: &[Linear],
-) -> Result<Option<[Tensor; 2]>> {
-    let is_plain = |layer: &Linear| layer.bias().is_none() && layer.lora().is_none();
-    let width = layers[0].weight().dim(0)?;
+    layers: [Map; 2],
+) -> Result<Option<(Tensor, Tensor)>> {
+    let is_plain = |layer: &Map| layer.bias.is_none() && layer.lora.is_none();
+    let width = layers[0].weight.dim(0)?;
     let Some(sizes) = sizes_for(normed, width)?.filter(|_| layers.iter().all(is_plain)) else {
         return Ok(None);
     };
     let gpu = Gpu::of(normed)?;
     let result = |width| gpu.buffer(&dims_with(normed, width), normed.dtype());
     let (wide, inner) = (result(2 * width)?, result(width)?);
-    let weight = |i: usize| in_packs(&gpu, layers[i].weight(), normed.dtype());
+    let weight = |i: usize| in_packs(&gpu, layers[i].weight, normed.dtype());
     let job = Gated {
         input: in_packs(&gpu, normed, normed.dtype())?,
         weights: [weight(0)?, weight(1)?],
@@ -49,21 +48,22 @@ pub(crate) fn forward(
     };
     // SAFETY: the sublayer has checked the shapes.
     unsafe { launch(&gpu, gate, &job)? };
-    Ok(Some(
-        [wide.finish()?, inner.finish()?].map(Output::into_tensor),
-    ))
+    Ok(Some((
+        wide.finish()?.into_tensor(),
+        inner.finish()?.into_tensor(),
+    )))
 }
 
 /// The gradient of `wide`, given that of the output of `down`; and on request that layer's input.
 pub(crate) fn backward(
     gate: Gate,
     dy: &Tensor,
-    down: &Linear,
+    down: Map,
     wide: &Tensor,
     wants_inner: bool,
-) -> Result<Option<[Option<Tensor>; 2]>> {
-    let (width, dtype) = (down.weight().dim(1)?, dy.dtype());
-    let Some(sizes) = sizes_for(dy, width)?.filter(|_| down.lora().is_none()) else {
+) -> Result<Option<PackedGateGradient>> {
+    let (width, dtype) = (down.weight.dim(1)?, dy.dtype());
+    let Some(sizes) = sizes_for(dy, width)?.filter(|_| down.lora.is_none()) else {
         return Ok(None);
     };
     let gpu = Gpu::of(dy)?;
@@ -71,7 +71,7 @@ pub(crate) fn backward(
     let inner = gpu.buffer_when(wants_inner, &dims_with(dy, width), dtype)?;
     let job = Gated {
         input: in_packs(&gpu, dy, dtype)?,
-        weights: [in_packs(&gpu, down.weight(), dtype)?, 0],
+        weights: [in_packs(&gpu, down.weight, dtype)?, 0],
         wide: in_packs(&gpu, wide, dtype)?,
         dwide: dwide.address,
         inner: Buffer::address_of(&inner),
@@ -79,8 +79,10 @@ pub(crate) fn backward(
     };
     // SAFETY: the sublayer has checked the shapes.
     unsafe { launch(&gpu, gate, &job)? };
-    let results = [Some(dwide.finish()?), Buffer::finish_optional(inner)?];
-    Ok(Some(results.map(|result| result.map(Output::into_tensor))))
+    Ok(Some(PackedGateGradient {
+        dgate_up: dwide.finish()?.into_tensor(),
+        output: Buffer::finish_optional(inner)?.map(Output::into_tensor),
+    }))
 }
 
 /// With one tile's rows or fewer, half of the blocks would have none.
@@ -125,7 +127,7 @@ unsafe fn launch(gpu: &Gpu, gate: Gate, job: &Gated) -> Result<()> {
     unsafe {
         gpu.launch(
             &MODULE,
-            &[gate.1.name(), pass].concat(),
+            &[gate.function.name(), pass].concat(),
             config,
             (job, &maps),
         )

@@ -96,7 +96,7 @@ pub(crate) struct Results {
     pub bias_gradient: Option<Output>,
 }
 
-impl Call<'_> {
+impl<'a> Call<'a> {
     pub(crate) fn run(self) -> Result<Results> {
         if !has_kernel(self.first()) {
             return reference::run(self);
@@ -111,13 +111,13 @@ impl Call<'_> {
         let b_transposed = (self.layout != GemmLayout::Forward) != flips;
         #[cfg(feature = "cuda")]
         if self.first().device().is_cuda() {
-            return cuda::run(call, b_transposed, cuda::Powers::default());
+            return cuda::Launch::new(call, b_transposed)?.run();
         }
         cpu::run(call, b_transposed)
     }
 
     /// Has the factors' dtype and device.
-    pub(crate) fn first(&self) -> &Tensor {
+    pub(crate) fn first(&self) -> &'a Tensor {
         &self.a.tensors()[0]
     }
 

@@ -1,11 +1,10 @@
 //! Launches the kernels of cuda/grouped_gemm/, whose structs these mirror.
 
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{DType, Result, bail};
 
 use super::MAX_GROUPS;
 use super::call::{Call, Packing, Results};
-use super::check::Checked;
-use super::options::{GemmLayout, GroupedGemmOptions, Groups, Splits};
+use super::options::{Groups, Splits};
 use crate::backend::cuda::{
     Address, Buffer, Gpu, Ids, Instruction, Matrices, Module, ORIGIN_WORDS, WARP, config,
     include_module,
@@ -30,63 +29,6 @@ struct Division {
     long_rows: u32,
 }
 
-/// Mirrors `Powers` in cuda/grouped_gemm/job.cuh.
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Powers {
-    pub shifts: Address,
-    pub sums: Address,
-    pub gate: Address,
-}
-
-impl Powers {
-    /// The columns of each of the sums.
-    pub const TILE_COLUMNS: usize = 256;
-
-    /// Whether the kernel that has them was built, and takes `x weight^T`.
-    pub fn suit(x: &Tensor, weight: &Tensor) -> Result<bool> {
-        let is_in_pieces = |t: &Tensor| match (t.dims(), t.stride()) {
-            (&[_, width @ (1..)], &[stride, 1]) => {
-                stride >= width
-                    && [width, stride, t.layout().start_offset()]
-                        .iter()
-                        .all(|n| n.is_multiple_of(8))
-            }
-            _ => false,
-        };
-        Ok(Instruction::chosen()? > Instruction::Mma
-            && x.dtype() == DType::BF16
-            && weight.dim(0)?.is_multiple_of(8)
-            && is_in_pieces(x)
-            && is_in_pieces(weight))
-    }
-
-    /// Writes `x weight^T`, or its powers, to `result`.
-    ///
-    /// # Safety
-    /// The factors must suit, and the addresses be null or have room for the rows of `x`.
-    pub unsafe fn multiply(
-        self,
-        name: &'static str,
-        x: &Tensor,
-        weight: &Tensor,
-        result: &Tensor,
-    ) -> Result<()> {
-        let (sizes, weight) = ([x.dim(0)?], weight.unsqueeze(0)?);
-        let options = GroupedGemmOptions::new()
-            .with_sizes(&sizes)
-            .with_output(result);
-        let checked = Checked::new(
-            name,
-            GemmLayout::Forward,
-            x.into(),
-            (&weight).into(),
-            options,
-        )?;
-        run(checked.call(), false, self).map(drop)
-    }
-}
-
 #[repr(C)]
 struct Job {
     plan: Address,
@@ -96,7 +38,8 @@ struct Job {
     before_gelu: Matrices,
     bias: Matrices,
     sums: Matrices,
-    powers: Powers,
+    /// The arguments of a [`Launch::with_epilogue`], or zeros.
+    epilogue: [Address; 3],
     groups: i32,
     rows: i32,
     columns: i32,
@@ -117,88 +60,148 @@ struct GroupSums {
     accumulates: i32,
 }
 
-pub(super) fn run(call: Call, b_transposed: bool, powers: Powers) -> Result<Results> {
-    let (gpu, options) = (Gpu::of(call.first())?, call.options);
-    let ([b_packing, packing], dims) = (call.layout.packings(), call.dims());
-    let read = |groups: Option<Groups>, packing| match groups {
-        None => Ok(Matrices::default()),
-        Some(Groups::Packed(tensor)) => gpu.packed(tensor, packing == Packing::Rows),
-        Some(Groups::Listed(tensors)) => gpu.listed(tensors),
-    };
-    let write = |given: Option<Groups>, new: &Option<Buffer>, packing| match (given, new) {
-        (Some(Groups::Packed(tensor)), _) => gpu.packed_to_update(tensor, packing == Packing::Rows),
-        (Some(Groups::Listed(tensors)), _) => gpu.listed_to_update(tensors),
-        (None, Some(buffer)) => Ok(buffer.packed(packing == Packing::Rows)),
-        (None, None) => Ok(Matrices::default()),
-    };
+/// One grouped GEMM with its operands in place, ready to run.
+pub(crate) struct Launch<'a> {
+    gpu: Gpu<'a>,
+    call: Call<'a>,
+    job: Job,
+    /// Where the bias gradient goes.
+    sums: Matrices,
+    /// Hopper's kernel, if it is not the one that the layout implies.
+    kernel: Option<&'static str>,
+    product: Option<Buffer>,
+    before_gelu: Option<Buffer>,
+    bias_gradient: Option<Buffer>,
+    /// The plan and the strips' sums, which must outlive the kernels.
+    _scratch: (Buffer, Option<Buffer>),
+}
 
-    let product = gpu.buffer_when(options.output.is_none(), &dims, call.dtype)?;
-    let before_gelu = gpu.buffer_when(call.keeps_before_gelu, &dims, call.dtype)?;
-    let sums_dims = call.bias_gradient_dims();
-    let bias_gradient = match options.bias_gradient && options.bias_gradient_output.is_none() {
-        true if options.accumulate => Some(gpu.zeros(&sums_dims, call.bias_gradient_dtype)?),
-        wanted => gpu.buffer_when(wanted, &sums_dims, call.bias_gradient_dtype)?,
-    };
-    let strips_dims = [call.rows / STRIP_ROWS + call.groups, call.columns];
-    let strips = gpu.buffer_when(call.sums_result(), &strips_dims, DType::F32)?;
-    let sums = write(
-        options.bias_gradient_output,
-        &bias_gradient,
-        Packing::Groups,
-    )?;
-    let product_takes_sums = call.divides_depth() && call.columns > 0;
-    let plan = gpu.buffer(&[PLAN_WORDS + ORIGIN_WORDS], DType::U32)?;
-    let job = Job {
-        plan: plan.address,
-        a: read(Some(call.a), Packing::Rows)?,
-        b: read(Some(call.b), b_packing)?,
-        result: write(options.output, &product, packing)?,
-        before_gelu: match options.before_gelu {
-            None => write(None, &before_gelu, packing)?,
-            saved => read(saved, packing)?,
-        },
-        bias: read(options.bias, Packing::Groups)?,
-        sums: if product_takes_sums {
-            sums
-        } else {
-            write(None, &strips, Packing::Rows)?
-        },
-        powers,
-        groups: call.groups as i32,
-        rows: call.a_columns as i32,
-        columns: call.columns as i32,
-        depth: call.a_columns as i32,
-        a_transposed: call.divides_depth().into(),
-        b_transposed: b_transposed.into(),
-        gelu: call
-            .gelu()
-            .map_or(0, |gelu| 1 + i32::from(matches!(gelu, Function::GeluErf))),
-        differentiates: options.before_gelu.is_some().into(),
-        accumulates: options.accumulate.into(),
-    };
-    multiply(&gpu, call, &job)?;
-
-    if options.bias_gradient && !product_takes_sums && sums_dims[1] > 0 {
-        let op = GroupSums {
-            terms: if call.sums_result() { job.sums } else { job.a },
-            sums,
-            columns: sums_dims[1] as i32,
-            by_strips: call.sums_result().into(),
-            accumulates: job.accumulates,
+impl<'a> Launch<'a> {
+    pub fn new(call: Call<'a>, b_transposed: bool) -> Result<Self> {
+        let (gpu, options) = (Gpu::of(call.first())?, call.options);
+        let ([b_packing, packing], dims) = (call.layout.packings(), call.dims());
+        let read = |groups: Option<Groups>, packing| match groups {
+            None => Ok(Matrices::default()),
+            Some(Groups::Packed(tensor)) => gpu.packed(tensor, packing == Packing::Rows),
+            Some(Groups::Listed(tensors)) => gpu.listed(tensors),
         };
-        let config = config(call.groups * sums_dims[1].div_ceil(WARP), (WARP, WARP))?;
-        // SAFETY: the plan's groups lie within the terms, and each has a place for its sums.
-        unsafe { gpu.launch(&GROUPS, "sum_over_groups", config, (&op, &plan.address))? };
+        let write = |given: Option<Groups>, new: &Option<Buffer>, packing| match (given, new) {
+            (Some(Groups::Packed(tensor)), _) => {
+                gpu.packed_to_update(tensor, packing == Packing::Rows)
+            }
+            (Some(Groups::Listed(tensors)), _) => gpu.listed_to_update(tensors),
+            (None, Some(buffer)) => Ok(buffer.packed(packing == Packing::Rows)),
+            (None, None) => Ok(Matrices::default()),
+        };
+
+        let product = gpu.buffer_when(options.output.is_none(), &dims, call.dtype)?;
+        let before_gelu = gpu.buffer_when(call.keeps_before_gelu, &dims, call.dtype)?;
+        let sums_dims = call.bias_gradient_dims();
+        let bias_gradient = match options.bias_gradient && options.bias_gradient_output.is_none() {
+            true if options.accumulate => Some(gpu.zeros(&sums_dims, call.bias_gradient_dtype)?),
+            wanted => gpu.buffer_when(wanted, &sums_dims, call.bias_gradient_dtype)?,
+        };
+        let strips_dims = [call.rows / STRIP_ROWS + call.groups, call.columns];
+        let strips = gpu.buffer_when(call.sums_result(), &strips_dims, DType::F32)?;
+        let sums = write(
+            options.bias_gradient_output,
+            &bias_gradient,
+            Packing::Groups,
+        )?;
+
+        let plan = gpu.buffer(&[PLAN_WORDS + ORIGIN_WORDS], DType::U32)?;
+        let job = Job {
+            plan: plan.address,
+            a: read(Some(call.a), Packing::Rows)?,
+            b: read(Some(call.b), b_packing)?,
+            result: write(options.output, &product, packing)?,
+            before_gelu: match options.before_gelu {
+                None => write(None, &before_gelu, packing)?,
+                saved => read(saved, packing)?,
+            },
+            bias: read(options.bias, Packing::Groups)?,
+            sums: if takes_sums(call) {
+                sums
+            } else {
+                write(None, &strips, Packing::Rows)?
+            },
+            epilogue: [0; 3],
+            groups: call.groups as i32,
+            rows: call.a_columns as i32,
+            columns: call.columns as i32,
+            depth: call.a_columns as i32,
+            a_transposed: call.divides_depth().into(),
+            b_transposed: b_transposed.into(),
+            gelu: call
+                .gelu()
+                .map_or(0, |gelu| 1 + i32::from(matches!(gelu, Function::GeluErf))),
+            differentiates: options.before_gelu.is_some().into(),
+            accumulates: options.accumulate.into(),
+        };
+        Ok(Self {
+            gpu,
+            call,
+            job,
+            sums,
+            kernel: None,
+            product,
+            before_gelu,
+            bias_gradient,
+            _scratch: (plan, strips),
+        })
     }
-    Ok(Results {
-        product: Buffer::finish_optional(product)?,
-        before_gelu: Buffer::finish_optional(before_gelu)?,
-        bias_gradient: Buffer::finish_optional(bias_gradient)?,
-    })
+
+    /// Gives Hopper's mainloop another epilogue: the `kernel` that has it, and its three `arguments`.
+    ///
+    /// # Safety
+    /// The call must be one that Hopper's kernels take, and the arguments those that `kernel` expects.
+    pub unsafe fn with_epilogue(
+        mut self,
+        kernel: Option<&'static str>,
+        arguments: [Address; 3],
+    ) -> Self {
+        (self.kernel, self.job.epilogue) = (kernel, arguments);
+        self
+    }
+
+    pub fn run(self) -> Result<Results> {
+        let Self {
+            gpu,
+            call,
+            job,
+            sums,
+            ..
+        } = &self;
+        let (call, sums, sums_dims) = (*call, *sums, call.bias_gradient_dims());
+        multiply(gpu, call, job, self.kernel)?;
+        if call.options.bias_gradient && !takes_sums(call) && sums_dims[1] > 0 {
+            let op = GroupSums {
+                terms: if call.sums_result() { job.sums } else { job.a },
+                sums,
+                columns: sums_dims[1] as i32,
+                by_strips: call.sums_result().into(),
+                accumulates: job.accumulates,
+            };
+            let config = config(call.groups * sums_dims[1].div_ceil(WARP), (WARP, WARP))?;
+            // SAFETY: the plan's groups lie within the terms, and each has a place for its sums.
+            unsafe { gpu.launch(&GROUPS, "sum_over_groups", config, (&op, &job.plan))? };
+        }
+        Ok(Results {
+            product: Buffer::finish_optional(self.product)?,
+            before_gelu: Buffer::finish_optional(self.before_gelu)?,
+            bias_gradient: Buffer::finish_optional(self.bias_gradient)?,
+        })
+    }
+}
+
+/// Whether the GEMM's own kernel sums the bias gradient.
+fn takes_sums(call: Call) -> bool {
+    call.divides_depth() && call.columns > 0
 }
 
 /// Plans the work, then does it.
-fn multiply(gpu: &Gpu, call: Call, job: &Job) -> Result<()> {
+#[cfg_attr(not(hopper), expect(unused_variables))]
+fn multiply(gpu: &Gpu, call: Call, job: &Job, kernel: Option<&str>) -> Result<()> {
     let suits_tensor_cores = call.first().dtype() != DType::F32
         && [job.a, job.b, job.result, job.before_gelu]
             .iter()
@@ -276,9 +279,9 @@ fn multiply(gpu: &Gpu, call: Call, job: &Job) -> Result<()> {
                 const BOX: u32 = 64;
                 let defers =
                     call.dtype == call.first().dtype() && job.differentiates + job.accumulates == 0;
-                let name = match job.powers.shifts {
-                    0 => [name, if defers { "_deferred" } else { "" }].concat(),
-                    _ => "powers".into(),
+                let name = match kernel {
+                    None => [name, if defers { "_deferred" } else { "" }].concat(),
+                    Some(kernel) => kernel.into(),
                 };
                 let origin = job.plan + (4 * PLAN_WORDS) as Address;
                 let maps = [

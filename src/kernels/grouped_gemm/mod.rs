@@ -15,7 +15,7 @@ use crate::backend::output::Output;
 use call::{Packing, ranges_of};
 use check::Checked;
 #[cfg(feature = "cuda")]
-pub(crate) use cuda::Powers;
+pub(crate) use cuda::Launch;
 pub use options::{GemmLayout, GroupedGemmOptions, GroupedGemmOutput, Groups};
 
 /// On the GPU, one block lays out the work, with a thread for each group.

@@ -1,11 +1,12 @@
 //! The differentiable form of the grouped GEMM.
 
-pub(crate) mod op;
+mod op;
 pub(crate) mod options;
 
 use candle_core::{Result, Tensor};
 
-use op::GroupedLinear;
+use crate::autograd::operator::Operator;
+use op::GroupedLinearOp;
 use options::GroupedLinearOptions;
 
 /// `x weight[g]^T + bias[g]` for the rows of each group `g`, from `ends[g - 1]` up to `ends[g]`.
@@ -55,14 +56,7 @@ pub fn grouped_linear_with(
     ends: &Tensor,
     options: GroupedLinearOptions,
 ) -> Result<Tensor> {
-    GroupedLinear {
-        x,
-        weight,
-        bias,
-        ends,
-        options,
-    }
-    .apply()
+    GroupedLinearOp::new(x, weight, bias, ends, options).apply()
 }
 
 /// `(y, before_gelu)` of [`ops::grouped_linear`](crate::ops::grouped_linear). The second is `None`
@@ -86,14 +80,8 @@ pub fn grouped_linear_forward(
     ends: &Tensor,
     options: GroupedLinearOptions,
 ) -> Result<(Tensor, Option<Tensor>)> {
-    GroupedLinear {
-        x,
-        weight,
-        bias,
-        ends,
-        options,
-    }
-    .forward()
+    let (y, before_gelu) = GroupedLinearOp::new(x, weight, bias, ends, options).launch(true)?;
+    Ok((y.into_tensor(), before_gelu))
 }
 
 /// `[dx, dweight, dbias]` of [`ops::grouped_linear`](crate::ops::grouped_linear). An absent bias has
@@ -127,12 +115,6 @@ pub fn grouped_linear_backward(
     options: GroupedLinearOptions,
     wanted: [bool; 3],
 ) -> Result<[Option<Tensor>; 3]> {
-    GroupedLinear {
-        x,
-        weight,
-        bias,
-        ends,
-        options,
-    }
-    .backward(dy, before_gelu, wanted)
+    let op = GroupedLinearOp::new(x, weight, bias, ends, options);
+    Ok(op.backward(dy, before_gelu, wanted.into())?.into())
 }

@@ -3,87 +3,73 @@
 use candle_core::{Context, DType, Result, Tensor};
 
 use super::options::GroupedLinearOptions;
-use crate::autograd::dispatch::{any_tracked, wants_second_order};
-use crate::autograd::node::attach;
+use crate::autograd::operator::{Operator, per_input};
 use crate::backend::check::{Check, fail};
 use crate::backend::output::Output;
 use crate::kernels::activation::op::Function;
-use crate::kernels::grouped_gemm::call::{Call, Results};
+use crate::kernels::grouped_gemm::call::Call;
 use crate::kernels::grouped_gemm::check::Checked;
 use crate::kernels::grouped_gemm::{GemmLayout, GroupedGemmOptions, Groups, reference};
 
 const NAME: &str = "grouped_linear";
 
-#[derive(Clone, Copy)]
-pub(crate) struct GroupedLinear<'a> {
-    pub x: &'a Tensor,
-    pub weight: &'a Tensor,
-    pub bias: Option<&'a Tensor>,
-    pub ends: &'a Tensor,
-    pub options: GroupedLinearOptions,
+per_input!(GroupedLinearInputs { x, weight, bias });
+
+#[derive(Clone)]
+pub(super) struct GroupedLinearOp {
+    x: Tensor,
+    weight: Tensor,
+    bias: Option<Tensor>,
+    ends: Tensor,
+    options: GroupedLinearOptions,
 }
 
-impl<'a> GroupedLinear<'a> {
-    fn check(self) -> Result<Checked<'a>> {
+impl GroupedLinearOp {
+    /// Each pass checks the arguments as it describes its GEMMs.
+    pub fn new(
+        x: &Tensor,
+        weight: &Tensor,
+        bias: Option<&Tensor>,
+        ends: &Tensor,
+        options: GroupedLinearOptions,
+    ) -> Self {
+        Self {
+            x: x.clone(),
+            weight: weight.clone(),
+            bias: bias.cloned(),
+            ends: ends.detach(),
+            options,
+        }
+    }
+
+    fn check(&self) -> Result<Checked<'_>> {
         let options = GroupedGemmOptions {
-            bias: self.bias.map(Groups::Packed),
+            bias: self.bias.as_ref().map(Groups::Packed),
             gelu: self.options.gelu,
-            ..GroupedGemmOptions::new().with_ends(self.ends)
+            ..GroupedGemmOptions::new().with_ends(&self.ends)
         };
         let checked = Checked::new(
             NAME,
             GemmLayout::Forward,
-            self.x.into(),
-            self.weight.into(),
+            (&self.x).into(),
+            (&self.weight).into(),
             options,
         )?;
-        Check::any(NAME, "x", self.x).parameter("bias", self.bias, &self.weight.dims()[..2])?;
+        Check::any(NAME, "x", &self.x).parameter(
+            "bias",
+            self.bias.as_ref(),
+            &self.weight.dims()[..2],
+        )?;
         Ok(checked)
     }
 
-    /// The forward pass, in the graph.
-    pub fn apply(self) -> Result<Tensor> {
-        let (checked, inputs) = (self.check()?, [Some(self.x), Some(self.weight), self.bias]);
-        if wants_second_order(&inputs)
-            && let Some(y) = reference::forward(checked.call())?
-        {
-            return Ok(y);
-        }
-        let keeps_before_gelu = self.options.gelu.is_some() && any_tracked(&inputs);
-        let (y, before_gelu) = outputs(
-            Call {
-                keeps_before_gelu,
-                ..checked.call()
-            }
-            .run()?,
-        )?;
-        let saved = [self.x, self.weight, self.ends].map(Tensor::detach);
-        let (bias, options) = (self.bias.map(Tensor::detach), self.options);
-        attach(NAME, y, inputs, move |dy, wanted| {
-            let ([x, weight, ends], bias) = (&saved, bias.as_ref());
-            GroupedLinear {
-                x,
-                weight,
-                bias,
-                ends,
-                options,
-            }
-            .backward(dy, before_gelu.as_ref(), wanted)
-        })
-    }
-
-    pub fn forward(self) -> Result<(Tensor, Option<Tensor>)> {
-        let (y, before_gelu) = outputs(self.check()?.call().run()?)?;
-        Ok((y.into_tensor(), before_gelu))
-    }
-
     pub fn backward(
-        self,
+        &self,
         dy: &Tensor,
         before_gelu: Option<&Tensor>,
-        [wants_dx, wants_dweight, wants_dbias]: [bool; 3],
-    ) -> Result<[Option<Tensor>; 3]> {
-        let (dims, check) = (self.check()?.call().dims(), Check::any(NAME, "x", self.x));
+        needs_grad: GroupedLinearInputs<bool>,
+    ) -> Result<GroupedLinearInputs<Option<Tensor>>> {
+        let (dims, check) = (self.check()?.call().dims(), Check::any(NAME, "x", &self.x));
         check.like_x_but_shaped("dy", dy, &dims)?;
         let dy = &match (self.options.gelu, before_gelu) {
             (Some(form), Some(before_gelu)) => {
@@ -98,7 +84,7 @@ impl<'a> GroupedLinear<'a> {
         };
         let run = |layout, b: &Tensor, bias: Option<DType>| {
             let options = GroupedGemmOptions::new()
-                .with_ends(self.ends)
+                .with_ends(&self.ends)
                 .with_bias_gradient(bias.is_some());
             let checked = Checked::new(NAME, layout, dy.into(), b.into(), options)?;
             let bias_gradient_dtype = bias.unwrap_or(dy.dtype());
@@ -109,27 +95,84 @@ impl<'a> GroupedLinear<'a> {
             .run()
         };
 
-        let mut gradients = [None, None, None];
-        if wants_dx {
-            gradients[0] = run(GemmLayout::InputGradient, self.weight, None)?.product;
+        let mut gradients = GroupedLinearInputs::default();
+        if needs_grad.x {
+            gradients.x = run(GemmLayout::InputGradient, &self.weight, None)?
+                .product
+                .map(Output::into_tensor);
         }
-        let bias = self.bias.filter(|_| wants_dbias).map(Tensor::dtype);
-        if wants_dweight || bias.is_some() {
+        let bias = self
+            .bias
+            .as_ref()
+            .filter(|_| needs_grad.bias)
+            .map(Tensor::dtype);
+        if needs_grad.weight || bias.is_some() {
             // With no columns of `x`, only the bias gradient is left to compute.
-            let x = if wants_dweight {
+            let x = if needs_grad.weight {
                 self.x.clone()
             } else {
                 self.x.detach().narrow(1, 0, 0)?
             };
             let results = run(GemmLayout::WeightGradient, &x, bias)?;
-            gradients[1] = results.product.filter(|_| wants_dweight);
-            gradients[2] = results.bias_gradient;
+            gradients.weight = results
+                .product
+                .filter(|_| needs_grad.weight)
+                .map(Output::into_tensor);
+            gradients.bias = results.bias_gradient.map(Output::into_tensor);
         }
-        Ok(gradients.map(|gradient| gradient.map(Output::into_tensor)))
+        Ok(gradients)
     }
 }
 
-fn outputs(results: Results) -> Result<(Output, Option<Tensor>)> {
-    let y = results.product.context("the product is missing")?;
-    Ok((y, results.before_gelu.map(Output::into_tensor)))
+impl Operator<3> for GroupedLinearOp {
+    type PerInput<T> = GroupedLinearInputs<T>;
+    type Saved = Option<Tensor>;
+
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn inputs(&mut self) -> GroupedLinearInputs<Option<&mut Tensor>> {
+        GroupedLinearInputs {
+            x: Some(&mut self.x),
+            weight: Some(&mut self.weight),
+            bias: self.bias.as_mut(),
+        }
+    }
+
+    fn needs_reference(&self) -> bool {
+        // The grouped GEMM has a fallback of its own.
+        false
+    }
+
+    fn reference(&self) -> Result<(Tensor, Option<Tensor>)> {
+        if let Some(y) = reference::forward(self.check()?.call())? {
+            return Ok((y, None));
+        }
+        // With no rows in any group, plain ops would leave the inputs without gradients.
+        let (y, before_gelu) = self.launch(true)?;
+        Ok((self.clone().attach(y, before_gelu)?, None))
+    }
+
+    fn launch(&self, saves: bool) -> Result<(Output, Option<Tensor>)> {
+        let checked = self.check()?;
+        let keeps_before_gelu = self.options.gelu.is_some() && saves;
+        let results = Call {
+            keeps_before_gelu,
+            ..checked.call()
+        }
+        .run()?;
+        let y = results.product.context("the product is missing")?;
+        Ok((y, results.before_gelu.map(Output::into_tensor)))
+    }
+
+    fn gradients(
+        &self,
+        dy: &Tensor,
+        _: &Tensor,
+        before_gelu: &Option<Tensor>,
+        needs_grad: GroupedLinearInputs<bool>,
+    ) -> Result<GroupedLinearInputs<Option<Tensor>>> {
+        self.backward(dy, before_gelu.as_ref(), needs_grad)
+    }
 }

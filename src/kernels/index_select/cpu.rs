@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use candle_core::{DType, IntDType, Result, Tensor};
 
-use super::op::{FAN_IN, Select};
+use super::op::{FAN_IN, IndexSelectOp};
 use crate::backend::cpu::buffers::{Buffer, Rows};
 use crate::backend::cpu::{Element, MapKernel, Row, Simd, map};
 use crate::backend::index_error::BadIndex;
@@ -15,8 +15,8 @@ use crate::backend::rows::RowShape;
 /// Stands for the index type's maximum if that is out of range, and for an index to skip.
 const NOTHING: usize = usize::MAX;
 
-fn checked_ids(select: Select) -> Result<Vec<usize>> {
-    fn read<I: IntDType + Into<i64>>(select: Select) -> Result<Vec<usize>> {
+fn checked_ids(select: &IndexSelectOp) -> Result<Vec<usize>> {
+    fn read<I: IntDType + Into<i64>>(select: &IndexSelectOp) -> Result<Vec<usize>> {
         let (operands, limit) = (Operands::default(), select.size());
         let check = |(position, &id): (usize, &I)| match usize::try_from(id.into()) {
             Ok(index) if index < limit => Ok(index),
@@ -31,7 +31,7 @@ fn checked_ids(select: Select) -> Result<Vec<usize>> {
             .into()),
         };
         operands
-            .flat::<I>(select.ids)?
+            .flat::<I>(&select.ids)?
             .iter()
             .enumerate()
             .map(check)
@@ -44,11 +44,11 @@ fn checked_ids(select: Select) -> Result<Vec<usize>> {
     }
 }
 
-pub(super) fn forward<T: Element>(select: Select) -> Result<Output> {
+pub(super) fn forward<T: Element>(select: &IndexSelectOp) -> Result<Output> {
     let operands = Operands::default();
     let kernel = Forward::<T> {
         ids: checked_ids(select)?,
-        x: operands.rows(select.x, select.axes())?,
+        x: operands.rows(&select.x, select.axes())?,
         size: select.size(),
         y: Buffer::new(&select.result_dims())?,
     };
@@ -98,7 +98,7 @@ fn sort(ids: &[usize], size: usize) -> (Vec<usize>, Vec<usize>) {
     (positions, starts)
 }
 
-pub(super) fn backward<T: Element>(select: Select, dy: &Tensor) -> Result<Output> {
+pub(super) fn backward<T: Element>(select: &IndexSelectOp, dy: &Tensor) -> Result<Output> {
     let mut ids = checked_ids(select)?;
     let padding = ids
         .iter_mut()

@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::op::Select;
+use super::op::IndexSelectOp;
 use crate::backend::cuda::{
     Address, Buffer, Cut, Gpu, Ids, Module, Rows, config, include_module, variant,
 };
@@ -27,7 +27,13 @@ struct Tiling {
 ///
 /// # Safety
 /// `op` must mirror the kernel's struct, with operands from `gpu`.
-unsafe fn launch<Op>(gpu: &Gpu, name: &str, select: Select, size: usize, op: &Op) -> Result<()> {
+unsafe fn launch<Op>(
+    gpu: &Gpu,
+    name: &str,
+    select: &IndexSelectOp,
+    size: usize,
+    op: &Op,
+) -> Result<()> {
     let (outer, width) = (select.outer(), select.width());
     let cut = gpu.cut(width);
     let wanted = cut.spans.div_ceil(SPANS_PER_THREAD);
@@ -56,12 +62,12 @@ struct SelectRows {
     y: Address,
 }
 
-pub(super) fn forward(select: Select) -> Result<Output> {
-    let gpu = Gpu::of(select.x)?;
+pub(super) fn forward(select: &IndexSelectOp) -> Result<Output> {
+    let gpu = Gpu::of(&select.x)?;
     let y = gpu.buffer(&select.result_dims(), select.x.dtype())?;
     let op = SelectRows {
-        x: gpu.rows(Some(select.x), select.axes())?,
-        ids: gpu.ids(select.name, select.ids, select.size())?,
+        x: gpu.rows(Some(&select.x), select.axes())?,
+        ids: gpu.ids(select.name, &select.ids, select.size())?,
         y: y.address,
     };
     // SAFETY: the kernel checks each index, and `y` has a row for each.
@@ -93,10 +99,10 @@ struct SumSelected {
     averages: i32,
 }
 
-pub(super) fn backward(select: Select, dy: &Tensor) -> Result<Output> {
+pub(super) fn backward(select: &IndexSelectOp, dy: &Tensor) -> Result<Output> {
     let (gpu, levels) = (Gpu::of(dy)?, select.levels());
     let (limit, count) = (select.size(), select.count());
-    let ids = gpu.ids(select.name, select.ids, limit)?;
+    let ids = gpu.ids(select.name, &select.ids, limit)?;
     // SAFETY: the caller has checked both numbers.
     let sorted = unsafe { gpu.sort_ids(ids, count, select.options.padding_idx)? };
     let node_dims = [levels.iter().sum(), select.outer(), select.width()];

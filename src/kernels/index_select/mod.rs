@@ -3,14 +3,15 @@
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
-pub(crate) mod op;
+mod op;
 pub(crate) mod options;
 mod reference;
 
 use candle_core::shape::Dim;
 use candle_core::{Result, Tensor};
 
-use op::Select;
+use crate::autograd::operator::Operator;
+use op::IndexSelectOp;
 use options::EmbeddingOptions;
 
 /// The slices of `x` along `dim` that `ids` names. The axes of `ids` take the place of `dim`.
@@ -27,7 +28,7 @@ use options::EmbeddingOptions;
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn index_select(x: &Tensor, ids: &Tensor, dim: impl Dim) -> Result<Tensor> {
-    Select::along(x, ids, dim)?.apply()
+    IndexSelectOp::along(x, ids, dim)?.apply()
 }
 
 /// `dx` of [`ops::index_select`](crate::ops::index_select). It does not read the values of `x`.
@@ -49,7 +50,7 @@ pub fn index_select_backward(
     ids: &Tensor,
     dim: impl Dim,
 ) -> Result<Tensor> {
-    Select::along(x, ids, dim)?.backward(dy)
+    IndexSelectOp::along(x, ids, dim)?.backward(dy)
 }
 
 /// [`index_select`] of the rows of a `[words, width]` table, with options for its gradient.
@@ -65,7 +66,7 @@ pub fn index_select_backward(
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn embedding(weight: &Tensor, ids: &Tensor, options: EmbeddingOptions) -> Result<Tensor> {
-    Select::embedding(weight, ids, options)?.apply()
+    IndexSelectOp::embedding(weight, ids, options)?.apply()
 }
 
 /// `dweight` of [`ops::embedding`](crate::ops::embedding). It does not read the values of `weight`.
@@ -88,5 +89,5 @@ pub fn embedding_backward(
     ids: &Tensor,
     options: EmbeddingOptions,
 ) -> Result<Tensor> {
-    Select::embedding(weight, ids, options)?.backward(dy)
+    IndexSelectOp::embedding(weight, ids, options)?.backward(dy)
 }

@@ -1,4 +1,4 @@
-//! index_select, and embedding, which is index_select on a table with options for its gradient.
+//! Checks and dispatch of index_select and embedding.
 
 use candle_core::shape::Dim;
 use candle_core::{Result, Tensor};
@@ -7,9 +7,9 @@ use candle_core::{Result, Tensor};
 use super::cuda;
 use super::options::EmbeddingOptions;
 use super::{cpu, reference};
-use crate::autograd::dispatch::{composed_gradients, has_kernel, run_kernel, wants_second_order};
-use crate::autograd::mode::{detach_under_no_grad, is_tracked};
-use crate::autograd::node::attach;
+use crate::autograd::dispatch::{has_kernel, run_kernel};
+use crate::autograd::mode::is_tracked;
+use crate::autograd::operator::{Operator, per_input};
 use crate::backend::check::{Check, fail};
 use crate::backend::output::Output;
 
@@ -18,19 +18,21 @@ use crate::backend::output::Output;
 /// is the sum of this many neighbours, and is computed if they all share an index.
 pub(super) const FAN_IN: usize = 32;
 
-/// Checked arguments. `x` is `[outer, size, width]`, and the result `[outer, count, width]`.
-#[derive(Clone, Copy)]
-pub(crate) struct Select<'a> {
+per_input!(IndexSelectInputs { x, ids });
+
+/// `x` is `[outer, size, width]`, and the result `[outer, count, width]`.
+#[derive(Clone)]
+pub(super) struct IndexSelectOp {
     pub name: &'static str,
     pub x_name: &'static str,
-    pub x: &'a Tensor,
-    pub ids: &'a Tensor,
+    pub x: Tensor,
+    pub ids: Tensor,
     pub axis: usize,
     pub options: EmbeddingOptions,
 }
 
-impl<'a> Select<'a> {
-    pub fn along(x: &'a Tensor, ids: &'a Tensor, dim: impl Dim) -> Result<Self> {
+impl IndexSelectOp {
+    pub fn along(x: &Tensor, ids: &Tensor, dim: impl Dim) -> Result<Self> {
         let (name, x_name, options) = ("index_select", "x", EmbeddingOptions::new());
         if x.rank() == 0 {
             return fail(name, x_name, "have rank 1 or more", "shape []");
@@ -39,15 +41,15 @@ impl<'a> Select<'a> {
         Self {
             name,
             x_name,
-            x,
-            ids,
+            x: x.clone(),
+            ids: ids.clone(),
             axis,
             options,
         }
         .checked()
     }
 
-    pub fn embedding(x: &'a Tensor, ids: &'a Tensor, options: EmbeddingOptions) -> Result<Self> {
+    pub fn embedding(x: &Tensor, ids: &Tensor, options: EmbeddingOptions) -> Result<Self> {
         let (name, x_name) = ("embedding", "weight");
         if x.rank() < 2 {
             return fail(
@@ -61,114 +63,125 @@ impl<'a> Select<'a> {
         Self {
             name,
             x_name,
-            x,
-            ids,
+            x: x.clone(),
+            ids: ids.clone(),
             axis: 0,
             options,
         }
         .checked()
     }
 
-    pub(super) fn check(self) -> Check<'a> {
-        Check::any(self.name, self.x_name, self.x)
-    }
-
-    pub(super) fn checked(self) -> Result<Self> {
-        self.check().integers("ids", self.ids)?;
-        self.check().device("ids", self.ids)?;
+    fn checked(self) -> Result<Self> {
+        let check = Check::any(self.name, self.x_name, &self.x);
+        check.integers("ids", &self.ids)?;
+        check.device("ids", &self.ids)?;
         Ok(self)
     }
 
-    /// The forward pass, in the graph.
-    pub fn apply(self) -> Result<Tensor> {
-        let (x, dims) = (self.x, self.result_dims());
-        let y = if dims.contains(&0) {
-            Output::zeros(&dims, x.dtype(), x.device())?
-        } else if x.device().is_metal() && !is_tracked(x) && self.size() > 0 {
-            return reference::unchecked(self);
-        } else if !has_kernel(x) || wants_second_order(&[Some(x)]) {
-            return reference::forward(self).map(detach_under_no_grad);
-        } else {
-            run_kernel!(x, forward(self))?
-        };
-        let Self {
-            name,
-            x_name,
-            axis,
-            options,
-            ..
-        } = self;
-        let saved = [x, self.ids].map(Tensor::detach);
-        attach(name, y, [Some(x)], move |dy, _| {
-            let [x, ids] = &saved;
-            Ok([Some(
-                Select {
-                    name,
-                    x_name,
-                    x,
-                    ids,
-                    axis,
-                    options,
-                }
-                .backward(dy)?,
-            )])
-        })
-    }
-
-    pub fn backward(self, dy: &Tensor) -> Result<Tensor> {
-        let x = self.x;
-        let check = Check::float(self.name, self.x_name, x)?;
+    pub fn backward(&self, dy: &Tensor) -> Result<Tensor> {
+        let check = Check::float(self.name, self.x_name, &self.x)?;
         check.like_x_but_shaped("dy", dy, &self.result_dims())?;
-        if x.elem_count() == 0 || dy.elem_count() == 0 {
-            return x.zeros_like();
-        }
-        if !has_kernel(x) {
-            let [dx] = composed_gradients(dy, [Some(x)], [true], |[leaf]| {
-                reference::forward(Select {
-                    x: leaf.unwrap_or(x),
-                    ..self
-                })
-            })?;
-            return dx.map_or_else(|| x.zeros_like(), Ok);
-        }
-        for (name, len) in [(self.x_name, self.size()), ("ids", self.count())] {
-            if len >= u32::MAX as usize {
-                return check.fail(name, "have fewer than 2^32 - 1 entries for a gradient", len);
+        let needs_grad = IndexSelectInputs {
+            x: true,
+            ids: false,
+        };
+        let gradients = self.dispatch_backward(dy, needs_grad, |_| {
+            for (name, len) in [(self.x_name, self.size()), ("ids", self.count())] {
+                if len >= u32::MAX as usize {
+                    return check.fail(
+                        name,
+                        "have fewer than 2^32 - 1 entries for a gradient",
+                        len,
+                    );
+                }
             }
-        }
-        Ok(run_kernel!(x, backward(self, dy))?.into_tensor())
+            let x = Some(run_kernel!(self.x, backward(self, dy))?);
+            Ok(IndexSelectInputs { x, ids: None })
+        })?;
+        gradients.x.map_or_else(|| self.x.zeros_like(), Ok)
     }
 
-    pub(super) fn result_dims(self) -> Vec<usize> {
+    pub fn result_dims(&self) -> Vec<usize> {
         let dims = self.x.dims();
         [&dims[..self.axis], self.ids.dims(), &dims[self.axis + 1..]].concat()
     }
 
-    pub(super) fn outer(self) -> usize {
+    pub fn outer(&self) -> usize {
         self.x.dims()[..self.axis].iter().product()
     }
 
-    pub(super) fn size(self) -> usize {
+    pub fn size(&self) -> usize {
         self.x.dims()[self.axis]
     }
 
-    pub(super) fn count(self) -> usize {
+    pub fn count(&self) -> usize {
         self.ids.elem_count()
     }
 
     /// The trailing axes that make a row.
-    pub(super) fn axes(self) -> usize {
+    pub fn axes(&self) -> usize {
         self.x.rank() - self.axis - 1
     }
 
-    pub(super) fn width(self) -> usize {
+    pub fn width(&self) -> usize {
         self.x.dims()[self.axis + 1..].iter().product()
     }
 
     /// How many nodes each level of the tree has, from level 1.
-    pub(super) fn levels(self) -> Vec<usize> {
+    pub fn levels(&self) -> Vec<usize> {
         let above = |&terms: &usize| (terms > 2 * FAN_IN).then_some(terms / FAN_IN);
         std::iter::successors(above(&self.count()), above).collect()
+    }
+}
+
+impl Operator<2> for IndexSelectOp {
+    type PerInput<T> = IndexSelectInputs<T>;
+    type Saved = ();
+
+    fn name(&self) -> &'static str {
+        self.name
+    }
+
+    fn inputs(&mut self) -> IndexSelectInputs<Option<&mut Tensor>> {
+        IndexSelectInputs {
+            x: Some(&mut self.x),
+            ids: Some(&mut self.ids),
+        }
+    }
+
+    fn needs_reference(&self) -> bool {
+        !has_kernel(&self.x) && !self.result_dims().contains(&0)
+    }
+
+    fn reference(&self) -> Result<(Tensor, ())> {
+        let y = if self.x.device().is_metal() && !is_tracked(&self.x) && self.size() > 0 {
+            reference::unchecked(self)
+        } else {
+            reference::forward(self)
+        };
+        Ok((y?, ()))
+    }
+
+    fn launch(&self, _: bool) -> Result<(Output, ())> {
+        let (x, dims) = (&self.x, self.result_dims());
+        let y = match dims.contains(&0) {
+            true => Output::zeros(&dims, x.dtype(), x.device())?,
+            false => run_kernel!(x, forward(self))?,
+        };
+        Ok((y, ()))
+    }
+
+    fn gradients(
+        &self,
+        dy: &Tensor,
+        _: &Tensor,
+        _: &(),
+        _: IndexSelectInputs<bool>,
+    ) -> Result<IndexSelectInputs<Option<Tensor>>> {
+        Ok(IndexSelectInputs {
+            x: Some(self.backward(dy)?),
+            ids: None,
+        })
     }
 }
 
@@ -184,9 +197,9 @@ mod tests {
         for rows in [4, 256] {
             let table =
                 Tensor::arange(0f32, 2.0 * rows as f32, &Device::Cpu)?.reshape((rows, 2))?;
-            let select = Select::embedding(&table, &ids, EmbeddingOptions::new())?;
-            let expected = select.apply()?.to_vec3::<f32>()?;
-            assert_eq!(reference::unchecked(select)?.to_vec3::<f32>()?, expected);
+            let select = IndexSelectOp::embedding(&table, &ids, EmbeddingOptions::new())?;
+            let expected = select.clone().apply()?.to_vec3::<f32>()?;
+            assert_eq!(reference::unchecked(&select)?.to_vec3::<f32>()?, expected);
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use candle_core::{DType, Result, Tensor};
 use super::cpu;
 #[cfg(feature = "cuda")]
 use super::cuda;
-use super::op::Select;
+use super::op::IndexSelectOp;
 use super::options::EmbeddingOptions;
 use crate::autograd::dispatch::{kernel_device, run_kernel};
 use crate::autograd::mode::is_tracked;
@@ -13,10 +13,8 @@ use crate::autograd::node::attach;
 use crate::backend::dtype::compute_dtype;
 use crate::backend::output::Output;
 
-pub(super) fn forward(select: Select) -> Result<Tensor> {
-    let Select {
-        x, axis, options, ..
-    } = select;
+pub(super) fn forward(select: &IndexSelectOp) -> Result<Tensor> {
+    let (x, axis, options) = (&select.x, select.axis, select.options);
     let ids = select.ids.detach().flatten_all()?.contiguous()?;
     let mut along_axis = vec![1; x.rank()];
     along_axis[axis] = select.count();
@@ -47,7 +45,7 @@ pub(super) fn forward(select: Select) -> Result<Tensor> {
 }
 
 /// candle's kernel alone, as in candle-nn. Unlike [`forward`] it leaves Metal's indices on the device.
-pub(super) fn unchecked(select: Select) -> Result<Tensor> {
+pub(super) fn unchecked(select: &IndexSelectOp) -> Result<Tensor> {
     let mut ids = select.ids.detach().flatten_all()?.contiguous()?;
     if select.size() > u8::MAX.into() {
         ids = widened(&ids)?;
@@ -66,23 +64,23 @@ fn widened(ids: &Tensor) -> Result<Tensor> {
 }
 
 /// The kernel's result on a table of ones, so that it reports bad indices as it always does.
-fn probe(select: Select, ids: &Tensor) -> Result<Tensor> {
+fn probe(select: &IndexSelectOp, ids: &Tensor) -> Result<Tensor> {
     let device = kernel_device(ids);
-    let ones = &Tensor::ones((), DType::F32, device)?.broadcast_as(select.size())?;
-    let probe = Select {
+    let ones = Tensor::ones((), DType::F32, device)?.broadcast_as(select.size())?;
+    let probe = IndexSelectOp {
         x: ones,
-        ids: &ids.to_device(device)?,
+        ids: ids.to_device(device)?,
         axis: 0,
-        ..select
+        ..*select
     };
-    run_kernel!(ones, forward(probe))?
+    run_kernel!(probe.x, forward(&probe))?
         .into_tensor()
         .to_device(ids.device())
 }
 
 /// `y`, with the options applied to the gradient that flows through it.
 fn weigh_gradient(
-    select: Select,
+    select: &IndexSelectOp,
     y: &Tensor,
     ids: &Tensor,
     in_range: &Tensor,

@@ -3,8 +3,21 @@
 use candle_core::{Result, Tensor};
 
 use super::Lora;
+use crate::autograd::node::carries_gradient;
+use crate::autograd::operator::per_input;
 use crate::backend::output::Output;
 use crate::kernels::matmul::{Factor, Place, bias_gradient};
+
+per_input!(PerParameter {
+    weight,
+    bias,
+    lora_a,
+    lora_b
+});
+per_input!(
+/// The activations that a layer multiplies: its input, and its adapter's `x a^T`.
+GemmInputs { x, reduced }
+);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Map<'a> {
@@ -36,10 +49,27 @@ pub(crate) fn adapter_input_gradient(lora: &Lora, dreduced: &Tensor) -> Result<T
 }
 
 impl<'a> Map<'a> {
-    /// The weight, the bias and the adapter's two matrices.
-    pub fn parameters(self) -> [Option<&'a Tensor>; 4] {
-        let (a, b) = self.lora.map(|lora| (lora.a(), lora.b())).unzip();
-        [Some(self.weight), self.bias, a, b]
+    pub fn parameters(self) -> PerParameter<Option<&'a Tensor>> {
+        let (lora_a, lora_b) = self.lora.map(|lora| (lora.a(), lora.b())).unzip();
+        PerParameter {
+            weight: Some(self.weight),
+            bias: self.bias,
+            lora_a,
+            lora_b,
+        }
+    }
+
+    /// The parameters that are present.
+    pub fn tensors(self) -> impl Iterator<Item = &'a Tensor> {
+        <[_; 4]>::from(self.parameters()).into_iter().flatten()
+    }
+
+    /// Which of the parameters are tracked.
+    pub fn needs_grad(self) -> PerParameter<bool> {
+        let parameters = <[_; 4]>::from(self.parameters());
+        parameters
+            .map(|parameter| parameter.is_some_and(carries_gradient))
+            .into()
     }
 
     /// `x a^T`, if there is an adapter.
@@ -79,31 +109,34 @@ impl<'a> Map<'a> {
         product.plus(bias.as_ref()).run(y)
     }
 
-    /// `dx` and the gradient of `x a^T`, as far as `x` and `a` want them. `like` has the leading axes
-    /// and the dtype of `x`.
+    /// `like` has the leading axes and the dtype of `x`.
     pub fn input_gradients(
         self,
         dy: &Factor,
         like: &Tensor,
-        [wants_dx, wants_da]: [bool; 2],
-    ) -> Result<[Option<Tensor>; 2]> {
+        needs_grad: GemmInputs<bool>,
+    ) -> Result<GemmInputs<Option<Tensor>>> {
         let factor = |tensor: &Tensor| Factor::new(tensor, like.dtype());
         let place = |columns| Place::New(dims_with(like, columns), like.dtype());
         let (mut dx, mut dreduced) = (place(self.weight.dim(1)?), None);
-        if let Some(lora) = self.lora.filter(|_| wants_dx || wants_da) {
+        if let Some(lora) = self.lora.filter(|_| needs_grad.x || needs_grad.reduced) {
             let product = dy.times(&factor(lora.b())?).scaled(lora.scale());
             let dreduced = dreduced.insert(product.run(place(lora.rank()))?.into_tensor());
-            if wants_dx && lora.has_mask() {
+            if needs_grad.x && lora.has_mask() {
                 dx = Place::Over(adapter_input_gradient(lora, dreduced)?);
-            } else if wants_dx {
+            } else if needs_grad.x {
                 dx = Place::Onto(factor(dreduced)?.times(&factor(lora.a())?).run(dx)?);
             }
         }
-        let dx = wants_dx.then(|| dy.times(&factor(self.weight)?).run(dx));
-        Ok([dx.transpose()?.map(Output::into_tensor), dreduced])
+        let dx = needs_grad
+            .x
+            .then(|| dy.times(&factor(self.weight)?).run(dx));
+        Ok(GemmInputs {
+            x: dx.transpose()?.map(Output::into_tensor),
+            reduced: dreduced,
+        })
     }
 
-    /// In the order of [`Self::parameters`].
     pub fn parameter_gradients(
         self,
         Passed {
@@ -112,29 +145,37 @@ impl<'a> Map<'a> {
             reduced,
             dreduced,
         }: Passed,
-        [wants_dweight, wants_dbias, wants_da, wants_db]: [bool; 4],
-    ) -> Result<[Option<Tensor>; 4]> {
+        needs_grad: PerParameter<bool>,
+    ) -> Result<PerParameter<Option<Tensor>>> {
         let factor = |tensor: &Tensor| Factor::new(tensor, dy.tensor().dtype());
-        let input = x.filter(|_| wants_dweight || wants_da);
+        let input = x.filter(|_| needs_grad.weight || needs_grad.lora_a);
         let x = input.map(factor).transpose()?;
-        let mut gradients = [const { None }; 4];
-        if let Some(x) = x.as_ref().filter(|_| wants_dweight) {
-            gradients[0] = Some(dy.t().times(x).run(Place::like(self.weight))?);
+        let mut gradients = PerParameter::default();
+        if let Some(x) = x.as_ref().filter(|_| needs_grad.weight) {
+            gradients.weight = Some(dy.t().times(x).run(Place::like(self.weight))?.into_tensor());
         }
-        if let Some(bias) = self.bias.filter(|_| wants_dbias) {
-            gradients[1] = Some(bias_gradient(dy, bias)?);
+        if let Some(bias) = self.bias.filter(|_| needs_grad.bias) {
+            gradients.bias = Some(bias_gradient(dy, bias)?.into_tensor());
         }
-        if let (Some(lora), Some(x), Some(dreduced), true) = (self.lora, &x, dreduced, wants_da) {
+        if let (Some(lora), Some(x), Some(dreduced), true) =
+            (self.lora, &x, dreduced, needs_grad.lora_a)
+        {
             let x = match input.filter(|_| lora.has_mask()) {
                 Some(input) => &factor(&lora.masked(&input.detach())?)?,
                 None => x,
             };
-            gradients[2] = Some(factor(dreduced)?.t().times(x).run(Place::like(lora.a()))?);
+            gradients.lora_a = Some(
+                factor(dreduced)?
+                    .t()
+                    .times(x)
+                    .run(Place::like(lora.a()))?
+                    .into_tensor(),
+            );
         }
-        if let (Some(lora), Some(reduced), true) = (self.lora, reduced, wants_db) {
+        if let (Some(lora), Some(reduced), true) = (self.lora, reduced, needs_grad.lora_b) {
             let product = dy.t().times(&factor(reduced)?).scaled(lora.scale());
-            gradients[3] = Some(product.run(Place::like(lora.b()))?);
+            gradients.lora_b = Some(product.run(Place::like(lora.b()))?.into_tensor());
         }
-        Ok(gradients.map(|gradient| gradient.map(Output::into_tensor)))
+        Ok(gradients)
     }
 }

@@ -159,12 +159,8 @@ impl Lora {
         self.a.dims()[0]
     }
 
-    pub(crate) fn detach(&self) -> Self {
-        Self {
-            a: self.a.detach(),
-            b: self.b.detach(),
-            ..*self
-        }
+    pub(super) fn matrices_mut(&mut self) -> (&mut Tensor, &mut Tensor) {
+        (&mut self.a, &mut self.b)
     }
 
     pub(crate) fn check_fits(&self, weight: &Tensor) -> Result<()> {

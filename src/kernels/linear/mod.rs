@@ -3,11 +3,13 @@
 pub(crate) mod gemms;
 pub(crate) mod lora;
 pub(crate) mod op;
+mod reference;
 
 use candle_core::{Result, Tensor};
 
+use crate::autograd::operator::Operator;
 pub use lora::Lora;
-use op::Affine;
+use op::{LinearInputs, LinearOp};
 
 /// `x weight^T + bias` over the last axis, as one node of the graph. `weight` is
 /// `[outputs, inputs]`.
@@ -25,7 +27,7 @@ use op::Affine;
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
-    Affine::new(x, weight, bias, None).apply()
+    LinearOp::new(x, weight, bias, None)?.apply()
 }
 
 /// `[dx, dweight, dbias]` of [`ops::linear`](crate::ops::linear). An absent bias has no gradient.
@@ -50,9 +52,16 @@ pub fn linear_backward(
     bias: Option<&Tensor>,
     wanted: [bool; 3],
 ) -> Result<[Option<Tensor>; 3]> {
-    let wanted = [wanted[0], wanted[1], wanted[2], false, false];
-    let [dx, dweight, dbias, ..] = Affine::new(x, weight, bias, None).backward(dy, None, wanted)?;
-    Ok([dx, dweight, dbias])
+    let op = LinearOp::new(x, weight, bias, None)?;
+    let [x, weight, bias] = wanted;
+    let needs_grad = LinearInputs {
+        x,
+        weight,
+        bias,
+        ..Default::default()
+    };
+    let gradients = op.backward(dy, None, needs_grad)?;
+    Ok([gradients.x, gradients.weight, gradients.bias])
 }
 
 /// [`linear`] plus `scale * x a^T b^T`, as one node of the graph.
@@ -73,7 +82,9 @@ pub fn lora_linear(
     bias: Option<&Tensor>,
     lora: &Lora,
 ) -> Result<Tensor> {
-    Affine::new(x, weight, bias, Some(lora)).apply()
+    LinearOp::new(x, weight, bias, Some(lora))?
+        .for_call()?
+        .apply()
 }
 
 /// `(y, reduced)` of [`ops::lora_linear`](crate::ops::lora_linear). The second is `x a^T`.
@@ -95,7 +106,7 @@ pub fn lora_linear_forward(
     bias: Option<&Tensor>,
     lora: &Lora,
 ) -> Result<(Tensor, Tensor)> {
-    Affine::new(x, weight, bias, Some(lora)).forward()
+    LinearOp::new(x, weight, bias, Some(lora))?.forward_with_lora()
 }
 
 /// `[dx, dweight, dbias, da, db]` of [`ops::lora_linear`](crate::ops::lora_linear).
@@ -125,5 +136,6 @@ pub fn lora_linear_backward(
     reduced: &Tensor,
     wanted: [bool; 5],
 ) -> Result<[Option<Tensor>; 5]> {
-    Affine::new(x, weight, bias, Some(lora)).backward(dy, Some(reduced), wanted)
+    let op = LinearOp::new(x, weight, bias, Some(lora))?;
+    Ok(op.backward(dy, Some(reduced), wanted.into())?.into())
 }

@@ -1,41 +1,157 @@
-//! A linear map, with or without an adapter, as one node of the graph.
+//! Checks and dispatch of a linear layer, with or without an adapter.
 
 use candle_core::{Context, Result, Tensor};
 
-use super::Lora;
-use super::gemms::{Map, Passed, dims_with};
-use crate::autograd::dispatch::{any_tracked, lacks_kernel, wants_second_order};
-use crate::autograd::mode::detach_under_no_grad;
-use crate::autograd::node::attach;
+use super::gemms::{GemmInputs, Map, Passed, PerParameter, dims_with};
+use super::lora::Lora;
+use super::reference;
+use crate::autograd::dispatch::has_kernel;
+use crate::autograd::mode::is_tracked;
+use crate::autograd::operator::{Operator, per_input};
 use crate::backend::check::Check;
-use crate::backend::dtype::compute_dtype;
 use crate::backend::output::Output;
 use crate::kernels::matmul::Factor;
 
-#[derive(Clone, Copy)]
-pub(crate) struct Affine<'a> {
-    pub x: &'a Tensor,
-    pub weight: &'a Tensor,
-    pub bias: Option<&'a Tensor>,
-    pub lora: Option<&'a Lora>,
+per_input!(LinearInputs {
+    x,
+    weight,
+    bias,
+    lora_a,
+    lora_b
+});
+
+#[derive(Clone)]
+pub(crate) struct LinearOp {
+    x: Tensor,
+    weight: Tensor,
+    bias: Option<Tensor>,
+    lora: Option<Lora>,
 }
 
-impl<'a> Affine<'a> {
+impl LinearOp {
     pub fn new(
-        x: &'a Tensor,
-        weight: &'a Tensor,
-        bias: Option<&'a Tensor>,
-        lora: Option<&'a Lora>,
-    ) -> Self {
-        Self {
-            x,
-            weight,
-            bias,
-            lora,
+        x: &Tensor,
+        weight: &Tensor,
+        bias: Option<&Tensor>,
+        lora: Option<&Lora>,
+    ) -> Result<Self> {
+        let op = Self {
+            x: x.clone(),
+            weight: weight.clone(),
+            bias: bias.cloned(),
+            lora: lora.cloned(),
+        };
+        let check = Check::new(op.name(), "x", x, 1)?;
+        let inputs = x.dims()[x.rank() - 1];
+        let &[outputs, _] = weight.dims() else {
+            let expected = format!("have shape [outputs, {inputs}]");
+            return check.fail("weight", expected, format!("{:?}", weight.dims()));
+        };
+        check.parameter("weight", Some(weight), &[outputs, inputs])?;
+        check.parameter("bias", bias, &[outputs])?;
+        if let Some(lora) = lora {
+            check.parameter("a", Some(lora.a()), &[lora.rank(), inputs])?;
+            check.parameter("b", Some(lora.b()), &[outputs, lora.rank()])?;
         }
+        Ok(op)
     }
 
-    fn name(self) -> &'static str {
+    /// Gives the adapter this call's dropout mask, or leaves it out if adapters are switched off.
+    pub fn for_call(self) -> Result<Self> {
+        let lora = self
+            .lora
+            .as_ref()
+            .map(Lora::for_call)
+            .transpose()?
+            .flatten();
+        Ok(Self { lora, ..self })
+    }
+
+    /// The output and `x a^T`, outside the graph.
+    pub(super) fn forward_with_lora(&self) -> Result<(Tensor, Tensor)> {
+        if let Some(p) = self.lora.as_ref().map(Lora::dropout).filter(|&p| p > 0.0) {
+            return self
+                .check()
+                .fail("lora", "have no dropout outside the graph", p);
+        }
+        let (y, reduced) = self.launch(true)?;
+        Ok((y.into_tensor(), reduced.context("there is no adapter")?))
+    }
+
+    pub(super) fn backward(
+        &self,
+        dy: &Tensor,
+        reduced: Option<&Tensor>,
+        needs_grad: LinearInputs<bool>,
+    ) -> Result<LinearInputs<Option<Tensor>>> {
+        let (x, params, check) = (&self.x, self.params(), self.check());
+        check.like_x_but_shaped("dy", dy, &dims_with(x, self.weight.dim(0)?))?;
+        if let Some((lora, reduced)) = params.lora.zip(reduced) {
+            check.like_x_but_shaped("reduced", reduced, &dims_with(x, lora.rank()))?;
+        }
+        let dy = Factor::new(dy, x.dtype())?;
+        let LinearInputs {
+            weight,
+            bias,
+            lora_a,
+            lora_b,
+            ..
+        } = needs_grad;
+        let of_inputs = params.input_gradients(
+            &dy,
+            x,
+            GemmInputs {
+                x: needs_grad.x,
+                reduced: lora_a,
+            },
+        )?;
+        let passed = Passed {
+            dy: &dy,
+            x: Some(x),
+            reduced,
+            dreduced: of_inputs.reduced.as_ref(),
+        };
+        let PerParameter {
+            weight,
+            bias,
+            lora_a,
+            lora_b,
+        } = params.parameter_gradients(
+            passed,
+            PerParameter {
+                weight,
+                bias,
+                lora_a,
+                lora_b,
+            },
+        )?;
+        Ok(LinearInputs {
+            x: of_inputs.x,
+            weight,
+            bias,
+            lora_a,
+            lora_b,
+        })
+    }
+
+    fn check(&self) -> Check<'_> {
+        Check::any(self.name(), "x", &self.x)
+    }
+
+    fn params(&self) -> Map<'_> {
+        Map {
+            weight: &self.weight,
+            bias: self.bias.as_ref(),
+            lora: self.lora.as_ref(),
+        }
+    }
+}
+
+impl Operator<5> for LinearOp {
+    type PerInput<T> = LinearInputs<T>;
+    type Saved = Option<Tensor>;
+
+    fn name(&self) -> &'static str {
         if self.lora.is_some() {
             "lora_linear"
         } else {
@@ -43,124 +159,40 @@ impl<'a> Affine<'a> {
         }
     }
 
-    fn map(self) -> Map<'a> {
-        Map {
-            weight: self.weight,
-            bias: self.bias,
-            lora: self.lora,
+    fn inputs(&mut self) -> LinearInputs<Option<&mut Tensor>> {
+        let (lora_a, lora_b) = self.lora.as_mut().map(Lora::matrices_mut).unzip();
+        LinearInputs {
+            x: Some(&mut self.x),
+            weight: Some(&mut self.weight),
+            bias: self.bias.as_mut(),
+            lora_a,
+            lora_b,
         }
     }
 
-    fn inputs(self) -> [Option<&'a Tensor>; 5] {
-        let [weight, bias, a, b] = self.map().parameters();
-        [Some(self.x), weight, bias, a, b]
+    fn needs_reference(&self) -> bool {
+        // The GEMMs have a fallback of their own, which keeps a tracked call one node.
+        let is_plain = |t: &Tensor| !is_tracked(t) && t.elem_count() > 0;
+        !has_kernel(&self.x) && is_plain(&self.x) && self.params().tensors().all(is_plain)
     }
 
-    fn check(self) -> Result<Check<'a>> {
-        let check = Check::new(self.name(), "x", self.x, 1)?;
-        let inputs = self.x.dims()[self.x.rank() - 1];
-        let &[outputs, _] = self.weight.dims() else {
-            let expected = format!("have shape [outputs, {inputs}]");
-            return check.fail("weight", expected, format!("{:?}", self.weight.dims()));
-        };
-        check.parameter("weight", Some(self.weight), &[outputs, inputs])?;
-        check.parameter("bias", self.bias, &[outputs])?;
-        if let Some(lora) = self.lora {
-            check.parameter("a", Some(lora.a()), &[lora.rank(), inputs])?;
-            check.parameter("b", Some(lora.b()), &[outputs, lora.rank()])?;
-        }
-        Ok(check)
+    fn reference(&self) -> Result<(Tensor, Option<Tensor>)> {
+        Ok((reference::forward(&self.x, self.params())?, None))
     }
 
-    /// The forward pass, in the graph.
-    pub fn apply(self) -> Result<Tensor> {
-        self.check()?;
-        let lora = self.lora.map(Lora::for_call).transpose()?.flatten();
-        Affine::new(self.x, self.weight, self.bias, lora.as_ref()).attach()
+    fn launch(&self, _: bool) -> Result<(Output, Option<Tensor>)> {
+        let (x, params) = (&self.x, self.params());
+        let reduced = params.reduce(x)?;
+        Ok((params.forward(x, reduced.as_ref(), None)?, reduced))
     }
 
-    fn attach(self) -> Result<Tensor> {
-        let inputs = self.inputs();
-        let is_empty = inputs.iter().flatten().any(|input| input.elem_count() == 0);
-        if wants_second_order(&inputs)
-            || (lacks_kernel(self.x) && !any_tracked(&inputs) && !is_empty)
-        {
-            return self.composed().map(detach_under_no_grad);
-        }
-        let (y, reduced) = self.launch()?;
-        if !any_tracked(&inputs) {
-            return Ok(y.into_tensor());
-        }
-        let [x, weight] = [self.x, self.weight].map(Tensor::detach);
-        let (bias, lora) = (self.bias.map(Tensor::detach), self.lora.map(Lora::detach));
-        attach(self.name(), y, inputs, move |dy, wanted| {
-            Affine::new(&x, &weight, bias.as_ref(), lora.as_ref()).backward(
-                dy,
-                reduced.as_ref(),
-                wanted,
-            )
-        })
-    }
-
-    /// The output and `x a^T`, outside the graph.
-    pub fn forward(self) -> Result<(Tensor, Tensor)> {
-        let check = self.check()?;
-        if let Some(lora) = self.lora.filter(|lora| lora.dropout() > 0.0) {
-            return check.fail("lora", "have no dropout outside the graph", lora.dropout());
-        }
-        let (y, reduced) = self.launch()?;
-        Ok((y.into_tensor(), reduced.context("there is no adapter")?))
-    }
-
-    fn launch(self) -> Result<(Output, Option<Tensor>)> {
-        let reduced = self.map().reduce(self.x)?;
-        Ok((self.map().forward(self.x, reduced.as_ref(), None)?, reduced))
-    }
-
-    /// The gradients of `x`, the weight, the bias and the adapter's two matrices.
-    pub fn backward(
-        self,
+    fn gradients(
+        &self,
         dy: &Tensor,
-        reduced: Option<&Tensor>,
-        [wants_dx, of_parameters @ ..]: [bool; 5],
-    ) -> Result<[Option<Tensor>; 5]> {
-        let check = self.check()?;
-        check.like_x_but_shaped("dy", dy, &dims_with(self.x, self.weight.dim(0)?))?;
-        if let Some((lora, reduced)) = self.lora.zip(reduced) {
-            check.like_x_but_shaped("reduced", reduced, &dims_with(self.x, lora.rank()))?;
-        }
-        let (map, dy) = (self.map(), Factor::new(dy, self.x.dtype())?);
-        let [dx, dreduced] = map.input_gradients(&dy, self.x, [wants_dx, of_parameters[2]])?;
-        let passed = Passed {
-            dy: &dy,
-            x: Some(self.x),
-            reduced,
-            dreduced: dreduced.as_ref(),
-        };
-        let [dweight, dbias, da, db] = map.parameter_gradients(passed, of_parameters)?;
-        Ok([dx, dweight, dbias, da, db])
-    }
-
-    /// The specification, in plain candle ops.
-    fn composed(self) -> Result<Tensor> {
-        let (dtype, rows) = (self.x.dtype(), self.x.elem_count() / self.weight.dim(1)?);
-        // candle's CPU matmul lacks bf16.
-        let wide = if self.x.device().is_cpu() {
-            compute_dtype(dtype)
-        } else {
-            dtype
-        };
-        let operand = |tensor: &Tensor| tensor.to_dtype(dtype)?.to_dtype(wide)?.contiguous();
-        let times = |x: &Tensor, weight| x.matmul(&operand(weight)?.t()?);
-        let x = operand(self.x)?.reshape((rows, ()))?;
-        let mut y = times(&x, self.weight)?;
-        if let Some(lora) = self.lora {
-            y = (y + (times(&times(&lora.masked(&x)?, lora.a())?, lora.b())? * lora.scale())?)?;
-        }
-        if let Some(bias) = self.bias {
-            y = y.broadcast_add(&operand(bias)?)?;
-        }
-        y.to_dtype(dtype)?
-            .reshape(dims_with(self.x, self.weight.dim(0)?))
+        _: &Tensor,
+        reduced: &Option<Tensor>,
+        needs_grad: LinearInputs<bool>,
+    ) -> Result<LinearInputs<Option<Tensor>>> {
+        self.backward(dy, reduced.as_ref(), needs_grad)
     }
 }

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use candle_core::{Result, Tensor};
 
-use super::op::{Inputs, Norm, Outputs};
+use super::op::{Norm, NormInputs, NormOp, Outputs};
 use crate::backend::cpu::buffers::{Buffer, Rows, parameter_gradient};
 use crate::backend::cpu::{
     Element, Lanes, Row, RowKernel, Simd, Span, inverse_sqrt, reduce_rows, widened,
@@ -14,34 +14,32 @@ use crate::backend::output::Output;
 use crate::backend::rows::RowShape;
 
 /// The weight with its offset, or ones.
-fn scale<'a, T: Element>(
-    norm: Norm,
-    inputs: Inputs,
-    operands: &'a Operands,
-) -> Result<Cow<'a, [f32]>> {
-    match inputs.weight {
+fn scale<'a, T: Element>(op: &NormOp, operands: &'a Operands) -> Result<Cow<'a, [f32]>> {
+    let norm = op.norm;
+    match &op.weight {
         Some(weight) => widened::<T>(operands, weight, norm.weight_offset),
-        None => Ok(vec![1.0; RowShape::of(inputs.x, norm.axes).width].into()),
+        None => Ok(vec![1.0; RowShape::of(&op.x, norm.axes).width].into()),
     }
 }
 
 pub(super) fn forward<T: Element>(
-    norm: Norm,
-    inputs: Inputs,
+    op: &NormOp,
+    residual: Option<&Tensor>,
     keep_stats: bool,
-) -> Result<Outputs<Output>> {
-    let (x, operands) = (inputs.x, Operands::default());
+) -> Result<Outputs> {
+    let (norm, x, operands) = (op.norm, &op.x, Operands::default());
     let kernel = Forward::<T> {
         norm,
         x: operands.rows(x, norm.axes)?,
-        residual: operands.optional_rows(inputs.residual, norm.axes)?,
-        weight: scale::<T>(norm, inputs, &operands)?,
-        bias: inputs
+        residual: operands.optional_rows(residual, norm.axes)?,
+        weight: scale::<T>(op, &operands)?,
+        bias: op
             .bias
+            .as_ref()
             .map(|bias| widened::<T>(&operands, bias, 0.0))
             .transpose()?,
         y: Buffer::new(x.dims())?,
-        sum: Buffer::when(inputs.residual.is_some(), x.dims())?,
+        sum: Buffer::when(residual.is_some(), x.dims())?,
         stats: Buffer::when(keep_stats, &norm.stats_dims(x))?,
     };
     reduce_rows(&kernel, RowShape::of(x, norm.axes), 0)?;
@@ -120,35 +118,35 @@ impl<T: Element> RowKernel for Forward<'_, T> {
 }
 
 pub(super) fn backward<T: Element>(
-    norm: Norm,
+    op: &NormOp,
     dy: &Tensor,
-    inputs: Inputs,
+    dsum: Option<&Tensor>,
     stats: &Tensor,
-    [wants_dx, wants_dweight, wants_dbias]: [bool; 3],
-) -> Result<[Option<Output>; 3]> {
-    let (x, operands) = (inputs.x, Operands::default());
+    needs_grad: NormInputs<bool>,
+) -> Result<NormInputs<Option<Output>>> {
+    let (norm, x, operands) = (op.norm, &op.x, Operands::default());
     let shape = RowShape::of(x, norm.axes);
     let kernel = Backward::<T> {
         norm,
         x: operands.rows(x, norm.axes)?,
         dy: operands.rows(dy, norm.axes)?,
-        dsum: operands.optional_rows(inputs.residual, norm.axes)?,
-        weight: scale::<T>(norm, inputs, &operands)?,
+        dsum: operands.optional_rows(dsum, norm.axes)?,
+        weight: scale::<T>(op, &operands)?,
         stats: operands.rows(stats, 1)?,
-        dx: Buffer::when(wants_dx, x.dims())?,
-        dweight_len: if wants_dweight { shape.width } else { 0 },
+        dx: Buffer::when(needs_grad.x, x.dims())?,
+        dweight_len: if needs_grad.weight { shape.width } else { 0 },
     };
-    let sums = kernel.dweight_len + if wants_dbias { shape.width } else { 0 };
+    let sums = kernel.dweight_len + if needs_grad.bias { shape.width } else { 0 };
     let totals = reduce_rows(&kernel, shape, sums)?;
     let (dweight, dbias) = totals.split_at(kernel.dweight_len);
-    let weight = inputs.weight.filter(|_| wants_dweight);
-    let bias = inputs.bias.filter(|_| wants_dbias);
-    Ok([
+    let weight = op.weight.as_ref().filter(|_| needs_grad.weight);
+    let bias = op.bias.as_ref().filter(|_| needs_grad.bias);
+    Ok(NormInputs {
         // SAFETY: every row has written its part.
-        kernel.dx.map(|dx| unsafe { dx.finish() }),
-        weight.map(|weight| parameter_gradient::<T>(dweight, weight)),
-        bias.map(|bias| parameter_gradient::<T>(dbias, bias)),
-    ])
+        x: kernel.dx.map(|dx| unsafe { dx.finish() }),
+        weight: weight.map(|weight| parameter_gradient::<T>(dweight, weight)),
+        bias: bias.map(|bias| parameter_gradient::<T>(dbias, bias)),
+    })
 }
 
 /// With `g = dy * weight` and `n` the normalised row:

@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::op::{Inputs, Norm, Outputs};
+use super::op::{NormInputs, NormOp, Outputs};
 use crate::backend::cuda::{
     Address, Buffer, Gpu, Module, Parameter, RowKernel, Rows, include_module,
 };
@@ -25,24 +25,24 @@ struct Forward {
     weight_offset: f32,
 }
 
-pub(super) fn forward(norm: Norm, inputs: Inputs, keep_stats: bool) -> Result<Outputs<Output>> {
-    let x = inputs.x;
+pub(super) fn forward(op: &NormOp, residual: Option<&Tensor>, keep_stats: bool) -> Result<Outputs> {
+    let (norm, x) = (op.norm, &op.x);
     let gpu = Gpu::of(x)?;
     let y = gpu.buffer(x.dims(), x.dtype())?;
-    let sum = gpu.buffer_like(inputs.residual)?;
+    let sum = gpu.buffer_like(residual)?;
     let stats = gpu.buffer_when(keep_stats, &norm.stats_dims(x), DType::F32)?;
-    let op = Forward {
+    let args = Forward {
         x: gpu.rows(Some(x), norm.axes)?,
-        residual: gpu.rows(inputs.residual, norm.axes)?,
-        weight: gpu.parameter(inputs.weight)?,
-        bias: gpu.parameter(inputs.bias)?,
+        residual: gpu.rows(residual, norm.axes)?,
+        weight: gpu.parameter(op.weight.as_ref())?,
+        bias: gpu.parameter(op.bias.as_ref())?,
         y: y.address,
         sum: Buffer::address_of(&sum),
         stats: Buffer::address_of(&stats),
         eps: norm.eps as f32,
         weight_offset: norm.weight_offset,
     };
-    let (module, name, rows_read) = match (norm.centered, inputs.residual) {
+    let (module, name, rows_read) = match (norm.centered, residual) {
         (true, _) => (&LAYER_NORM, "layer_norm_forward", 1),
         (false, None) => (&RMS_NORM, "rms_norm_forward", 1),
         (false, Some(_)) => (&RMS_NORM, "add_rms_norm_forward", 2),
@@ -54,7 +54,7 @@ pub(super) fn forward(norm: Norm, inputs: Inputs, keep_stats: bool) -> Result<Ou
         shape: RowShape::of(x, norm.axes),
     };
     // SAFETY: the operands were checked against `x`, and the buffers sized from it.
-    unsafe { gpu.reduce_rows(&kernel, &op)? };
+    unsafe { gpu.reduce_rows(&kernel, &args)? };
     Ok(Outputs {
         y: y.finish()?,
         sum: Buffer::finish_optional(sum)?,
@@ -76,41 +76,40 @@ struct Backward {
 }
 
 pub(super) fn backward(
-    norm: Norm,
+    op: &NormOp,
     dy: &Tensor,
-    inputs: Inputs,
+    dsum: Option<&Tensor>,
     stats: &Tensor,
-    [wants_dx, wants_dweight, wants_dbias]: [bool; 3],
-) -> Result<[Option<Output>; 3]> {
-    let wanted = [wants_dx, wants_dweight, wants_dbias, false];
-    let [dx, dweight, dbias, _] = backward_and_output(norm, dy, inputs, stats, wanted)?;
-    Ok([dx, dweight, dbias])
+    needs_grad: NormInputs<bool>,
+) -> Result<NormInputs<Option<Output>>> {
+    Ok(backward_and_output(op, dy, dsum, stats, needs_grad, false)?.0)
 }
 
 /// The output comes only with a residual and with `dx`.
 pub(super) fn backward_and_output(
-    norm: Norm,
+    op: &NormOp,
     dy: &Tensor,
-    inputs: Inputs,
+    dsum: Option<&Tensor>,
     stats: &Tensor,
-    [wants_dx, wants_dweight, wants_dbias, wants_y]: [bool; 4],
-) -> Result<[Option<Output>; 4]> {
-    let x = inputs.x;
+    needs_grad: NormInputs<bool>,
+    needs_output: bool,
+) -> Result<(NormInputs<Option<Output>>, Option<Output>)> {
+    let (norm, x) = (op.norm, &op.x);
     let gpu = Gpu::of(x)?;
-    let dx = gpu.buffer_when(wants_dx, x.dims(), x.dtype())?;
-    let y = gpu.buffer_when(wants_y, x.dims(), x.dtype())?;
-    let op = Backward {
+    let dx = gpu.buffer_when(needs_grad.x, x.dims(), x.dtype())?;
+    let y = gpu.buffer_when(needs_output, x.dims(), x.dtype())?;
+    let args = Backward {
         x: gpu.rows(Some(x), norm.axes)?,
         dy: gpu.rows(Some(dy), norm.axes)?,
-        dsum: gpu.rows(inputs.residual, norm.axes)?,
-        weight: gpu.parameter(inputs.weight)?,
+        dsum: gpu.rows(dsum, norm.axes)?,
+        weight: gpu.parameter(op.weight.as_ref())?,
         stats: gpu.contiguous(stats)?,
         dx: Buffer::address_of(&dx),
         y: Buffer::address_of(&y),
         partials: 0,
         weight_offset: norm.weight_offset,
     };
-    let (module, name, rows_read) = match (norm.centered, inputs.residual) {
+    let (module, name, rows_read) = match (norm.centered, dsum) {
         (true, _) => (&LAYER_NORM, "layer_norm_backward", 2),
         (false, None) => (&RMS_NORM, "rms_norm_backward", 2),
         (false, Some(_)) => (&RMS_NORM, "add_rms_norm_backward", 3),
@@ -122,24 +121,24 @@ pub(super) fn backward_and_output(
         shape: RowShape::of(x, norm.axes),
     };
 
-    let [dweight, dbias] = if wants_dweight || wants_dbias {
+    let [dweight, dbias] = if needs_grad.weight || needs_grad.bias {
         let column_sums = 1 + usize::from(norm.centered);
-        let with = |partials| Backward { partials, ..op };
+        let with = |partials| Backward { partials, ..args };
         // SAFETY: the operands were checked against `x`, and `dx` sized from it.
         let partials =
-            unsafe { gpu.reduce_rows_and_columns(&kernel, column_sums, wants_dx, with)? };
-        let weight = inputs.weight.filter(|_| wants_dweight);
-        let bias = inputs.bias.filter(|_| wants_dbias);
+            unsafe { gpu.reduce_rows_and_columns(&kernel, column_sums, needs_grad.x, with)? };
+        let weight = op.weight.as_ref().filter(|_| needs_grad.weight);
+        let bias = op.bias.as_ref().filter(|_| needs_grad.bias);
         gpu.parameter_gradients(partials, kernel.shape.width, [weight, bias])?
     } else {
         // SAFETY: as above; this skeleton does not touch the partials.
-        unsafe { gpu.reduce_rows(&kernel, &op)? };
+        unsafe { gpu.reduce_rows(&kernel, &args)? };
         [None, None]
     };
-    Ok([
-        Buffer::finish_optional(dx)?,
-        dweight,
-        dbias,
-        Buffer::finish_optional(y)?,
-    ])
+    let gradients = NormInputs {
+        x: Buffer::finish_optional(dx)?,
+        weight: dweight,
+        bias: dbias,
+    };
+    Ok((gradients, Buffer::finish_optional(y)?))
 }

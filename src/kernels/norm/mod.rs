@@ -9,7 +9,8 @@ mod reference;
 
 use candle_core::{Result, Tensor};
 
-use op::{Inputs, Norm};
+use crate::autograd::operator::Operator;
+use op::{Norm, NormInputs};
 use options::{LayerNormOptions, RmsNormOptions};
 
 /// `xs / sqrt(mean(xs^2) + eps) * alpha` over the last axis.
@@ -39,9 +40,7 @@ pub fn rms_norm(xs: &Tensor, alpha: &Tensor, eps: f32) -> Result<Tensor> {
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn rms_norm_with(x: &Tensor, weight: &Tensor, options: RmsNormOptions) -> Result<Tensor> {
-    Ok(Norm::rms(options)
-        .apply(Inputs::new(x, Some(weight), None))?
-        .y)
+    Norm::rms(options).of(x, Some(weight), None)?.normalise()
 }
 
 /// `(y, stats)` of [`ops::rms_norm`](crate::ops::rms_norm). Per row: `[inv_rms]`.
@@ -61,8 +60,7 @@ pub fn rms_norm_forward(
     weight: &Tensor,
     options: RmsNormOptions,
 ) -> Result<(Tensor, Tensor)> {
-    let outputs = Norm::rms(options).forward(Inputs::new(x, Some(weight), None))?;
-    Ok((outputs.y.clone(), outputs.stats()?))
+    Norm::rms(options).of(x, Some(weight), None)?.forward()
 }
 
 /// `[dx, dweight]` of [`ops::rms_norm`](crate::ops::rms_norm).
@@ -90,12 +88,19 @@ pub fn rms_norm_backward(
     options: RmsNormOptions,
     wanted: [bool; 2],
 ) -> Result<[Option<Tensor>; 2]> {
-    let (inputs, wanted) = (
-        Inputs::new(x, Some(weight), None),
-        [wanted[0], wanted[1], false],
-    );
-    let [dx, dweight, _] = Norm::rms(options).backward(dy, inputs, stats, wanted)?;
-    Ok([dx, dweight])
+    let op = Norm::rms(options).of(x, Some(weight), None)?;
+    let [x, weight] = wanted;
+    let gradients = op.backward(
+        dy,
+        None,
+        stats,
+        NormInputs {
+            x,
+            weight,
+            bias: false,
+        },
+    )?;
+    Ok([gradients.x, gradients.weight])
 }
 
 /// `(rms_norm(x + residual), x + residual)` in one pass. The sum is rounded before it is
@@ -138,10 +143,8 @@ pub fn add_rms_norm_with(
     weight: &Tensor,
     options: RmsNormOptions,
 ) -> Result<(Tensor, Tensor)> {
-    let inputs = Inputs::new(x, Some(weight), None).with_residual(Some(residual));
-    let outputs = Norm::add_rms(options).apply(inputs)?;
-    let sum = outputs.sum()?;
-    Ok((outputs.y, sum))
+    let op = Norm::add_rms(options, "x").of(x, Some(weight), None)?;
+    op.apply_with_residual(residual)
 }
 
 /// `(normed, sum, stats)` of [`ops::add_rms_norm`](crate::ops::add_rms_norm). Per row: `[inv_rms]`.
@@ -164,9 +167,8 @@ pub fn add_rms_norm_forward(
     weight: &Tensor,
     options: RmsNormOptions,
 ) -> Result<(Tensor, Tensor, Tensor)> {
-    let inputs = Inputs::new(x, Some(weight), None).with_residual(Some(residual));
-    let outputs = Norm::add_rms(options).forward(inputs)?;
-    Ok((outputs.y.clone(), outputs.sum()?, outputs.stats()?))
+    let op = Norm::add_rms(options, "x").of(x, Some(weight), None)?;
+    op.forward_with_residual(residual)
 }
 
 /// `[dx, dweight]` of [`ops::add_rms_norm`](crate::ops::add_rms_norm); `dx` is also the residual's
@@ -197,10 +199,19 @@ pub fn add_rms_norm_backward(
     options: RmsNormOptions,
     wanted: [bool; 2],
 ) -> Result<[Option<Tensor>; 2]> {
-    let inputs = Inputs::new(sum, Some(weight), None).with_residual(dsum);
-    let wanted = [wanted[0], wanted[1], false];
-    let [dx, dweight, _] = Norm::add_rms(options).backward(dy, inputs, stats, wanted)?;
-    Ok([dx, dweight])
+    let op = Norm::add_rms(options, "sum").of(sum, Some(weight), None)?;
+    let [x, weight] = wanted;
+    let gradients = op.backward(
+        dy,
+        dsum,
+        stats,
+        NormInputs {
+            x,
+            weight,
+            bias: false,
+        },
+    )?;
+    Ok([gradients.x, gradients.weight])
 }
 
 /// `(xs - mean) / sqrt(variance + eps) * alpha + beta` over the last axis.
@@ -239,7 +250,7 @@ pub fn layer_norm_with(
     bias: Option<&Tensor>,
     options: LayerNormOptions,
 ) -> Result<Tensor> {
-    Ok(Norm::layer(options).apply(Inputs::new(x, weight, bias))?.y)
+    Norm::layer(options).of(x, weight, bias)?.normalise()
 }
 
 /// `(y, stats)` of [`ops::layer_norm`](crate::ops::layer_norm). Per row: `[mean, inv_std]`.
@@ -260,8 +271,7 @@ pub fn layer_norm_forward(
     bias: Option<&Tensor>,
     options: LayerNormOptions,
 ) -> Result<(Tensor, Tensor)> {
-    let outputs = Norm::layer(options).forward(Inputs::new(x, weight, bias))?;
-    Ok((outputs.y.clone(), outputs.stats()?))
+    Norm::layer(options).of(x, weight, bias)?.forward()
 }
 
 /// `[dx, dweight, dbias]` of [`ops::layer_norm`](crate::ops::layer_norm). An absent parameter has
@@ -293,5 +303,6 @@ pub fn layer_norm_backward(
     options: LayerNormOptions,
     wanted: [bool; 3],
 ) -> Result<[Option<Tensor>; 3]> {
-    Norm::layer(options).backward(dy, Inputs::new(x, weight, bias), stats, wanted)
+    let op = Norm::layer(options).of(x, weight, bias)?;
+    Ok(op.backward(dy, None, stats, wanted.into())?.into())
 }

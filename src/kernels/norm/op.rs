@@ -7,78 +7,49 @@ use candle_core::{Context, Result, Tensor};
 use super::cuda;
 use super::options::{LayerNormOptions, RmsNormOptions};
 use super::{cpu, reference};
-use crate::autograd::dispatch::{
-    any_tracked, composed_gradients, lacks_kernel, run_kernel, wants_second_order, zero_gradients,
-};
+use crate::autograd::dispatch::{lacks_kernel, run_kernel, wants_second_order};
 use crate::autograd::mode::{detach_under_no_grad, is_tracked};
 use crate::autograd::node::attach;
+use crate::autograd::operator::{Operator, per_input, saved_tensor};
 use crate::backend::check::Check;
 use crate::backend::output::Output;
 use crate::backend::rows::stats_dims;
+
+per_input!(NormInputs { x, weight, bias });
 
 /// One member of the family. Only centred norms take a bias, and only the others a residual or a
 /// weight offset.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Norm {
-    pub name: &'static str,
-    /// What the backward calls the tensor that was normalised.
-    pub saved_name: &'static str,
-    pub centered: bool,
-    pub axes: usize,
-    pub eps: f64,
-    pub weight_offset: f32,
+    name: &'static str,
+    /// What errors call the tensor that is normalised.
+    x_name: &'static str,
+    pub(super) centered: bool,
+    pub(super) axes: usize,
+    pub(super) eps: f64,
+    pub(super) weight_offset: f32,
 }
 
-#[derive(Clone, Copy)]
-pub(crate) struct Inputs<'a> {
-    pub x: &'a Tensor,
-    /// Added to `x`; in the backward, where `x` is that sum, it is the sum's own gradient.
-    pub residual: Option<&'a Tensor>,
-    pub weight: Option<&'a Tensor>,
-    pub bias: Option<&'a Tensor>,
+#[derive(Clone)]
+pub(crate) struct NormOp {
+    pub(super) norm: Norm,
+    pub(super) x: Tensor,
+    pub(super) weight: Option<Tensor>,
+    pub(super) bias: Option<Tensor>,
 }
 
-impl<'a> Inputs<'a> {
-    pub fn new(x: &'a Tensor, weight: Option<&'a Tensor>, bias: Option<&'a Tensor>) -> Self {
-        Self {
-            x,
-            residual: None,
-            weight,
-            bias,
-        }
-    }
-
-    pub fn with_residual(self, residual: Option<&'a Tensor>) -> Self {
-        Self { residual, ..self }
-    }
-
-    pub(super) fn all(self) -> [Option<&'a Tensor>; 4] {
-        [Some(self.x), self.residual, self.weight, self.bias]
-    }
-}
-
-/// `sum` is there with a residual, and `stats` on request.
-pub(crate) struct Outputs<T> {
-    pub y: T,
-    pub sum: Option<T>,
-    pub stats: Option<T>,
-}
-
-impl Outputs<Tensor> {
-    pub fn sum(&self) -> Result<Tensor> {
-        self.sum.clone().context("no residual was given")
-    }
-
-    pub fn stats(&self) -> Result<Tensor> {
-        self.stats.clone().context("no statistics were kept")
-    }
+/// A forward kernel's results: `sum` is there with a residual, and `stats` on request.
+pub(super) struct Outputs {
+    pub y: Output,
+    pub sum: Option<Output>,
+    pub stats: Option<Output>,
 }
 
 impl Norm {
     pub fn rms(options: RmsNormOptions) -> Self {
         Self {
             name: "rms_norm",
-            saved_name: "x",
+            x_name: "x",
             centered: false,
             axes: 1,
             eps: options.eps,
@@ -86,10 +57,11 @@ impl Norm {
         }
     }
 
-    pub fn add_rms(options: RmsNormOptions) -> Self {
+    /// Its backward pass gets the sum in place of `x`, hence the choice of `x_name`.
+    pub(super) fn add_rms(options: RmsNormOptions, x_name: &'static str) -> Self {
         Self {
             name: "add_rms_norm",
-            saved_name: "sum",
+            x_name,
             ..Self::rms(options)
         }
     }
@@ -97,7 +69,7 @@ impl Norm {
     pub fn layer(options: LayerNormOptions) -> Self {
         Self {
             name: "layer_norm",
-            saved_name: "x",
+            x_name: "x",
             centered: true,
             axes: options.axes,
             eps: options.eps,
@@ -109,165 +81,174 @@ impl Norm {
         Self { axes, ..self }
     }
 
-    /// The forward pass, in the graph.
-    pub fn apply(self, inputs: Inputs) -> Result<Outputs<Tensor>> {
-        self.check("x", inputs)?
-            .like_x("residual", inputs.residual)?;
-        if lacks_kernel(inputs.x) || wants_second_order(&inputs.all()) {
-            return match self.on_metal_kernel(inputs) {
-                Some(y) => Ok(Outputs {
-                    y: y?,
-                    sum: None,
-                    stats: None,
-                }),
-                None => Ok(reference::forward(self, inputs)?.map(detach_under_no_grad)),
-            };
-        }
-        let Outputs { y, sum, stats } = self.launch(inputs, any_tracked(&inputs.all()))?;
-        let addends = [Some(inputs.x), inputs.residual];
-        let pass_on = |dsum: &Tensor, _| Ok([Some(dsum.detach()), Some(dsum.detach())]);
-        let sum = sum
-            .map(|sum| attach(self.name, sum, addends, pass_on))
-            .transpose()?;
-        let y = match stats {
-            None => y.into_tensor(),
-            Some(stats) => {
-                let x = sum.as_ref().unwrap_or(inputs.x);
-                let edges = [Some(x), inputs.weight, inputs.bias];
-                let (x, stats) = (x.detach(), stats.into_tensor());
-                let [weight, bias] = [inputs.weight, inputs.bias].map(|t| t.map(Tensor::detach));
-                attach(self.name, y, edges, move |dy, wanted| {
-                    let saved = Inputs::new(&x, weight.as_ref(), bias.as_ref());
-                    self.backward(dy, saved, &stats, wanted)
-                })?
-            }
-        };
-        let stats = None;
-        Ok(Outputs { y, sum, stats })
-    }
-
-    /// The forward pass with its statistics, outside the graph.
-    pub fn forward(self, inputs: Inputs) -> Result<Outputs<Tensor>> {
-        self.check("x", inputs)?
-            .like_x("residual", inputs.residual)?;
-        Ok(if lacks_kernel(inputs.x) {
-            reference::forward(self, inputs)?.map(|output| output.detach())
-        } else {
-            self.launch(inputs, true)?.map(Output::into_tensor)
-        })
-    }
-
-    /// The gradients of `x`, weight and bias.
-    pub fn backward(
-        self,
-        dy: &Tensor,
-        inputs: Inputs,
-        stats: &Tensor,
-        wanted: [bool; 3],
-    ) -> Result<[Option<Tensor>; 3]> {
-        let Inputs {
-            x, weight, bias, ..
-        } = inputs;
-        let check = self.check(self.saved_name, inputs)?;
-        check.like_x("dy", Some(dy))?;
-        check.like_x("dsum", inputs.residual)?;
-        check.stats(stats, &self.stats_dims(x))?;
-
-        let arguments = [Some(x), weight, bias];
-        let wanted = std::array::from_fn(|i| wanted[i] && arguments[i].is_some());
-        if x.elem_count() == 0 || wanted == [false; 3] {
-            return zero_gradients(arguments, wanted);
-        }
-        if lacks_kernel(x) {
-            let mut gradients =
-                composed_gradients(dy, arguments, wanted, |[leaf, weight, bias]| {
-                    Ok(reference::forward(self, Inputs::new(leaf.unwrap_or(x), weight, bias))?.y)
-                })?;
-            if let (Some(dx), Some(dsum)) = (&mut gradients[0], inputs.residual) {
-                *dx = dx.add(&dsum.detach())?;
-            }
-            return Ok(gradients);
-        }
-        let gradients = run_kernel!(x, backward(self, dy, inputs, stats, wanted))?;
-        Ok(gradients.map(|gradient| gradient.map(Output::into_tensor)))
-    }
-
-    /// For checked arguments of an RMSNorm with a residual: the gradients of `x` and the weight, and
-    /// the output again.
-    pub fn backward_and_output(
-        self,
-        dy: &Tensor,
-        inputs: Inputs,
-        stats: &Tensor,
-        [wants_dx, wants_dweight, wants_y]: [bool; 3],
-    ) -> Result<[Option<Tensor>; 3]> {
-        #[cfg(feature = "cuda")]
-        if dy.device().is_cuda() && wants_dx {
-            let wanted = [true, wants_dweight, false, wants_y];
-            let [dx, dweight, _, y] = cuda::backward_and_output(self, dy, inputs, stats, wanted)?;
-            return Ok([dx, dweight, y].map(|result| result.map(Output::into_tensor)));
-        }
-        let [dx, dweight, _] =
-            self.backward(dy, inputs, stats, [wants_dx, wants_dweight, false])?;
-        let y = wants_y.then(|| self.launch(inputs.with_residual(None), false));
-        Ok([
-            dx,
-            dweight,
-            y.transpose()?.map(|outputs| outputs.y.into_tensor()),
-        ])
-    }
-
-    pub(super) fn check<'a>(self, x_name: &'static str, inputs: Inputs<'a>) -> Result<Check<'a>> {
-        let x = inputs.x;
-        let check = Check::new(self.name, x_name, x, self.axes)?;
+    /// Checks the arguments of one call.
+    pub fn of(self, x: &Tensor, weight: Option<&Tensor>, bias: Option<&Tensor>) -> Result<NormOp> {
+        let check = Check::new(self.name, self.x_name, x, self.axes)?;
         let row = &x.dims()[x.rank() - self.axes..];
-        check.parameter("weight", inputs.weight, row)?;
-        check.parameter("bias", inputs.bias, row)?;
+        check.parameter("weight", weight, row)?;
+        check.parameter("bias", bias, row)?;
         check.eps(self.eps)?;
-        Ok(check)
-    }
-
-    pub(super) fn launch(self, inputs: Inputs, keep_stats: bool) -> Result<Outputs<Output>> {
-        let x = inputs.x;
-        if x.elem_count() > 0 {
-            return run_kernel!(x, forward(self, inputs, keep_stats));
-        }
-        let stats = Output::zero_stats(keep_stats, x, &self.stats_dims(x))?;
-        Ok(Outputs {
-            y: Output::zeros_like(x)?,
-            sum: inputs.residual.map(Output::zeros_like).transpose()?,
-            stats,
+        Ok(NormOp {
+            norm: self,
+            x: x.clone(),
+            weight: weight.cloned(),
+            bias: bias.cloned(),
         })
     }
 
-    /// candle-nn's Metal kernel, where it applies and no gradient is at stake.
-    pub(super) fn on_metal_kernel(self, inputs: Inputs) -> Option<Result<Tensor>> {
-        let x = inputs.x;
-        let plain = |t: &&Tensor| !is_tracked(t) && t.is_contiguous() && t.dtype() == x.dtype();
-        let applies = x.device().is_metal()
-            && inputs.all().iter().flatten().all(plain)
-            && inputs.residual.is_none()
-            && (self.axes, self.weight_offset) == (1, 0.0);
-        let (weight, eps) = (inputs.weight.filter(|_| applies)?, self.eps as f32);
-        Some(if self.centered {
-            candle_nn::ops::layer_norm(x, weight, inputs.bias?, eps)
-        } else {
-            candle_nn::ops::rms_norm(x, weight, eps)
-        })
-    }
-
-    /// Per row: the mean if centred, then the inverse deviation.
+    /// Each row has its mean if centred, then its inverse deviation.
     pub(super) fn stats_dims(self, x: &Tensor) -> Vec<usize> {
         stats_dims(x, self.axes, 1 + usize::from(self.centered))
     }
 }
 
-impl<T> Outputs<T> {
-    pub(super) fn map<U>(self, convert: impl Fn(T) -> U) -> Outputs<U> {
-        Outputs {
-            y: convert(self.y),
-            sum: self.sum.map(&convert),
-            stats: self.stats.map(&convert),
+impl NormOp {
+    /// [`Operator::apply`], or candle-nn's Metal kernel where it applies and no gradient is at stake.
+    pub fn normalise(mut self) -> Result<Tensor> {
+        let (norm, dtype) = (self.norm, self.x.dtype());
+        let is_plain = |t: &Tensor| !is_tracked(t) && t.is_contiguous() && t.dtype() == dtype;
+        let suits_metal = self.x.device().is_metal()
+            && self.needs_reference()
+            && (norm.axes, norm.weight_offset) == (1, 0.0)
+            && self.input_array().into_iter().flatten().all(is_plain);
+        match (&self.weight, &self.bias) {
+            (Some(weight), Some(bias)) if suits_metal => {
+                candle_nn::ops::layer_norm(&self.x, weight, bias, norm.eps as f32)
+            }
+            (Some(weight), None) if suits_metal && !norm.centered => {
+                candle_nn::ops::rms_norm(&self.x, weight, norm.eps as f32)
+            }
+            _ => self.apply(),
         }
+    }
+
+    /// The norm of `x + residual`, and that sum, in the graph. One launch feeds two nodes.
+    pub(super) fn apply_with_residual(mut self, residual: &Tensor) -> Result<(Tensor, Tensor)> {
+        self.check().like_x("residual", Some(residual))?;
+        if self.takes_reference() || wants_second_order(&[Some(residual)]) {
+            self.x = detach_under_no_grad(self.x.add(residual)?);
+            return Ok((detach_under_no_grad(self.reference()?.0), self.x));
+        }
+        let saves = self.is_tracked() || is_tracked(residual);
+        let Outputs { y, sum, stats } = self.run(Some(residual), saves)?;
+        let pass_on = |dsum: &Tensor, _| Ok([Some(dsum.detach()), Some(dsum.detach())]);
+        let addends = [Some(&self.x), Some(residual)];
+        let sum = attach(self.name(), sum.context(NO_SUM)?, addends, pass_on)?;
+        self.x = sum.clone();
+        Ok((self.attach(y, stats.map(Output::into_tensor))?, sum))
+    }
+
+    /// The same outside the graph, followed by the statistics.
+    pub(super) fn forward_with_residual(
+        mut self,
+        residual: &Tensor,
+    ) -> Result<(Tensor, Tensor, Tensor)> {
+        self.check().like_x("residual", Some(residual))?;
+        if self.needs_reference() {
+            let sum = self.x.add(residual)?.detach();
+            self.x = sum.clone();
+            return self.forward().map(|(y, stats)| (y, sum, stats));
+        }
+        let Outputs { y, sum, stats } = self.run(Some(residual), true)?;
+        let (sum, stats) = sum.zip(stats).context(NO_SUM)?;
+        Ok((y.into_tensor(), sum.into_tensor(), stats.into_tensor()))
+    }
+
+    /// Where `x` is a residual sum, `dsum` is that sum's own gradient, and is added to `dx`.
+    pub fn backward(
+        &self,
+        dy: &Tensor,
+        dsum: Option<&Tensor>,
+        stats: &Tensor,
+        needs_grad: NormInputs<bool>,
+    ) -> Result<NormInputs<Option<Tensor>>> {
+        let check = self.check();
+        check.like_x("dy", Some(dy))?;
+        check.like_x("dsum", dsum)?;
+        check.stats(stats, &self.norm.stats_dims(&self.x))?;
+        let mut gradients = self.dispatch_backward(dy, needs_grad, |needs_grad| {
+            run_kernel!(self.x, backward(self, dy, dsum, stats, needs_grad))
+        })?;
+        if let (Some(dx), Some(dsum), true) = (&mut gradients.x, dsum, self.needs_reference()) {
+            *dx = dx.add(&dsum.detach())?;
+        }
+        Ok(gradients)
+    }
+
+    /// [`Self::backward`] of an RMSNorm on checked arguments, and on request its output, which the
+    /// CUDA kernel recomputes on the way.
+    pub fn backward_and_output(
+        &self,
+        dy: &Tensor,
+        dsum: &Tensor,
+        stats: &Tensor,
+        needs_grad: NormInputs<bool>,
+        needs_output: bool,
+    ) -> Result<(NormInputs<Option<Tensor>>, Option<Tensor>)> {
+        #[cfg(feature = "cuda")]
+        if dy.device().is_cuda() && needs_grad.x {
+            let (gradients, y) =
+                cuda::backward_and_output(self, dy, Some(dsum), stats, needs_grad, needs_output)?;
+            let finish = |output: Option<Output>| output.map(Output::into_tensor);
+            return Ok((<[_; 3]>::from(gradients).map(finish).into(), finish(y)));
+        }
+        let gradients = self.backward(dy, Some(dsum), stats, needs_grad)?;
+        let y = needs_output.then(|| self.launch(false)).transpose()?;
+        Ok((gradients, y.map(|(y, _)| y.into_tensor())))
+    }
+
+    fn check(&self) -> Check<'_> {
+        Check::any(self.norm.name, self.norm.x_name, &self.x)
+    }
+
+    fn run(&self, residual: Option<&Tensor>, saves: bool) -> Result<Outputs> {
+        if self.x.elem_count() > 0 {
+            return run_kernel!(self.x, forward(self, residual, saves));
+        }
+        let (y, stats) = Output::of_empty(&self.x, saves, &self.norm.stats_dims(&self.x))?;
+        let sum = residual.map(Output::zeros_like).transpose()?;
+        Ok(Outputs { y, sum, stats })
+    }
+}
+
+const NO_SUM: &str = "the sum is missing";
+
+impl Operator<3> for NormOp {
+    type PerInput<T> = NormInputs<T>;
+    type Saved = Option<Tensor>;
+
+    fn name(&self) -> &'static str {
+        self.norm.name
+    }
+
+    fn inputs(&mut self) -> NormInputs<Option<&mut Tensor>> {
+        NormInputs {
+            x: Some(&mut self.x),
+            weight: self.weight.as_mut(),
+            bias: self.bias.as_mut(),
+        }
+    }
+
+    fn needs_reference(&self) -> bool {
+        lacks_kernel(&self.x)
+    }
+
+    fn reference(&self) -> Result<(Tensor, Option<Tensor>)> {
+        reference::forward(self).map(|(y, stats)| (y, Some(stats)))
+    }
+
+    fn launch(&self, saves: bool) -> Result<(Output, Option<Tensor>)> {
+        let Outputs { y, stats, .. } = self.run(None, saves)?;
+        Ok((y, stats.map(Output::into_tensor)))
+    }
+
+    fn gradients(
+        &self,
+        dy: &Tensor,
+        _: &Tensor,
+        stats: &Option<Tensor>,
+        needs_grad: NormInputs<bool>,
+    ) -> Result<NormInputs<Option<Tensor>>> {
+        self.backward(dy, None, saved_tensor(stats)?, needs_grad)
     }
 }

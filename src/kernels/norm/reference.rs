@@ -2,12 +2,12 @@
 
 use candle_core::{D, Result, Tensor};
 
-use super::op::{Inputs, Norm, Outputs};
+use super::op::NormOp;
 use crate::backend::dtype::compute_dtype;
 
-pub(super) fn forward(norm: Norm, inputs: Inputs) -> Result<Outputs<Tensor>> {
-    let sum = inputs.residual.map(|r| inputs.x.add(r)).transpose()?;
-    let x = sum.as_ref().unwrap_or(inputs.x);
+/// The output and the statistics.
+pub(super) fn forward(op: &NormOp) -> Result<(Tensor, Tensor)> {
+    let (norm, x) = (op.norm, &op.x);
     let dtype = compute_dtype(x.dtype());
 
     let mut rows = x.to_dtype(dtype)?.flatten_from(x.rank() - norm.axes)?;
@@ -21,15 +21,11 @@ pub(super) fn forward(norm: Norm, inputs: Inputs) -> Result<Outputs<Tensor>> {
     stats.push(deviation.detach().recip()?);
 
     let mut y = rows.broadcast_div(&deviation)?.reshape(x.shape())?;
-    if let Some(weight) = inputs.weight {
+    if let Some(weight) = &op.weight {
         y = y.broadcast_mul(&(weight.to_dtype(dtype)? + f64::from(norm.weight_offset))?)?;
     }
-    if let Some(bias) = inputs.bias {
+    if let Some(bias) = &op.bias {
         y = y.broadcast_add(&bias.to_dtype(dtype)?)?;
     }
-    Ok(Outputs {
-        y: y.to_dtype(x.dtype())?,
-        stats: Some(Tensor::cat(&stats, D::Minus1)?),
-        sum,
-    })
+    Ok((y.to_dtype(x.dtype())?, Tensor::cat(&stats, D::Minus1)?))
 }

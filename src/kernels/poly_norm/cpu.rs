@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use candle_core::{Result, Tensor};
 
-use super::op::Poly;
+use super::op::{PolyNormInputs, PolyNormOp};
 use crate::backend::cpu::buffers::{Buffer, Rows, parameter_gradient};
 use crate::backend::cpu::{
     Element, Lanes, Row, RowKernel, Simd, Span, inverse_sqrt, reduce_rows, widened,
@@ -23,13 +23,13 @@ struct Arguments<'a, T> {
 }
 
 impl<'a, T: Element> Arguments<'a, T> {
-    fn read(poly: Poly, operands: &'a Operands) -> Result<Self> {
-        let weight = widened::<T>(operands, poly.weight, 0.0)?;
+    fn read(poly: &PolyNormOp, operands: &'a Operands) -> Result<Self> {
+        let weight = widened::<T>(operands, &poly.weight, 0.0)?;
         Ok(Self {
-            x: operands.rows(poly.x, 1)?,
-            up: operands.optional_rows(poly.up, 1)?,
+            x: operands.rows(&poly.x, 1)?,
+            up: operands.optional_rows(poly.up.as_ref(), 1)?,
             weight: from_fn(|k| weight[k]),
-            bias: widened::<T>(operands, poly.bias, 0.0)?[0],
+            bias: widened::<T>(operands, &poly.bias, 0.0)?[0],
         })
     }
 }
@@ -51,7 +51,7 @@ fn gated<S: Simd, T: Element>(span: Span<S>, lanes: Lanes<S>, up: Option<&[T]>) 
 }
 
 pub(super) fn forward<T: Element>(
-    poly: Poly,
+    poly: &PolyNormOp,
     keep_stats: bool,
 ) -> Result<(Output, Option<Output>)> {
     let operands = Operands::default();
@@ -61,7 +61,7 @@ pub(super) fn forward<T: Element>(
         y: Buffer::new(poly.x.dims())?,
         inv_rms: Buffer::when(keep_stats, &poly.stats_dims())?,
     };
-    reduce_rows(&kernel, RowShape::of(poly.x, 1), 0)?;
+    reduce_rows(&kernel, RowShape::of(&poly.x, 1), 0)?;
     // SAFETY: every row has written both buffers.
     unsafe {
         Ok((
@@ -114,25 +114,34 @@ impl<T: Element> RowKernel for Forward<'_, T> {
 }
 
 pub(super) fn backward<T: Element>(
-    poly: Poly,
+    poly: &PolyNormOp,
     dy: &Tensor,
     stats: &Tensor,
-    [wants_dx, wants_dup, wants_dweight, wants_dbias]: [bool; 4],
-) -> Result<[Option<Output>; 4]> {
+    needs_grad: PolyNormInputs<bool>,
+) -> Result<PolyNormInputs<Option<Output>>> {
     let operands = Operands::default();
     let kernel = Backward::<T> {
         arguments: Arguments::read(poly, &operands)?,
         dy: operands.rows(dy, 1)?,
         inv_rms: operands.rows(stats, 1)?,
-        dx: Buffer::when(wants_dx, poly.x.dims())?,
-        dup: Buffer::when(wants_dup, poly.x.dims())?,
+        dx: Buffer::when(needs_grad.x, poly.x.dims())?,
+        dup: Buffer::when(needs_grad.up, poly.x.dims())?,
     };
-    let totals = reduce_rows(&kernel, RowShape::of(poly.x, 1), 4)?;
+    let totals = reduce_rows(&kernel, RowShape::of(&poly.x, 1), 4)?;
     // SAFETY: every row has written both buffers.
     let [dx, dup] = [kernel.dx, kernel.dup].map(|buffer| buffer.map(|b| unsafe { b.finish() }));
-    let dweight = wants_dweight.then(|| parameter_gradient::<T>(&totals[..3], poly.weight));
-    let dbias = wants_dbias.then(|| parameter_gradient::<T>(&totals[3..], poly.bias));
-    Ok([dx, dup, dweight, dbias])
+    let dweight = needs_grad
+        .weight
+        .then(|| parameter_gradient::<T>(&totals[..3], &poly.weight));
+    let dbias = needs_grad
+        .bias
+        .then(|| parameter_gradient::<T>(&totals[3..], &poly.bias));
+    Ok(PolyNormInputs {
+        x: dx,
+        up: dup,
+        weight: dweight,
+        bias: dbias,
+    })
 }
 
 /// With `g = dy * up`, each power `u` of `x` adds to `dx`:

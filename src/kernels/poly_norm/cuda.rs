@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::op::Poly;
+use super::op::{PolyNormInputs, PolyNormOp};
 use crate::backend::cuda::{
     Address, Buffer, Gpu, Module, Parameter, RowKernel, Rows, include_module,
 };
@@ -22,21 +22,21 @@ struct Forward {
     eps: f32,
 }
 
-pub(super) fn forward(poly: Poly, keep_stats: bool) -> Result<(Output, Option<Output>)> {
-    let x = poly.x;
+pub(super) fn forward(poly: &PolyNormOp, keep_stats: bool) -> Result<(Output, Option<Output>)> {
+    let x = &poly.x;
     let gpu = Gpu::of(x)?;
     let y = gpu.buffer(x.dims(), x.dtype())?;
     let inv_rms = gpu.buffer_when(keep_stats, &poly.stats_dims(), DType::F32)?;
     let op = Forward {
         x: gpu.rows(Some(x), 1)?,
-        up: gpu.rows(poly.up, 1)?,
-        weight: gpu.scalars(poly.weight)?,
-        bias: gpu.scalars(poly.bias)?,
+        up: gpu.rows(poly.up.as_ref(), 1)?,
+        weight: gpu.scalars(&poly.weight)?,
+        bias: gpu.scalars(&poly.bias)?,
         y: y.address,
         inv_rms: Buffer::address_of(&inv_rms),
         eps: poly.eps as f32,
     };
-    let (name, inputs) = match poly.up {
+    let (name, inputs) = match poly.up.as_ref() {
         None => ("poly_norm_forward", 1),
         Some(_) => ("poly_norm_mul_forward", 2),
     };
@@ -59,27 +59,27 @@ struct Backward {
 }
 
 pub(super) fn backward(
-    poly: Poly,
+    poly: &PolyNormOp,
     dy: &Tensor,
     stats: &Tensor,
-    [wants_dx, wants_dup, wants_dweight, wants_dbias]: [bool; 4],
-) -> Result<[Option<Output>; 4]> {
-    let x = poly.x;
+    needs_grad: PolyNormInputs<bool>,
+) -> Result<PolyNormInputs<Option<Output>>> {
+    let x = &poly.x;
     let gpu = Gpu::of(x)?;
-    let kernel = match poly.up {
+    let kernel = match poly.up.as_ref() {
         None => kernel("poly_norm_backward", 2, x),
         Some(_) => kernel("poly_norm_mul_backward", 3, x),
     };
-    let dx = gpu.buffer_when(wants_dx, x.dims(), x.dtype())?;
-    let dup = gpu.buffer_when(wants_dup, x.dims(), x.dtype())?;
-    let wants_parameters = wants_dweight || wants_dbias;
+    let dx = gpu.buffer_when(needs_grad.x, x.dims(), x.dtype())?;
+    let dup = gpu.buffer_when(needs_grad.up, x.dims(), x.dtype())?;
+    let wants_parameters = needs_grad.weight || needs_grad.bias;
     let partials = gpu.buffer_when(wants_parameters, &[kernel.shape.rows, 4], DType::F32)?;
     let op = Backward {
         x: gpu.rows(Some(x), 1)?,
         dy: gpu.rows(Some(dy), 1)?,
-        up: gpu.rows(poly.up, 1)?,
-        weight: gpu.scalars(poly.weight)?,
-        bias: gpu.scalars(poly.bias)?,
+        up: gpu.rows(poly.up.as_ref(), 1)?,
+        weight: gpu.scalars(&poly.weight)?,
+        bias: gpu.scalars(&poly.bias)?,
         inv_rms: gpu.contiguous(stats)?,
         dx: Buffer::address_of(&dx),
         dup: Buffer::address_of(&dup),
@@ -89,15 +89,20 @@ pub(super) fn backward(
     unsafe { gpu.reduce_rows(&kernel, &op)? };
 
     let parameters = [
-        wants_dweight.then_some(poly.weight),
-        wants_dbias.then_some(poly.bias),
+        needs_grad.weight.then_some(&poly.weight),
+        needs_grad.bias.then_some(&poly.bias),
     ];
     let [dweight, dbias] = match partials {
         Some(partials) => gpu.parameter_gradients(partials, 3, parameters)?,
         None => [None, None],
     };
     let (dx, dup) = (Buffer::finish_optional(dx)?, Buffer::finish_optional(dup)?);
-    Ok([dx, dup, dweight, dbias])
+    Ok(PolyNormInputs {
+        x: dx,
+        up: dup,
+        weight: dweight,
+        bias: dbias,
+    })
 }
 
 fn kernel(name: &'static str, inputs: usize, x: &Tensor) -> RowKernel<'static> {

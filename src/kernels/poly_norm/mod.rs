@@ -8,7 +8,8 @@ mod reference;
 
 use candle_core::{Result, Tensor};
 
-use op::Poly;
+use crate::autograd::operator::Operator;
+use op::{PolyNormInputs, PolyNormOp};
 
 /// `weight[0] N(x^3) + weight[1] N(x^2) + weight[2] N(x) + bias[0]`, where
 /// `N(u) = u / sqrt(mean(u^2) + eps)` over the last axis.
@@ -25,7 +26,7 @@ use op::Poly;
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn poly_norm(x: &Tensor, weight: &Tensor, bias: &Tensor, eps: f32) -> Result<Tensor> {
-    Poly::new(x, None, weight, bias, eps).apply()
+    PolyNormOp::new(x, None, weight, bias, eps)?.apply()
 }
 
 /// `(y, stats)` of [`ops::poly_norm`](crate::ops::poly_norm). Per row: the `inv_rms` of `x^3`,
@@ -47,7 +48,7 @@ pub fn poly_norm_forward(
     bias: &Tensor,
     eps: f32,
 ) -> Result<(Tensor, Tensor)> {
-    Poly::new(x, None, weight, bias, eps).forward()
+    PolyNormOp::new(x, None, weight, bias, eps)?.forward()
 }
 
 /// `[dx, dweight, dbias]` of [`ops::poly_norm`](crate::ops::poly_norm).
@@ -76,10 +77,19 @@ pub fn poly_norm_backward(
     eps: f32,
     wanted: [bool; 3],
 ) -> Result<[Option<Tensor>; 3]> {
-    let wanted = [wanted[0], false, wanted[1], wanted[2]];
-    let [dx, _, dweight, dbias] =
-        Poly::new(x, None, weight, bias, eps).backward(dy, stats, wanted)?;
-    Ok([dx, dweight, dbias])
+    let op = PolyNormOp::new(x, None, weight, bias, eps)?;
+    let [x, weight, bias] = wanted;
+    let gradients = op.backward(
+        dy,
+        stats,
+        PolyNormInputs {
+            x,
+            up: false,
+            weight,
+            bias,
+        },
+    )?;
+    Ok([gradients.x, gradients.weight, gradients.bias])
 }
 
 /// `poly_norm(gate) * up`, rounded once.
@@ -101,7 +111,7 @@ pub fn poly_norm_mul(
     bias: &Tensor,
     eps: f32,
 ) -> Result<Tensor> {
-    Poly::new(gate, Some(up), weight, bias, eps).apply()
+    PolyNormOp::new(gate, Some(up), weight, bias, eps)?.apply()
 }
 
 /// `(y, stats)` of [`ops::poly_norm_mul`](crate::ops::poly_norm_mul), as for [`poly_norm`](crate::forward::poly_norm).
@@ -124,7 +134,7 @@ pub fn poly_norm_mul_forward(
     bias: &Tensor,
     eps: f32,
 ) -> Result<(Tensor, Tensor)> {
-    Poly::new(gate, Some(up), weight, bias, eps).forward()
+    PolyNormOp::new(gate, Some(up), weight, bias, eps)?.forward()
 }
 
 /// `[dgate, dup, dweight, dbias]` of [`ops::poly_norm_mul`](crate::ops::poly_norm_mul).
@@ -159,5 +169,6 @@ pub fn poly_norm_mul_backward(
     eps: f32,
     wanted: [bool; 4],
 ) -> Result<[Option<Tensor>; 4]> {
-    Poly::new(gate, Some(up), weight, bias, eps).backward(dy, stats, wanted)
+    let op = PolyNormOp::new(gate, Some(up), weight, bias, eps)?;
+    Ok(op.backward(dy, stats, wanted.into())?.into())
 }

@@ -1,127 +1,125 @@
-//! Checks PolyNorm's arguments, picks its path, and joins it to the graph.
+//! Checks and dispatch of PolyNorm.
 
 use candle_core::{Result, Tensor};
 
 #[cfg(feature = "cuda")]
 use super::cuda;
 use super::{cpu, reference};
-use crate::autograd::dispatch::{
-    any_tracked, composed_gradients, lacks_kernel, run_kernel, wants_second_order, zero_gradients,
-};
-use crate::autograd::mode::detach_under_no_grad;
-use crate::autograd::node::attach;
+use crate::autograd::dispatch::{lacks_kernel, run_kernel};
+use crate::autograd::operator::{Operator, per_input, saved_tensor};
 use crate::backend::check::Check;
 use crate::backend::output::Output;
 use crate::backend::rows::stats_dims;
 
+per_input!(PolyNormInputs {
+    x,
+    up,
+    weight,
+    bias
+});
+
 /// One call of `poly_norm`, or with `up` of `poly_norm_mul`.
-#[derive(Clone, Copy)]
-pub(crate) struct Poly<'a> {
-    pub x: &'a Tensor,
-    pub up: Option<&'a Tensor>,
-    pub weight: &'a Tensor,
-    pub bias: &'a Tensor,
+#[derive(Clone)]
+pub(crate) struct PolyNormOp {
+    pub x: Tensor,
+    pub up: Option<Tensor>,
+    pub weight: Tensor,
+    pub bias: Tensor,
     pub eps: f64,
 }
 
-impl<'a> Poly<'a> {
+impl PolyNormOp {
     pub fn new(
-        x: &'a Tensor,
-        up: Option<&'a Tensor>,
-        weight: &'a Tensor,
-        bias: &'a Tensor,
+        x: &Tensor,
+        up: Option<&Tensor>,
+        weight: &Tensor,
+        bias: &Tensor,
         eps: impl Into<f64>,
-    ) -> Self {
-        Self {
-            x,
-            up,
-            weight,
-            bias,
+    ) -> Result<Self> {
+        let op = Self {
+            x: x.clone(),
+            up: up.cloned(),
+            weight: weight.clone(),
+            bias: bias.clone(),
             eps: eps.into(),
-        }
-    }
-
-    /// The forward pass, in the graph.
-    pub fn apply(self) -> Result<Tensor> {
-        self.check()?;
-        if lacks_kernel(self.x) || wants_second_order(&self.inputs()) {
-            return Ok(detach_under_no_grad(reference::forward(self)?.0));
-        }
-        let (y, stats) = self.launch(any_tracked(&self.inputs()))?;
-        let Some(stats) = stats.map(Output::into_tensor) else {
-            return Ok(y.into_tensor());
         };
-        let [x, weight, bias] = [self.x, self.weight, self.bias].map(Tensor::detach);
-        let (up, eps) = (self.up.map(Tensor::detach), self.eps);
-        attach(self.name(), y, self.inputs(), move |dy, wanted| {
-            Poly::new(&x, up.as_ref(), &weight, &bias, eps).backward(dy, &stats, wanted)
-        })
+        let check = op.check()?;
+        check.like_x("up", up)?;
+        check.parameter("weight", Some(weight), &[3])?;
+        check.parameter("bias", Some(bias), &[1])?;
+        check.eps(op.eps)?;
+        Ok(op)
     }
 
-    /// The forward pass with its statistics, outside the graph.
-    pub fn forward(self) -> Result<(Tensor, Tensor)> {
-        self.check()?;
-        if lacks_kernel(self.x) {
-            return reference::forward(self).map(|(y, stats)| (y.detach(), stats));
-        }
-        match self.launch(true)? {
-            (y, Some(stats)) => Ok((y.into_tensor(), stats.into_tensor())),
-            (_, None) => candle_core::bail!("no statistics were kept"),
-        }
-    }
-
-    /// The gradients of `x`, `up`, weight and bias.
     pub fn backward(
-        self,
+        &self,
         dy: &Tensor,
         stats: &Tensor,
-        wanted: [bool; 4],
-    ) -> Result<[Option<Tensor>; 4]> {
+        needs_grad: PolyNormInputs<bool>,
+    ) -> Result<PolyNormInputs<Option<Tensor>>> {
         let check = self.check()?;
         check.like_x("dy", Some(dy))?;
         check.stats(stats, &self.stats_dims())?;
-        if self.x.elem_count() == 0 || wanted == [false; 4] {
-            return zero_gradients(self.inputs(), wanted);
+        self.dispatch_backward(dy, needs_grad, |needs_grad| {
+            run_kernel!(self.x, backward(self, dy, stats, needs_grad))
+        })
+    }
+
+    /// Each row has the inverse root mean square of the cube, the square and `x`.
+    pub(super) fn stats_dims(&self) -> Vec<usize> {
+        stats_dims(&self.x, 1, 3)
+    }
+
+    fn check(&self) -> Result<Check<'_>> {
+        let x_name = if self.up.is_some() { "gate" } else { "x" };
+        Check::new(self.name(), x_name, &self.x, 1)
+    }
+}
+
+impl Operator<4> for PolyNormOp {
+    type PerInput<T> = PolyNormInputs<T>;
+    type Saved = Option<Tensor>;
+
+    fn name(&self) -> &'static str {
+        if self.up.is_some() {
+            "poly_norm_mul"
+        } else {
+            "poly_norm"
         }
-        if lacks_kernel(self.x) {
-            return composed_gradients(dy, self.inputs(), wanted, |[x, up, weight, bias]| {
-                let (weight, bias) = (weight.unwrap_or(self.weight), bias.unwrap_or(self.bias));
-                let leaves = Poly::new(x.unwrap_or(self.x), up, weight, bias, self.eps);
-                Ok(reference::forward(leaves)?.0)
-            });
+    }
+
+    fn inputs(&mut self) -> PolyNormInputs<Option<&mut Tensor>> {
+        PolyNormInputs {
+            x: Some(&mut self.x),
+            up: self.up.as_mut(),
+            weight: Some(&mut self.weight),
+            bias: Some(&mut self.bias),
         }
-        let gradients = run_kernel!(self.x, backward(self, dy, stats, wanted))?;
-        Ok(gradients.map(|gradient| gradient.map(Output::into_tensor)))
     }
 
-    /// Per row: the inverse root mean square of the cube, the square and `x`.
-    pub(super) fn stats_dims(self) -> Vec<usize> {
-        stats_dims(self.x, 1, 3)
+    fn needs_reference(&self) -> bool {
+        lacks_kernel(&self.x)
     }
 
-    fn name(self) -> &'static str {
-        self.up.map_or("poly_norm", |_| "poly_norm_mul")
+    fn reference(&self) -> Result<(Tensor, Option<Tensor>)> {
+        reference::forward(self).map(|(y, stats)| (y, Some(stats)))
     }
 
-    fn inputs(self) -> [Option<&'a Tensor>; 4] {
-        [Some(self.x), self.up, Some(self.weight), Some(self.bias)]
+    fn launch(&self, saves: bool) -> Result<(Output, Option<Tensor>)> {
+        let (y, stats) = match self.x.elem_count() {
+            0 => Output::of_empty(&self.x, saves, &self.stats_dims())?,
+            _ => run_kernel!(self.x, forward(self, saves))?,
+        };
+        Ok((y, stats.map(Output::into_tensor)))
     }
 
-    fn check(self) -> Result<Check<'a>> {
-        let check = Check::new(self.name(), self.up.map_or("x", |_| "gate"), self.x, 1)?;
-        check.like_x("up", self.up)?;
-        check.parameter("weight", Some(self.weight), &[3])?;
-        check.parameter("bias", Some(self.bias), &[1])?;
-        check.eps(self.eps)?;
-        Ok(check)
-    }
-
-    fn launch(self, keep_stats: bool) -> Result<(Output, Option<Output>)> {
-        let x = self.x;
-        if x.elem_count() > 0 {
-            return run_kernel!(x, forward(self, keep_stats));
-        }
-        let stats = Output::zero_stats(keep_stats, x, &self.stats_dims())?;
-        Ok((Output::zeros_like(x)?, stats))
+    fn gradients(
+        &self,
+        dy: &Tensor,
+        _: &Tensor,
+        stats: &Option<Tensor>,
+        needs_grad: PolyNormInputs<bool>,
+    ) -> Result<PolyNormInputs<Option<Tensor>>> {
+        self.backward(dy, saved_tensor(stats)?, needs_grad)
     }
 }

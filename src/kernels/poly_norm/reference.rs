@@ -2,11 +2,11 @@
 
 use candle_core::{D, Result, Tensor};
 
-use super::op::Poly;
+use super::op::PolyNormOp;
 use crate::backend::dtype::compute_dtype;
 
 /// The output and the statistics.
-pub(super) fn forward(poly: Poly) -> Result<(Tensor, Tensor)> {
+pub(super) fn forward(poly: &PolyNormOp) -> Result<(Tensor, Tensor)> {
     let dtype = compute_dtype(poly.x.dtype());
     let (x, weight) = (poly.x.to_dtype(dtype)?, poly.weight.to_dtype(dtype)?);
     let square = x.sqr()?;
@@ -22,7 +22,7 @@ pub(super) fn forward(poly: Poly) -> Result<(Tensor, Tensor)> {
         y = y.broadcast_add(&term)?;
         stats.push(rms.detach().recip()?);
     }
-    if let Some(up) = poly.up {
+    if let Some(up) = poly.up.as_ref() {
         y = y.mul(&up.to_dtype(dtype)?)?;
     }
     Ok((y.to_dtype(poly.x.dtype())?, Tensor::cat(&stats, D::Minus1)?))

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use candle_core::{Result, Tensor};
 
-use super::op::Prelu;
+use super::op::{PreluInputs, PreluOp};
 use crate::backend::cpu::buffers::{Buffer, Rows, parameter_gradient};
 use crate::backend::cpu::{
     Element, Lanes, MapKernel, Row, RowKernel, Simd, Span, SumKernel, map, map_and_sum,
@@ -46,14 +46,14 @@ fn load<S: Simd>(span: Span<S>, (of_columns, shared): (Option<&[f32]>, Lanes<S>)
     }
 }
 
-pub(super) fn forward<T: Element>(prelu: Prelu) -> Result<Output> {
+pub(super) fn forward<T: Element>(prelu: &PreluOp) -> Result<Output> {
     let (view, operands) = (prelu.view(None), Operands::default());
     let kernel = Forward::<T> {
-        x: operands.rows(prelu.x, view.axes)?,
-        slopes: Slopes::new::<T>(&operands, prelu.weight, view.by_column)?,
+        x: operands.rows(&prelu.x, view.axes)?,
+        slopes: Slopes::new::<T>(&operands, &prelu.weight, view.by_column)?,
         y: Buffer::new(prelu.x.dims())?,
     };
-    map(&kernel, RowShape::of(prelu.x, view.axes))?;
+    map(&kernel, RowShape::of(&prelu.x, view.axes))?;
     // SAFETY: every piece has been written.
     Ok(unsafe { kernel.y.finish() })
 }
@@ -84,17 +84,17 @@ impl<T: Element> MapKernel for Forward<'_, T> {
 }
 
 pub(super) fn backward<T: Element>(
-    prelu: Prelu,
+    prelu: &PreluOp,
     dy: &Tensor,
-    [wants_dx, wants_dweight]: [bool; 2],
-) -> Result<[Option<Output>; 2]> {
+    needs_grad: PreluInputs<bool>,
+) -> Result<PreluInputs<Option<Output>>> {
     let (view, operands) = (prelu.view(Some(dy)), Operands::default());
     let (shape, count) = (RowShape::of(dy, view.axes), prelu.weight.elem_count());
     let kernel = Backward::<T> {
-        x: operands.rows(prelu.x, view.axes)?,
+        x: operands.rows(&prelu.x, view.axes)?,
         dy: operands.rows(dy, view.axes)?,
-        slopes: Slopes::new::<T>(&operands, prelu.weight, view.by_column)?,
-        dx: Buffer::when(wants_dx, dy.dims())?,
+        slopes: Slopes::new::<T>(&operands, &prelu.weight, view.by_column)?,
+        dx: Buffer::when(needs_grad.x, dy.dims())?,
     };
     let totals = if view.by_column {
         reduce_rows(&kernel, shape, count)?
@@ -105,10 +105,12 @@ pub(super) fn backward<T: Element>(
     };
     // SAFETY: every row has been written.
     let dx = kernel.dx.map(|dx| unsafe { dx.finish() });
-    Ok([
-        dx,
-        wants_dweight.then(|| parameter_gradient::<T>(&totals, prelu.weight)),
-    ])
+    Ok(PreluInputs {
+        x: dx,
+        weight: needs_grad
+            .weight
+            .then(|| parameter_gradient::<T>(&totals, &prelu.weight)),
+    })
 }
 
 struct Backward<'a, T> {

@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::op::{Prelu, RowView};
+use super::op::{PreluInputs, PreluOp, RowView};
 use crate::backend::cuda::{
     Address, Buffer, ChannelSums, Gpu, Module, Parameter, RowKernel, Rows, config, include_module,
 };
@@ -21,13 +21,13 @@ struct Op {
 }
 
 impl Op {
-    fn new(gpu: &Gpu, prelu: Prelu, dy: Option<&Tensor>, result: Address) -> Result<Self> {
+    fn new(gpu: &Gpu, prelu: &PreluOp, dy: Option<&Tensor>, result: Address) -> Result<Self> {
         let RowView { axes, by_column } = prelu.view(dy);
         Ok(Self {
-            inputs: [gpu.rows(Some(prelu.x), axes)?, gpu.rows(dy, axes)?],
+            inputs: [gpu.rows(Some(&prelu.x), axes)?, gpu.rows(dy, axes)?],
             weight: match by_column {
-                true => gpu.parameter(Some(prelu.weight))?,
-                false => gpu.scalars(prelu.weight)?,
+                true => gpu.parameter(Some(&prelu.weight))?,
+                false => gpu.scalars(&prelu.weight)?,
             },
             result,
             partials: 0,
@@ -47,8 +47,8 @@ struct Samples {
 
 impl Samples {
     /// If the planes, each with its weight, end inside a pack, and the samples do not.
-    fn of(gpu: &Gpu, prelu: Prelu, dy: Option<&Tensor>, op: &Op) -> Option<Self> {
-        let (x, pack) = (prelu.x, gpu.pack());
+    fn of(gpu: &Gpu, prelu: &PreluOp, dy: Option<&Tensor>, op: &Op) -> Option<Self> {
+        let (x, pack) = (&prelu.x, gpu.pack());
         if prelu.view(dy).by_column || op.channels == 1 {
             return None;
         }
@@ -88,7 +88,7 @@ impl Samples {
     }
 }
 
-fn kernel(prelu: Prelu, dy: Option<&Tensor>) -> RowKernel<'static> {
+fn kernel(prelu: &PreluOp, dy: Option<&Tensor>) -> RowKernel<'static> {
     let view = prelu.view(dy);
     RowKernel {
         module: &MODULE,
@@ -99,12 +99,12 @@ fn kernel(prelu: Prelu, dy: Option<&Tensor>) -> RowKernel<'static> {
             (Some(_), true) => "backward_by_column",
         },
         inputs: 1 + usize::from(dy.is_some()),
-        shape: RowShape::of(prelu.x, view.axes),
+        shape: RowShape::of(&prelu.x, view.axes),
     }
 }
 
-pub(super) fn forward(prelu: Prelu) -> Result<Output> {
-    let gpu = Gpu::of(prelu.x)?;
+pub(super) fn forward(prelu: &PreluOp) -> Result<Output> {
+    let gpu = Gpu::of(&prelu.x)?;
     let y = gpu.buffer(prelu.x.dims(), prelu.x.dtype())?;
     let op = Op::new(&gpu, prelu, None, y.address)?;
     // SAFETY: the weight was checked against `x`, and `y` sized from it.
@@ -118,14 +118,14 @@ pub(super) fn forward(prelu: Prelu) -> Result<Output> {
 }
 
 pub(super) fn backward(
-    prelu: Prelu,
+    prelu: &PreluOp,
     dy: &Tensor,
-    [wants_dx, wants_dweight]: [bool; 2],
-) -> Result<[Option<Output>; 2]> {
-    let (gpu, kernel, weight) = (Gpu::of(dy)?, kernel(prelu, Some(dy)), prelu.weight);
-    let dx = gpu.buffer_when(wants_dx, dy.dims(), dy.dtype())?;
+    needs_grad: PreluInputs<bool>,
+) -> Result<PreluInputs<Option<Output>>> {
+    let (gpu, kernel, weight) = (Gpu::of(dy)?, kernel(prelu, Some(dy)), &prelu.weight);
+    let dx = gpu.buffer_when(needs_grad.x, dy.dims(), dy.dtype())?;
     let op = Op::new(&gpu, prelu, Some(dy), Buffer::address_of(&dx))?;
-    let sums = wants_dweight.then_some(ChannelSums {
+    let sums = needs_grad.weight.then_some(ChannelSums {
         channels: op.channels,
         scale: 1.0,
     });
@@ -133,16 +133,21 @@ pub(super) fn backward(
     let partials = unsafe {
         match prelu.view(Some(dy)).by_column {
             false => match Samples::of(&gpu, prelu, Some(dy), &op) {
-                Some(samples) => samples.launch(&gpu, "backward_by_sample", op, wants_dweight)?,
+                Some(samples) => {
+                    samples.launch(&gpu, "backward_by_sample", op, needs_grad.weight)?
+                }
                 None => gpu.map_and_sum(&kernel, sums, &op)?,
             },
-            true if wants_dweight => {
+            true if needs_grad.weight => {
                 let op = |partials| Op { partials, ..op };
-                Some(gpu.reduce_rows_and_columns(&kernel, 1, wants_dx, op)?)
+                Some(gpu.reduce_rows_and_columns(&kernel, 1, needs_grad.x, op)?)
             }
             true => gpu.reduce_rows(&kernel, &op).map(|()| None)?,
         }
     };
     let dweight = partials.map(|partials| gpu.totals(&partials, weight.dims(), weight.dtype()));
-    Ok([Buffer::finish_optional(dx)?, dweight.transpose()?])
+    Ok(PreluInputs {
+        x: Buffer::finish_optional(dx)?,
+        weight: dweight.transpose()?,
+    })
 }

@@ -3,11 +3,13 @@
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
-pub(crate) mod op;
+mod op;
+mod reference;
 
 use candle_core::{Result, Tensor};
 
-use op::Prelu;
+use crate::autograd::operator::Operator;
+use op::PreluOp;
 
 /// `x` above 0, and `weight * x` elsewhere. `weight` has shape `[1]`, one value for each channel along
 /// axis 1, or the shape of `x`.
@@ -21,7 +23,7 @@ use op::Prelu;
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn prelu(x: &Tensor, weight: &Tensor) -> Result<Tensor> {
-    Prelu::new(x, weight)?.apply()
+    PreluOp::new(x, weight)?.apply()
 }
 
 /// `[dx, dweight]` of [`ops::prelu`](crate::ops::prelu).
@@ -44,5 +46,5 @@ pub fn prelu_backward(
     weight: &Tensor,
     wanted: [bool; 2],
 ) -> Result<[Option<Tensor>; 2]> {
-    Prelu::new(x, weight)?.backward(dy, wanted)
+    Ok(PreluOp::new(x, weight)?.backward(dy, wanted.into())?.into())
 }

@@ -2,14 +2,14 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::op::Call;
+use super::op::RopeLaunch;
 use crate::backend::cpu::buffers::{Buffer, Rows};
 use crate::backend::cpu::{Element, MapKernel, Row, Simd, map};
 use crate::backend::operands::Operands;
 use crate::backend::output::Output;
 use crate::backend::rows::RowShape;
 
-pub(super) fn rotate<T: Element>(call: Call) -> Result<Output> {
+pub(super) fn rotate<T: Element>(call: RopeLaunch) -> Result<Output> {
     let (x, operands) = (call.x, Operands::default());
     let RowShape { rows, width } = RowShape::of(x, 1);
     let spread = |table: &Tensor| {

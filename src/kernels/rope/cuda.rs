@@ -2,7 +2,7 @@
 
 use candle_core::{Layout, Result, Tensor};
 
-use super::op::Call;
+use super::op::RopeLaunch;
 use crate::backend::cuda::{Address, Gpu, Module, Parameter, config, include_module, variant};
 use crate::backend::output::Output;
 
@@ -54,18 +54,18 @@ fn starts_on(tensor: &Tensor, run: usize) -> bool {
         && steps.all(|(&size, stride)| size == 1 || stride.is_multiple_of(run))
 }
 
-pub(super) fn rotate(call: Call) -> Result<Output> {
+pub(super) fn rotate(call: RopeLaunch) -> Result<Output> {
     let gpu = Gpu::of(call.x)?;
     let y = gpu.buffer(call.x.dims(), call.x.dtype())?;
     let x = in_rows(call.x)?;
     let to = (y.address, &Layout::contiguous(x.shape()));
     // SAFETY: the output was sized from the input.
-    unsafe { launch(&gpu, Call { x: &x, ..call }, gpu.address(&x)?, to)? };
+    unsafe { launch(&gpu, RopeLaunch { x: &x, ..call }, gpu.address(&x)?, to)? };
     y.finish()
 }
 
 /// The last axis of the input must be adjacent elements.
-pub(super) fn rotate_in_place(call: Call) -> Result<()> {
+pub(super) fn rotate_in_place(call: RopeLaunch) -> Result<()> {
     let gpu = Gpu::of(call.x)?;
     let address = gpu.updated(call.x)?;
     // SAFETY: each thread writes only what it has read.
@@ -74,7 +74,7 @@ pub(super) fn rotate_in_place(call: Call) -> Result<()> {
 
 /// # Safety
 /// `from` must be the input's address, and `to` a place of its shape that is aligned if the input is.
-unsafe fn launch(gpu: &Gpu, call: Call, from: Address, to: (Address, &Layout)) -> Result<()> {
+unsafe fn launch(gpu: &Gpu, call: RopeLaunch, from: Address, to: (Address, &Layout)) -> Result<()> {
     let (x, rotation) = (call.x, call.rotation);
     let (cos, sin) = (in_rows(&call.tables[0])?, in_rows(&call.tables[1])?);
     let (batch, middle, inner, width) = x.dims4()?;

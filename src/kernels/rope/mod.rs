@@ -4,6 +4,7 @@ mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 pub(crate) mod op;
+mod reference;
 
 use candle_core::{Result, Tensor};
 

@@ -2,16 +2,15 @@
 
 use candle_core::{D, Result, Tensor};
 
-use super::cpu;
 #[cfg(feature = "cuda")]
 use super::cuda;
+use super::{cpu, reference};
 use crate::autograd::dispatch::{
-    any_tracked, lacks_kernel, run_kernel, wants_second_order, zero_gradients,
+    any_tracked, has_kernel, lacks_kernel, run_kernel, zero_gradients,
 };
-use crate::autograd::mode::detach_under_no_grad;
-use crate::autograd::node::attach;
+use crate::autograd::mode::is_tracked;
+use crate::autograd::operator::{Operator, per_input};
 use crate::backend::check::Check;
-use crate::backend::dtype::compute_dtype;
 use crate::backend::output::Output;
 
 #[derive(Clone, Copy)]
@@ -24,7 +23,7 @@ pub(crate) struct Rotation {
 
 /// One pass of a kernel, on checked arguments.
 #[derive(Clone, Copy)]
-pub(super) struct Call<'a> {
+pub(super) struct RopeLaunch<'a> {
     pub rotation: Rotation,
     pub x: &'a Tensor,
     /// The cosines and sines, with the positions in use alone.
@@ -56,31 +55,12 @@ impl Rotation {
     /// The forward pass, in the graph.
     pub fn apply(self, xs: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
         let tables = self.check("xs", xs, cos, sin)?;
-        let [cos, sin] = &tables;
-        if xs.elem_count() == 0 {
-            let inputs = [xs, cos, sin];
-            let saved = inputs.map(Tensor::detach);
-            return attach(
-                self.name,
-                Output::zeros_like(xs)?,
-                inputs.map(Some),
-                move |_, wanted| zero_gradients(saved.each_ref().map(Some), wanted),
-            );
+        RopeOp {
+            rotation: self,
+            x: xs.clone(),
+            tables,
         }
-        let uniform = cos.rank() == sin.rank() && [cos.dtype(), sin.dtype()] == [xs.dtype(); 2];
-        if xs.device().is_metal() && uniform && !any_tracked(&[Some(xs), Some(cos), Some(sin)]) {
-            return (self.stock)(&xs.contiguous()?, &cos.contiguous()?, &sin.contiguous()?);
-        }
-        if lacks_kernel(xs)
-            || any_tracked(&[Some(cos), Some(sin)])
-            || wants_second_order(&[Some(xs)])
-        {
-            return self.composed(xs, cos, sin).map(detach_under_no_grad);
-        }
-        let y = self.launch(xs, &tables, 1.0)?;
-        attach(self.name, y, [Some(xs)], move |dy, _| {
-            Ok([Some(self.launch(dy, &tables, -1.0)?.into_tensor())])
-        })
+        .apply()
     }
 
     pub fn backward(self, dy: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
@@ -89,7 +69,7 @@ impl Rotation {
             return dy.zeros_like();
         }
         if lacks_kernel(dy) {
-            return self.composed(&dy.detach(), &tables[0], &tables[1].neg()?);
+            return reference::forward(self, &dy.detach(), &tables[0], &tables[1].neg()?);
         }
         Ok(self.launch(dy, &tables, -1.0)?.into_tensor())
     }
@@ -107,7 +87,7 @@ impl Rotation {
         let tables = &self.check("xs", x, cos, sin)?;
         #[cfg(feature = "cuda")]
         if x.device().is_cuda() {
-            return cuda::rotate_in_place(Call {
+            return cuda::rotate_in_place(RopeLaunch {
                 rotation: self,
                 x,
                 tables,
@@ -120,7 +100,7 @@ impl Rotation {
     fn launch(self, x: &Tensor, tables: &[Tensor; 2], sign: f32) -> Result<Output> {
         run_kernel!(
             x,
-            rotate(Call {
+            rotate(RopeLaunch {
                 rotation: self,
                 x,
                 tables,
@@ -172,32 +152,74 @@ impl Rotation {
         check.parameter(name, Some(table), table.dims())?;
         table.narrow(D::Minus2, 0, sequence)
     }
+}
 
-    /// The specification, in plain candle ops.
-    fn composed(self, xs: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {
-        let dtype = compute_dtype(xs.dtype());
-        let (a, b, c, head_dim) = xs.dims4()?;
-        let (split, pair_axis) = if self.interleaved {
-            ((a, b, c, head_dim / 2, 2), 4)
+per_input!(RopeInputs { x, cos, sin });
+
+#[derive(Clone)]
+struct RopeOp {
+    rotation: Rotation,
+    x: Tensor,
+    tables: [Tensor; 2],
+}
+
+impl Operator<3> for RopeOp {
+    type PerInput<T> = RopeInputs<T>;
+    type Saved = ();
+
+    fn name(&self) -> &'static str {
+        self.rotation.name
+    }
+
+    fn inputs(&mut self) -> RopeInputs<Option<&mut Tensor>> {
+        let [cos, sin] = self.tables.each_mut().map(Some);
+        RopeInputs {
+            x: Some(&mut self.x),
+            cos,
+            sin,
+        }
+    }
+
+    fn needs_reference(&self) -> bool {
+        // The kernels give the tables no gradient.
+        self.x.elem_count() > 0 && (!has_kernel(&self.x) || self.tables.iter().any(is_tracked))
+    }
+
+    fn reference(&self) -> Result<(Tensor, ())> {
+        let (rotation, x, [cos, sin]) = (self.rotation, &self.x, &self.tables);
+        let uniform = cos.rank() == sin.rank() && [cos.dtype(), sin.dtype()] == [x.dtype(); 2];
+        let y = if x.device().is_metal() && uniform && !any_tracked(&[x, cos, sin].map(Some)) {
+            (rotation.stock)(&x.contiguous()?, &cos.contiguous()?, &sin.contiguous()?)
         } else {
-            ((a, b, c, 2, head_dim / 2), 3)
+            reference::forward(rotation, x, cos, sin)
         };
-        let spread = |table: &Tensor| {
-            let mut dims = [1, 1, 1, split.3, split.4];
-            dims[0] = if table.rank() == 3 { a } else { 1 };
-            dims[self.sequence_axis] = xs.dims()[self.sequence_axis];
-            dims[pair_axis] = 1;
-            table.to_dtype(dtype)?.reshape(&dims)
+        Ok((y?, ()))
+    }
+
+    fn launch(&self, _: bool) -> Result<(Output, ())> {
+        let y = match self.x.elem_count() {
+            0 => Output::zeros_like(&self.x)?,
+            _ => self.rotation.launch(&self.x, &self.tables, 1.0)?,
         };
-        let (cos, sin) = (spread(cos)?, spread(sin)?);
-        let x = xs.to_dtype(dtype)?.reshape(split)?;
-        let (real, imaginary) = (x.narrow(pair_axis, 0, 1)?, x.narrow(pair_axis, 1, 1)?);
-        let rotated = [
-            (real.broadcast_mul(&cos)? - imaginary.broadcast_mul(&sin)?)?,
-            (real.broadcast_mul(&sin)? + imaginary.broadcast_mul(&cos)?)?,
-        ];
-        Tensor::cat(&rotated, pair_axis)?
-            .reshape(xs.shape())?
-            .to_dtype(xs.dtype())
+        Ok((y, ()))
+    }
+
+    fn gradients(
+        &self,
+        dy: &Tensor,
+        _: &Tensor,
+        _: &(),
+        needs_grad: RopeInputs<bool>,
+    ) -> Result<RopeInputs<Option<Tensor>>> {
+        if dy.elem_count() == 0 {
+            let [cos, sin] = &self.tables;
+            return Ok(zero_gradients([&self.x, cos, sin].map(Some), needs_grad.into())?.into());
+        }
+        let dx = self.rotation.launch(dy, &self.tables, -1.0)?.into_tensor();
+        Ok(RopeInputs {
+            x: Some(dx),
+            cos: None,
+            sin: None,
+        })
     }
 }

@@ -3,29 +3,29 @@
 use candle_core::{DType, Result, Tensor};
 use half::{bf16, f16};
 
-use super::op::{Call, Form};
+use super::op::{Form, SoftmaxConfig};
 use crate::backend::cpu::buffers::{Buffer, Rows};
 use crate::backend::cpu::{Element, SetKernel, Sets, Simd, reduce_sets};
 use crate::backend::operands::Operands;
 use crate::backend::output::Output;
 use crate::backend::reduction::{Grouping, SetShape};
 
-pub(super) fn forward<T: Element>(call: Call, x: &Tensor) -> Result<Output> {
-    match call.dtype {
-        DType::F32 => forward_to::<T, f32>(call, x),
-        _ => forward_to::<T, T>(call, x),
+pub(super) fn forward<T: Element>(config: SoftmaxConfig, x: &Tensor) -> Result<Output> {
+    match config.dtype {
+        DType::F32 => forward_to::<T, f32>(config, x),
+        _ => forward_to::<T, T>(config, x),
     }
 }
 
-fn forward_to<T: Element, Y: Element>(call: Call, x: &Tensor) -> Result<Output> {
+fn forward_to<T: Element, Y: Element>(config: SoftmaxConfig, x: &Tensor) -> Result<Output> {
     let (shape, operands) = (
-        SetShape::of(x.dims(), Grouping::Along(call.axis)),
+        SetShape::of(x.dims(), Grouping::Along(config.axis)),
         Operands::default(),
     );
     let kernel = Forward::<T, Y> {
-        form: call.form,
+        form: config.form,
         x: operands.rows(x, shape.axes)?,
-        y: Buffer::new(x.dims())?.written_slowly(shape.across && call.form == Form::Plain),
+        y: Buffer::new(x.dims())?.written_slowly(shape.across && config.form == Form::Plain),
     };
     reduce_sets(&kernel, shape)?;
     // SAFETY: every set has been written.
@@ -86,24 +86,32 @@ impl<T: Element, Y: Element> SetKernel for Forward<'_, T, Y> {
     }
 }
 
-pub(super) fn backward<Y: Element>(call: Call, dy: &Tensor, y: &Tensor) -> Result<Output> {
-    match (y.dtype(), call.dtype) {
-        (DType::F32, DType::F16) => backward_to::<f32, f16>(call, dy, y),
-        (DType::F32, DType::BF16) => backward_to::<f32, bf16>(call, dy, y),
-        _ => backward_to::<Y, Y>(call, dy, y),
+pub(super) fn backward<Y: Element>(
+    config: SoftmaxConfig,
+    dy: &Tensor,
+    y: &Tensor,
+) -> Result<Output> {
+    match (y.dtype(), config.dtype) {
+        (DType::F32, DType::F16) => backward_to::<f32, f16>(config, dy, y),
+        (DType::F32, DType::BF16) => backward_to::<f32, bf16>(config, dy, y),
+        _ => backward_to::<Y, Y>(config, dy, y),
     }
 }
 
-fn backward_to<Y: Element, T: Element>(call: Call, dy: &Tensor, y: &Tensor) -> Result<Output> {
+fn backward_to<Y: Element, T: Element>(
+    config: SoftmaxConfig,
+    dy: &Tensor,
+    y: &Tensor,
+) -> Result<Output> {
     let (shape, operands) = (
-        SetShape::of(y.dims(), Grouping::Along(call.axis)),
+        SetShape::of(y.dims(), Grouping::Along(config.axis)),
         Operands::default(),
     );
     let kernel = Backward::<Y, T> {
-        form: call.form,
+        form: config.form,
         dy: operands.rows(dy, shape.axes)?,
         y: operands.rows(y, shape.axes)?,
-        dx: Buffer::new(y.dims())?.written_slowly(call.form == Form::Log),
+        dx: Buffer::new(y.dims())?.written_slowly(config.form == Form::Log),
     };
     reduce_sets(&kernel, shape)?;
     // SAFETY: every set has been written.

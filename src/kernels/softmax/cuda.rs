@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor};
 
-use super::op::Call;
+use super::op::SoftmaxConfig;
 use crate::backend::cuda::{Format, Gpu, Module, SetKernel, Sets, Summary, include_module};
 use crate::backend::output::Output;
 use crate::backend::reduction::{Grouping, SetShape};
@@ -16,36 +16,36 @@ struct Op<const INPUTS: usize> {
     format: Format,
 }
 
-pub(super) fn forward(call: Call, x: &Tensor) -> Result<Output> {
-    launch(call, "_forward", [x])
+pub(super) fn forward(config: SoftmaxConfig, x: &Tensor) -> Result<Output> {
+    launch(config, "_forward", [x])
 }
 
-pub(super) fn backward(call: Call, dy: &Tensor, y: &Tensor) -> Result<Output> {
-    launch(call, "_backward", [dy, y])
+pub(super) fn backward(config: SoftmaxConfig, dy: &Tensor, y: &Tensor) -> Result<Output> {
+    launch(config, "_backward", [dy, y])
 }
 
 fn launch<const INPUTS: usize>(
-    call: Call,
+    config: SoftmaxConfig,
     pass: &str,
     inputs: [&Tensor; INPUTS],
 ) -> Result<Output> {
     let (gpu, dims, grouping) = (
         Gpu::of(inputs[0])?,
         inputs[0].dims(),
-        Grouping::Along(call.axis),
+        Grouping::Along(config.axis),
     );
-    let result = gpu.buffer(dims, call.dtype)?;
+    let result = gpu.buffer(dims, config.dtype)?;
     let mut op = Op {
         inputs: inputs.map(|_| Sets::default()),
         output: gpu.target_sets(Some(&result), grouping)?,
-        format: call.dtype.into(),
+        format: config.dtype.into(),
     };
     for (sets, input) in op.inputs.iter_mut().zip(inputs) {
         *sets = gpu.sets(input, grouping)?;
     }
     let plan = gpu.plan_sets(&SetKernel {
         module: &MODULE,
-        name: &[call.form.name(), pass].concat(),
+        name: &[config.form.name(), pass].concat(),
         inputs: INPUTS,
         span_bytes: 0,
         summary: Summary::OfSet,

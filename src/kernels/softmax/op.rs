@@ -1,4 +1,4 @@
-//! softmax and log_softmax along any axis. The backward needs the output alone.
+//! Checks and dispatch of softmax and log_softmax. The backward pass needs the output alone.
 
 use candle_core::shape::Dim;
 use candle_core::{DType, Result, Tensor};
@@ -7,9 +7,8 @@ use candle_core::{DType, Result, Tensor};
 use super::cuda;
 use super::options::SoftmaxOptions;
 use super::{cpu, reference};
-use crate::autograd::dispatch::{lacks_kernel, run_kernel, wants_second_order};
-use crate::autograd::mode::detach_under_no_grad;
-use crate::autograd::node::attach_with_output;
+use crate::autograd::dispatch::{lacks_kernel, run_kernel};
+use crate::autograd::operator::Operator;
 use crate::backend::check::Check;
 use crate::backend::dtype::{compute_dtype, is_kernel_dtype};
 use crate::backend::output::Output;
@@ -22,7 +21,7 @@ pub(crate) enum Form {
 
 /// One pass of a kernel, on checked arguments.
 #[derive(Clone, Copy)]
-pub(super) struct Call {
+pub(super) struct SoftmaxConfig {
     pub form: Form,
     pub axis: usize,
     /// Of the pass's result.
@@ -37,34 +36,29 @@ impl Form {
         }
     }
 
-    pub(super) fn axis(self, name: &'static str, tensor: &Tensor, dim: impl Dim) -> Result<usize> {
+    fn axis(self, name: &'static str, tensor: &Tensor, dim: impl Dim) -> Result<usize> {
         Check::new(self.name(), name, tensor, 1)?;
         dim.to_index(tensor.shape(), self.name())
     }
 
     /// The forward pass, in the graph.
     pub fn apply(self, x: &Tensor, dim: impl Dim, options: SoftmaxOptions) -> Result<Tensor> {
-        let (axis, x_dtype) = (self.axis("x", x, dim)?, x.dtype());
+        let axis = self.axis("x", x, dim)?;
         let dtype = if options.f32_output {
-            compute_dtype(x_dtype)
+            compute_dtype(x.dtype())
         } else {
-            x_dtype
+            x.dtype()
         };
-        let call = Call {
+        let config = SoftmaxConfig {
             form: self,
             axis,
             dtype,
         };
-        if lacks_kernel(x) || wants_second_order(&[Some(x)]) {
-            return reference::forward(call, x).map(detach_under_no_grad);
+        SoftmaxOp {
+            config,
+            x: x.clone(),
         }
-        let y = match x.elem_count() {
-            0 => Output::zeros(x.dims(), dtype, x.device())?,
-            _ => run_kernel!(x, forward(call, x))?,
-        };
-        attach_with_output(self.name(), y, [Some(x)], move |dy, y, _| {
-            Ok([Some(self.backward(dy, y, axis, x_dtype)?)])
-        })
+        .apply()
     }
 
     /// `dtype` is the input's.
@@ -76,7 +70,7 @@ impl Form {
             let expected = format!("be that of an input whose output is {}", y.dtype().as_str());
             return check.fail("dtype", expected, dtype.as_str());
         }
-        let call = Call {
+        let config = SoftmaxConfig {
             form: self,
             axis,
             dtype,
@@ -85,8 +79,55 @@ impl Form {
             return Tensor::zeros(y.shape(), dtype, y.device());
         }
         if lacks_kernel(y) || !is_kernel_dtype(dtype) {
-            return reference::backward(call, &dy.detach(), &y.detach());
+            return reference::backward(config, &dy.detach(), &y.detach());
         }
-        Ok(run_kernel!(y, backward(call, dy, y))?.into_tensor())
+        Ok(run_kernel!(y, backward(config, dy, y))?.into_tensor())
+    }
+}
+
+#[derive(Clone)]
+struct SoftmaxOp {
+    config: SoftmaxConfig,
+    x: Tensor,
+}
+
+impl Operator<1> for SoftmaxOp {
+    type PerInput<T> = [T; 1];
+    type Saved = ();
+
+    fn name(&self) -> &'static str {
+        self.config.form.name()
+    }
+
+    fn inputs(&mut self) -> [Option<&mut Tensor>; 1] {
+        [Some(&mut self.x)]
+    }
+
+    fn needs_reference(&self) -> bool {
+        lacks_kernel(&self.x)
+    }
+
+    fn reference(&self) -> Result<(Tensor, ())> {
+        Ok((reference::forward(self.config, &self.x)?, ()))
+    }
+
+    fn launch(&self, _: bool) -> Result<(Output, ())> {
+        let Self { config, x } = self;
+        let y = match x.elem_count() {
+            0 => Output::zeros(x.dims(), config.dtype, x.device())?,
+            _ => run_kernel!(x, forward(*config, x))?,
+        };
+        Ok((y, ()))
+    }
+
+    fn gradients(
+        &self,
+        dy: &Tensor,
+        y: &Tensor,
+        _: &(),
+        _: [bool; 1],
+    ) -> Result<[Option<Tensor>; 1]> {
+        let SoftmaxConfig { form, axis, .. } = self.config;
+        Ok([Some(form.backward(dy, y, axis, self.x.dtype())?)])
     }
 }

@@ -2,11 +2,14 @@
 
 use candle_core::{Result, Tensor};
 
-use super::op::{Call, Form};
+use super::op::{Form, SoftmaxConfig};
 use crate::autograd::mode::is_tracked;
 use crate::backend::dtype::compute_dtype;
 
-pub(super) fn forward(Call { form, axis, dtype }: Call, x: &Tensor) -> Result<Tensor> {
+pub(super) fn forward(
+    SoftmaxConfig { form, axis, dtype }: SoftmaxConfig,
+    x: &Tensor,
+) -> Result<Tensor> {
     let on_metal_kernel = x.device().is_metal() && !is_tracked(x) && x.is_contiguous();
     if on_metal_kernel && (form, axis + 1, dtype) == (Form::Plain, x.rank(), x.dtype()) {
         return candle_nn::ops::softmax_last_dim(x);
@@ -22,12 +25,12 @@ pub(super) fn forward(Call { form, axis, dtype }: Call, x: &Tensor) -> Result<Te
     }
 }
 
-pub(super) fn backward(call: Call, dy: &Tensor, y: &Tensor) -> Result<Tensor> {
+pub(super) fn backward(config: SoftmaxConfig, dy: &Tensor, y: &Tensor) -> Result<Tensor> {
     let wide = compute_dtype(y.dtype());
     let (dy, y) = (&dy.to_dtype(wide)?, &y.to_dtype(wide)?);
-    let dx = match call.form {
-        Form::Plain => y * dy.broadcast_sub(&(dy * y)?.sum_keepdim(call.axis)?)?,
-        Form::Log => dy - y.exp()?.broadcast_mul(&dy.sum_keepdim(call.axis)?)?,
+    let dx = match config.form {
+        Form::Plain => y * dy.broadcast_sub(&(dy * y)?.sum_keepdim(config.axis)?)?,
+        Form::Log => dy - y.exp()?.broadcast_mul(&dy.sum_keepdim(config.axis)?)?,
     };
-    dx?.to_dtype(call.dtype)
+    dx?.to_dtype(config.dtype)
 }

@@ -1,11 +1,12 @@
 //! The experts as one node of the graph: gather, three grouped products, and the weighted sum.
 
-use candle_core::{Context, DType, Result, Tensor};
+use candle_core::{Context, DType, Result, Tensor, bail};
 
 use crate::autograd::dispatch::{lacks_kernel, wants_second_order};
 use crate::autograd::mode::detach_under_no_grad;
 use crate::autograd::node::attach_many;
-use crate::kernels::activation::{silu_mul, silu_mul_backward};
+use crate::kernels::activation::op::{ActivationInputs, Gate};
+use crate::kernels::activation::silu_mul;
 use crate::kernels::grouped_gemm::{GemmLayout, GroupedGemmOptions, grouped_gemm};
 use crate::kernels::grouped_linear::grouped_linear;
 use crate::kernels::index_select::index_select;
@@ -36,9 +37,12 @@ pub(super) fn apply(
         product(GemmLayout::Forward, rows, projection(&cast, which), routing)
     };
     let rows = index_select(&x, &routing.tokens, 0)?;
-    let (gate, up) = (forward(&rows, 0)?, forward(&rows, 1)?);
+    let (gate, up) = (
+        forward(&rows, Projection::Gate)?,
+        forward(&rows, Projection::Up)?,
+    );
     drop(rows);
-    let results = forward(&silu_mul(&gate, &up)?, 2)?;
+    let results = forward(&silu_mul(&gate, &up)?, Projection::Down)?;
     let y = routing.combine(&results, None, Some(&shares), dims)?;
 
     // The gathered rows and the activations are cheaper to make again than to keep.
@@ -57,9 +61,17 @@ pub(super) fn apply(
     })
 }
 
-fn projection<T>(per_weight: &[T], which: usize) -> &[T] {
+/// In the order of the weights.
+#[derive(Clone, Copy)]
+enum Projection {
+    Gate,
+    Up,
+    Down,
+}
+
+fn projection<T>(per_weight: &[T], which: Projection) -> &[T] {
     let experts = per_weight.len() / 3;
-    &per_weight[which * experts..][..experts]
+    &per_weight[which as usize * experts..][..experts]
 }
 
 fn product(
@@ -93,8 +105,11 @@ struct Saved {
 impl Saved {
     /// For `x`, the shares and each weight.
     fn backward(&self, dy: &Tensor, wanted: &[bool]) -> Result<Vec<Option<Tensor>>> {
-        let (routing, wants_dx) = (&self.routing, wanted[0]);
-        let wants = |which| projection(&wanted[2..], which).contains(&true);
+        let [needs_dx, _, of_weights @ ..] = wanted else {
+            bail!("moe: an input is missing")
+        };
+        let (routing, needs_dx) = (&self.routing, *needs_dx);
+        let needs = |which| projection(of_weights, which).contains(&true);
         let input_gradient = |dy: &Tensor, which| {
             product(
                 GemmLayout::InputGradient,
@@ -103,59 +118,55 @@ impl Saved {
                 routing,
             )
         };
-        let mut gradients = vec![None; wanted.len()];
-        let mut weight_gradients = |which: usize, dy: &Tensor, x: &Tensor| {
+        let mut dweights = vec![None; of_weights.len()];
+        let mut weight_gradients = |which: Projection, dy: &Tensor, x: &Tensor| {
             let ends = routing.ends()?;
             let options = GroupedGemmOptions::new()
                 .with_ends(&ends)
                 .with_output_dtype(self.weight_dtype)
                 .with_one_per_group(true);
             let each = grouped_gemm(GemmLayout::WeightGradient, dy, x, options)?.product;
-            let places = &mut gradients[2 + which * each.len()..];
+            let places = dweights[which as usize * each.len()..].iter_mut();
             places
-                .iter_mut()
                 .zip(each)
                 .for_each(|(place, gradient)| *place = Some(gradient));
             Ok::<_, candle_core::Error>(())
         };
 
         let (dresults, dshares) = routing.spread(&dy.detach(), &self.results, &self.shares)?;
-        if wants(2) {
-            weight_gradients(2, &dresults, &silu_mul(&self.gate, &self.up)?)?;
-        }
-        let mut dx = None;
-        if wants_dx || wants(0) || wants(1) {
-            let dinner = input_gradient(&dresults, 2)?;
-            drop(dresults);
-            let both = silu_mul_backward(
-                &dinner,
-                &self.gate,
-                &self.up,
-                [0, 1].map(|which| wants_dx || wants(which)),
+        if needs(Projection::Down) {
+            weight_gradients(
+                Projection::Down,
+                &dresults,
+                &silu_mul(&self.gate, &self.up)?,
             )?;
-            if wants(0) || wants(1) {
+        }
+        let (needs_gate, needs_up, mut dx) = (needs(Projection::Gate), needs(Projection::Up), None);
+        if needs_dx || needs_gate || needs_up {
+            let dinner = input_gradient(&dresults, Projection::Down)?;
+            drop(dresults);
+            let needs_grad = ActivationInputs {
+                x: needs_dx || needs_gate,
+                up: needs_dx || needs_up,
+            };
+            let ActivationInputs { x: dgate, up: dup } =
+                Gate::SILU.backward(&dinner, &self.gate, &self.up, needs_grad)?;
+            if needs_gate || needs_up {
                 let rows = index_select(&self.x, &routing.tokens, 0)?;
-                for (which, dprojected) in
-                    both.iter().enumerate().filter(|(which, _)| wants(*which))
-                {
-                    weight_gradients(
-                        which,
-                        dprojected.as_ref().context("a gradient is missing")?,
-                        &rows,
-                    )?;
+                for (which, dprojected) in [(Projection::Gate, &dgate), (Projection::Up, &dup)] {
+                    if let Some(dprojected) = dprojected.as_ref().filter(|_| needs(which)) {
+                        weight_gradients(which, dprojected, &rows)?;
+                    }
                 }
             }
-            if let (true, [Some(dgate), Some(dup)]) = (wants_dx, &both) {
-                let (by_gate, by_up) = (input_gradient(dgate, 0)?, input_gradient(dup, 1)?);
-                dx = Some(
-                    routing
-                        .combine(&by_gate, Some(&by_up), None, self.x.dims())?
-                        .into_tensor(),
-                );
+            if let (true, Some(dgate), Some(dup)) = (needs_dx, &dgate, &dup) {
+                let by_gate = input_gradient(dgate, Projection::Gate)?;
+                let by_up = input_gradient(dup, Projection::Up)?;
+                let sum = routing.combine(&by_gate, Some(&by_up), None, self.x.dims())?;
+                dx = Some(sum.into_tensor());
             }
         }
-        (gradients[0], gradients[1]) = (dx, Some(dshares));
-        Ok(gradients)
+        Ok([dx, Some(dshares)].into_iter().chain(dweights).collect())
     }
 }
 
@@ -166,7 +177,13 @@ fn composed(x: &Tensor, shares: &Tensor, weights: &[Tensor], routing: &Routing) 
         grouped_linear(rows, &stacked, None, &routing.ends()?)
     };
     let rows = index_select(x, &routing.tokens, 0)?;
-    let results = linear(&silu_mul(&linear(&rows, 0)?, &linear(&rows, 1)?)?, 2)?;
+    let results = linear(
+        &silu_mul(
+            &linear(&rows, Projection::Gate)?,
+            &linear(&rows, Projection::Up)?,
+        )?,
+        Projection::Down,
+    )?;
     let by_token = index_select(&results, &routing.rows, 0)?.to_dtype(shares.dtype())?;
     by_token
         .broadcast_mul(&shares.unsqueeze(2)?)?

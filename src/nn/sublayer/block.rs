@@ -159,8 +159,8 @@ impl Block {
 
     /// The norm's weight, then those of each projection.
     pub fn parameters(&self) -> impl Iterator<Item = &Tensor> {
-        let rest = (self.projections.iter()).flat_map(|layer| layer.map().parameters());
-        std::iter::once(self.norm.weight()).chain(rest.flatten())
+        let rest = (self.projections.iter()).flat_map(|layer| layer.map().tensors());
+        std::iter::once(self.norm.weight()).chain(rest)
     }
 
     pub fn check(&self, x: &Tensor) -> Result<()> {
@@ -176,7 +176,7 @@ impl Block {
         }
         check.parameter("the norm", Some(self.norm.weight()), &[hidden])?;
         for (layer, name) in self.projections.iter().zip(self.core.projection_names()) {
-            for parameter in layer.map().parameters().into_iter().flatten() {
+            for parameter in layer.map().tensors() {
                 check.parameter(name, Some(parameter), parameter.dims())?;
             }
         }

@@ -12,7 +12,10 @@ use crate::nn::layer_norm::{RmsNorm, rms_norm};
 use crate::nn::linear::Linear;
 
 const NAME: &str = "gated_mlp";
-const WITH_SILU: Core = Core::Gate(Gate(NAME, Function::Silu));
+const WITH_SILU: Core = Core::Gate(Gate {
+    name: NAME,
+    function: Function::Silu,
+});
 
 /// Describes a [`GatedMlp`] for [`gated_mlp`].
 ///
@@ -107,7 +110,10 @@ impl GatedMlp {
             Activation::NewGelu | Activation::GeluPytorchTanh => Function::Gelu,
             other => return fail(NAME, "activation", "be SiLU or GELU", format!("{other:?}")),
         };
-        self.0.core = Core::Gate(Gate(NAME, function));
+        self.0.core = Core::Gate(Gate {
+            name: NAME,
+            function,
+        });
         Ok(self)
     }
 

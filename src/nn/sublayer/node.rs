@@ -82,6 +82,7 @@ fn backward(
     dy: &Tensor,
     wanted: &[bool],
 ) -> Result<Vec<Option<Tensor>>> {
+    let (&needs_dx, of_parameters) = wanted.split_first().context("there is no input")?;
     let (mut dx, mut reversed) = (Some(dy.detach().contiguous()?), Vec::new());
     for (index, Visit { block, x, saved }) in visits.iter().enumerate().rev() {
         let (dy, saved) = (dx.context("a gradient is missing")?, lock(saved).take());
@@ -91,10 +92,10 @@ fn backward(
             sequences,
         };
         let gradients;
-        (dx, gradients) = pass.backward(&dy, saved, index > 0 || wanted[0])?;
+        (dx, gradients) = pass.backward(&dy, saved, index > 0 || needs_dx)?;
         reversed.extend(gradients.into_iter().rev());
     }
-    reversed.resize(wanted.len() - 1, None);
+    reversed.resize(of_parameters.len(), None);
     Ok(std::iter::once(dx)
         .chain(reversed.into_iter().rev())
         .collect())

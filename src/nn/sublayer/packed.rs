@@ -7,13 +7,12 @@ use std::ops::Range;
 use candle_core::{Context, D, Result, Tensor};
 
 use crate::kernels::linear::Lora;
-use crate::kernels::linear::gemms::{Map, Passed, adapter_input_gradient};
+use crate::kernels::linear::gemms::{
+    GemmInputs, Map, Passed, PerParameter, adapter_input_gradient,
+};
 use crate::kernels::matmul::{Factor, Place};
 use crate::kernels::pack::{Placed, join};
 use crate::nn::linear::Linear;
-
-/// One value for each of a layer's parameters, as [`Map::parameters`] orders them.
-pub(super) type PerParameter<T> = [T; 4];
 
 pub(super) struct Packed<'a> {
     parts: Vec<Part<'a>>,
@@ -100,14 +99,21 @@ impl<'a> Packed<'a> {
         &self,
         dy: &Factor,
         like: &Tensor,
-        wanted @ [wants_dx, _]: [bool; 2],
-    ) -> Result<[Option<Tensor>; 2]> {
+        needs_grad: GemmInputs<bool>,
+    ) -> Result<GemmInputs<Option<Tensor>>> {
         let whole = self.map();
-        if !wants_dx || !self.has_masks() {
-            return whole.input_gradients(dy, like, wanted);
+        if !needs_grad.x || !self.has_masks() {
+            return whole.input_gradients(dy, like, needs_grad);
         }
-        let [_, dreduced] = whole.input_gradients(dy, like, [false, true])?;
-        let dreduced = dreduced.context("there is no adapter")?;
+        let gradients = whole.input_gradients(
+            dy,
+            like,
+            GemmInputs {
+                x: false,
+                reduced: true,
+            },
+        )?;
+        let dreduced = gradients.reduced.context("there is no adapter")?;
         let mut terms: Option<Tensor> = None;
         for Part { map, ranks, .. } in &self.parts {
             let Some(lora) = map.lora else { continue };
@@ -119,40 +125,61 @@ impl<'a> Packed<'a> {
         let dx = dy
             .times(&Factor::new(whole.weight, like.dtype())?)
             .run(onto_terms)?;
-        Ok([Some(dx.into_tensor()), Some(dreduced)])
+        Ok(GemmInputs {
+            x: Some(dx.into_tensor()),
+            reduced: Some(dreduced),
+        })
     }
 
-    /// For each layer. Those that all layers want are slices of one product.
-    pub fn parameter_gradients(
-        &self,
-        passed: Passed,
-        wanted: &[PerParameter<bool>],
-    ) -> Result<Vec<PerParameter<Option<Tensor>>>> {
-        // The whole's `b` is mostly zeros that are no parameter.
-        let together = std::array::from_fn(|kind| {
-            let mut owners = (self.parts.iter().zip(wanted))
-                .filter(|(part, _)| part.map.parameters()[kind].is_some());
-            kind < 3 - usize::from(self.has_masks()) && owners.all(|(_, wanted)| wanted[kind])
-        });
+    /// Each layer's gradients. Those that all layers need are slices of one GEMM.
+    pub fn parameter_gradients(&self, passed: Passed) -> Result<Vec<PerParameter<Option<Tensor>>>> {
+        let maps = || self.parts.iter().map(|part| part.map);
+        let together = PerParameter {
+            weight: maps().all(|map| map.needs_grad().weight),
+            bias: maps().all(|map| map.bias.is_none() || map.needs_grad().bias),
+            lora_a: !self.has_masks()
+                && maps().all(|map| map.lora.is_none() || map.needs_grad().lora_a),
+            // The packed `b` is mostly zeros that are no parameter.
+            lora_b: false,
+        };
         let whole = self.map().parameter_gradients(passed, together)?;
-        let of_part = |(part, wanted): (&Part, &PerParameter<bool>)| {
-            let alone = std::array::from_fn(|kind| wanted[kind] && !together[kind]);
-            let mut gradients = match alone.contains(&true) {
-                true => part.parameter_gradients(passed, alone)?,
-                false => [const { None }; 4],
+        let of_part = |part: &Part| {
+            let (needs_grad, own) = (part.map.needs_grad(), part.map.parameters());
+            let alone = PerParameter {
+                weight: needs_grad.weight && !together.weight,
+                bias: needs_grad.bias && !together.bias,
+                lora_a: needs_grad.lora_a && !together.lora_a,
+                lora_b: needs_grad.lora_b,
             };
-            for (kind, rows) in [&part.outputs, &part.outputs, &part.ranks]
-                .into_iter()
-                .enumerate()
-            {
-                if let Some((all, own)) = whole[kind].as_ref().zip(part.map.parameters()[kind]) {
-                    let slice = all.narrow(0, rows.start, rows.len())?;
-                    gradients[kind] = Some(slice.to_dtype(own.dtype())?);
+            let mut gradients = match alone == PerParameter::default() {
+                true => PerParameter::default(),
+                false => part.parameter_gradients(passed, alone)?,
+            };
+            for (gradient, all, own, rows) in [
+                (
+                    &mut gradients.weight,
+                    &whole.weight,
+                    own.weight,
+                    &part.outputs,
+                ),
+                (&mut gradients.bias, &whole.bias, own.bias, &part.outputs),
+                (
+                    &mut gradients.lora_a,
+                    &whole.lora_a,
+                    own.lora_a,
+                    &part.ranks,
+                ),
+            ] {
+                if let Some((all, own)) = all.as_ref().zip(own) {
+                    *gradient = Some(
+                        all.narrow(0, rows.start, rows.len())?
+                            .to_dtype(own.dtype())?,
+                    );
                 }
             }
             Ok(gradients)
         };
-        self.parts.iter().zip(wanted).map(of_part).collect()
+        self.parts.iter().map(of_part).collect()
     }
 }
 

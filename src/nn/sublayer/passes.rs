@@ -6,15 +6,16 @@
 use candle_core::{Context, Result, Tensor};
 
 use super::block::{Block, Core};
-use super::packed::{Packed, PerParameter};
+use super::packed::Packed;
 use super::sequences::Sequences;
 use crate::autograd::node::carries_gradient;
+use crate::autograd::operator::Operator;
 use crate::backend::output::Output;
 #[cfg(hopper)]
 use crate::kernels::gated_gemm;
-use crate::kernels::linear::gemms::Passed;
+use crate::kernels::linear::gemms::{GemmInputs, Passed, PerParameter};
 use crate::kernels::matmul::Factor;
-use crate::kernels::norm::op::{Inputs, Norm};
+use crate::kernels::norm::op::{Norm, NormInputs, NormOp};
 
 /// What the backward pass needs beside the input.
 pub(super) struct Saved {
@@ -23,8 +24,10 @@ pub(super) struct Saved {
     wide: Tensor,
     /// Attention's output and log-sum-exp.
     attended: Option<(Tensor, Tensor)>,
-    /// `x a^T` of the first projections' adapters, and of the last one's.
-    reduced: [Option<Tensor>; 2],
+    /// `x a^T` of the input projections' adapters.
+    input_reduced: Option<Tensor>,
+    /// `x a^T` of the output projection's adapter.
+    output_reduced: Option<Tensor>,
 }
 
 pub(super) struct Pass<'a> {
@@ -37,33 +40,33 @@ impl Pass<'_> {
     pub fn forward(&self) -> Result<(Output, Saved)> {
         let (inner, saved) = self.up_to_output(None)?;
         let output = self.block.output().map();
-        let y = output.forward(&inner, saved.reduced[1].as_ref(), Some(self.x))?;
+        let y = output.forward(&inner, saved.output_reduced.as_ref(), Some(self.x))?;
         Ok((y, saved))
     }
 
-    fn norm(&self) -> (Norm, Inputs<'_>) {
+    fn norm(&self) -> Result<NormOp> {
         let norm = &self.block.norm;
-        let inputs = Inputs::new(self.x, Some(norm.weight()), None);
-        (Norm::rms(norm.options()), inputs)
+        Norm::rms(norm.options()).of(self.x, Some(norm.weight()), None)
     }
 
     /// With what the last projection reads. It packs the first ones unless it gets them.
     fn up_to_output(&self, packed: Option<&Packed>) -> Result<(Tensor, Saved)> {
-        let (norm, inputs) = self.norm();
-        let normed = norm.forward(inputs)?;
-        let stats = normed.stats()?;
+        let (normed, stats) = self.norm()?.forward()?;
         let finish = |inner: Tensor, wide, attended, reduced| {
             let saved = Saved {
                 stats,
                 wide,
                 attended,
-                reduced: [reduced, self.block.output().map().reduce(&inner)?],
+                input_reduced: reduced,
+                output_reduced: self.block.output().map().reduce(&inner)?,
             };
             Ok((inner, saved))
         };
         #[cfg(hopper)]
         if let Core::Gate(gate) = self.block.core
-            && let Some([wide, inner]) = gated_gemm::forward(gate, &normed.y, self.block.inputs())?
+            && let [gate_proj, up_proj] = self.block.inputs()
+            && let Some((wide, inner)) =
+                gated_gemm::forward(gate, &normed, [gate_proj.map(), up_proj.map()])?
         {
             return finish(inner, wide, None, None);
         }
@@ -72,10 +75,8 @@ impl Pass<'_> {
             None => &Packed::new(self.block.inputs())?,
         };
         let map = packed.map();
-        let reduced = packed.reduce(&normed.y)?;
-        let wide = map
-            .forward(&normed.y, reduced.as_ref(), None)?
-            .into_tensor();
+        let reduced = packed.reduce(&normed)?;
+        let wide = map.forward(&normed, reduced.as_ref(), None)?.into_tensor();
         drop(normed);
         match self.block.core {
             Core::Gate(gate) => finish(
@@ -102,92 +103,119 @@ impl Pass<'_> {
         let (block, packed) = (self.block, Packed::new(self.block.inputs())?);
         let saved =
             saved.map_or_else(|| self.up_to_output(Some(&packed)).map(|made| made.1), Ok)?;
-        let wanted: Vec<PerParameter<bool>> = (block.projections.iter())
-            .map(|layer| layer.map().parameters())
-            .map(|parameters| parameters.map(|p| p.is_some_and(carries_gradient)))
-            .collect();
-        let (&of_output, of_inputs) = wanted.split_last().context("there is no layer")?;
-        let wants_dnorm = carries_gradient(block.norm.weight());
-        let wants_dnormed = wants_dx || wants_dnorm;
-        let wants_dwide = wants_dnormed || of_inputs.as_flattened().contains(&true);
+        let of_inputs = || block.inputs().iter().map(|layer| layer.map().needs_grad());
+        let norm_needs_grad = NormInputs {
+            x: wants_dx,
+            weight: carries_gradient(block.norm.weight()),
+            bias: false,
+        };
+        let needs_dnormed = norm_needs_grad.x || norm_needs_grad.weight;
+        let needs_dwide =
+            needs_dnormed || of_inputs().any(|needs_grad| needs_grad != PerParameter::default());
 
-        let (dwide, output_gradients) = self.through_core(dy, &saved, wants_dwide, of_output)?;
-        let Saved { stats, reduced, .. } = { saved };
-        let ([mut dx, mut dnorm], mut gradients) = ([None, None], Vec::new());
-        gradients.resize_with(of_inputs.len(), Default::default);
+        let (dwide, output_gradients) = self.through_core(dy, &saved, needs_dwide)?;
+        let Saved {
+            stats,
+            input_reduced,
+            ..
+        } = { saved };
+        let (mut of_norm, mut gradients) = (NormInputs::default(), Vec::new());
+        gradients.resize_with(block.inputs().len(), PerParameter::default);
         if let Some(dwide) = dwide {
             let dwide = Factor::new(&dwide, dwide.dtype())?;
-            let any_wants = |kind: usize| of_inputs.iter().any(|wanted| wanted[kind]);
-            let [dnormed, dreduced] =
-                packed.input_gradients(&dwide, dy, [wants_dnormed, any_wants(2)])?;
-            let wanted = [wants_dx, wants_dnorm, any_wants(0) || any_wants(2)];
-            let (norm, inputs) = self.norm();
-            let normed;
-            [dx, dnorm, normed] = match dnormed {
-                Some(dnormed) => {
-                    let inputs = inputs.with_residual(Some(dy));
-                    norm.backward_and_output(&dnormed, inputs, &stats, wanted)?
-                }
-                None if wanted[2] => [None, None, Some(norm.forward(inputs)?.y)],
-                None => Default::default(),
+            let needs_dreduced = of_inputs().any(|needs_grad| needs_grad.lora_a);
+            let needs_normed = needs_dreduced || of_inputs().any(|needs_grad| needs_grad.weight);
+            let needs_grad = GemmInputs {
+                x: needs_dnormed,
+                reduced: needs_dreduced,
             };
-            let passed = Passed {
+            let GemmInputs {
+                x: dnormed,
+                reduced: dreduced,
+            } = packed.input_gradients(&dwide, dy, needs_grad)?;
+            let normed;
+            (of_norm, normed) = match dnormed {
+                Some(dnormed) => self.norm()?.backward_and_output(
+                    &dnormed,
+                    dy,
+                    &stats,
+                    norm_needs_grad,
+                    needs_normed,
+                )?,
+                None if needs_normed => (of_norm, Some(self.norm()?.forward()?.0)),
+                None => (of_norm, None),
+            };
+            gradients = packed.parameter_gradients(Passed {
                 dy: &dwide,
                 x: normed.as_ref(),
-                reduced: reduced[0].as_ref(),
+                reduced: input_reduced.as_ref(),
                 dreduced: dreduced.as_ref(),
-            };
-            gradients = packed.parameter_gradients(passed, of_inputs)?;
+            })?;
         }
         gradients.push(output_gradients);
-        let present = (block.projections.iter()).flat_map(|layer| layer.map().parameters());
-        let gradients = (gradients.into_iter().flatten().zip(present))
-            .filter_map(|(gradient, parameter)| parameter.map(|_| gradient));
-        Ok((dx, std::iter::once(dnorm).chain(gradients).collect()))
+
+        let mut flat = vec![of_norm.weight];
+        for (layer, gradients) in block.projections.iter().zip(gradients) {
+            let pairs = <[_; 4]>::from(gradients)
+                .into_iter()
+                .zip(<[_; 4]>::from(layer.map().parameters()));
+            flat.extend(pairs.filter_map(|(gradient, parameter)| parameter.map(|_| gradient)));
+        }
+        Ok((of_norm.x, flat))
     }
 
-    /// The gradient of `saved.wide`, and those of the last projection.
+    /// The gradient of `saved.wide`, and those of the output projection.
     fn through_core(
         &self,
         dy: &Tensor,
         saved: &Saved,
-        wants_dwide: bool,
-        wanted: PerParameter<bool>,
+        needs_dwide: bool,
     ) -> Result<(Option<Tensor>, PerParameter<Option<Tensor>>)> {
         let (output, factor) = (self.block.output().map(), Factor::new(dy, dy.dtype())?);
-        let finish = |[dwide, inner]: [Option<Tensor>; 2], dreduced: Option<Tensor>| {
+        let needs_grad = output.needs_grad();
+        let output_gradients = |inner: Option<Tensor>, dreduced: Option<Tensor>| {
             let passed = Passed {
                 dy: &factor,
                 x: inner.as_ref(),
-                reduced: saved.reduced[1].as_ref(),
+                reduced: saved.output_reduced.as_ref(),
                 dreduced: dreduced.as_ref(),
             };
-            Ok((dwide, output.parameter_gradients(passed, wanted)?))
+            output.parameter_gradients(passed, needs_grad)
         };
-        let needs_inner = wanted[0] || wanted[2];
+        let needs_inner = needs_grad.weight || needs_grad.lora_a;
         #[cfg(hopper)]
-        if let (Core::Gate(gate), true) = (self.block.core, wants_dwide)
-            && let Some(both) =
-                gated_gemm::backward(gate, dy, self.block.output(), &saved.wide, needs_inner)?
+        if let (Core::Gate(gate), true) = (self.block.core, needs_dwide)
+            && let Some(fused) = gated_gemm::backward(gate, dy, output, &saved.wide, needs_inner)?
         {
-            return finish(both, None);
+            return Ok((Some(fused.dgate_up), output_gradients(fused.output, None)?));
         }
-        let [dinner, dreduced] = output.input_gradients(&factor, dy, [wants_dwide, wanted[2]])?;
-        let both = match (self.block.core, dinner) {
+        let GemmInputs {
+            x: dinner,
+            reduced: dreduced,
+        } = output.input_gradients(
+            &factor,
+            dy,
+            GemmInputs {
+                x: needs_dwide,
+                reduced: needs_grad.lora_a,
+            },
+        )?;
+        let (dwide, inner) = match (self.block.core, dinner) {
             (Core::Gate(gate), Some(dinner)) => {
-                gate.packed_backward(&dinner, &saved.wide, needs_inner)?
+                let gradient = gate.packed_backward(&dinner, &saved.wide, needs_inner)?;
+                (Some(gradient.dgate_up), gradient.output)
             }
             (Core::Gate(gate), None) => {
                 let inner = needs_inner.then(|| gate.packed_forward(&saved.wide));
-                [None, inner.transpose()?.map(Output::into_tensor)]
+                (None, inner.transpose()?.map(Output::into_tensor))
             }
             (Core::Attention(heads), dinner) => {
                 let (y, lse) = saved.attended.as_ref().context("nothing was attended to")?;
                 let sequences = Sequences::required(self.sequences)?;
                 let dwide = dinner.map(|dy| heads.backward(&dy, &saved.wide, y, lse, sequences));
-                [dwide.transpose()?, Some(y.clone())]
+                (dwide.transpose()?, Some(y.clone()))
             }
         };
-        finish(both, dreduced)
+        Ok((dwide, output_gradients(inner, dreduced)?))
     }
 }

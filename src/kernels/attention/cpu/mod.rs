@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use candle_core::{Layout, Result, Tensor};
 
-use super::call::{Call, Saved};
+use super::call::{AttentionOp, Saved};
 use crate::backend::cpu::buffers::Buffer;
 use crate::backend::cpu::{Element, convert, on_line};
 use crate::backend::operands::Operands;
@@ -54,7 +54,7 @@ fn key_tiles(seen: &[Range<usize>]) -> impl Iterator<Item = Range<usize>> {
 }
 
 pub(super) fn forward<T: Element>(
-    call: &Call,
+    call: &AttentionOp,
     saves_lse: bool,
 ) -> Result<(Output, Option<Output>)> {
     let (operands, sizes, place) = (Operands::default(), call.sizes, call.output_place()?);
@@ -118,7 +118,7 @@ pub(super) fn forward<T: Element>(
 }
 
 pub(super) fn backward<T: Element>(
-    call: &Call,
+    call: &AttentionOp,
     saved: &Saved,
     wanted: &[bool],
 ) -> Result<Vec<Option<Output>>> {
@@ -158,7 +158,7 @@ pub(super) fn backward<T: Element>(
 }
 
 struct Backward<'a, T> {
-    call: &'a Call,
+    call: &'a AttentionOp,
     tasks: Tasks<'a, T>,
     dy: Source<'a, T>,
     y: Source<'a, T>,

@@ -10,7 +10,7 @@ use super::matrix::Matrix;
 use crate::backend::cpu::buffers::Rows;
 use crate::backend::cpu::{Element, convert};
 use crate::backend::operands::Operands;
-use crate::kernels::attention::call::{Call, Sizes};
+use crate::kernels::attention::call::{AttentionOp, Sizes};
 use crate::kernels::attention::mask::Sequence;
 use crate::kernels::matmul::tile::for_tasks;
 
@@ -92,7 +92,7 @@ pub(super) struct Workspace {
 }
 
 pub(super) struct Tasks<'a, T> {
-    call: &'a Call,
+    call: &'a AttentionOp,
     inputs: [Source<'a, T>; 3],
     key_mask: Option<Rows<'a, u8>>,
     all: Vec<Task>,
@@ -100,7 +100,7 @@ pub(super) struct Tasks<'a, T> {
 }
 
 impl<'a, T: Element> Tasks<'a, T> {
-    pub fn new(call: &'a Call, operands: &'a Operands) -> Result<Self> {
+    pub fn new(call: &'a AttentionOp, operands: &'a Operands) -> Result<Self> {
         /// Each part of a head widens its keys again, and has sums of its own.
         const ENOUGH_TASKS: usize = 32;
         const SCORES_PER_TASK: usize = 1 << 19;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::matrix::Matrix;
 use crate::backend::cpu::{Curve, Lanes, LineKernel, Row, Simd};
-use crate::kernels::attention::call::Call;
+use crate::kernels::attention::call::AttentionOp;
 
 #[derive(Clone, Copy)]
 pub(super) struct Logits {
@@ -13,7 +13,7 @@ pub(super) struct Logits {
 }
 
 impl Logits {
-    pub fn of(call: &Call) -> Self {
+    pub fn of(call: &AttentionOp) -> Self {
         Self {
             scale: call.options.scale,
             cap: call.options.soft_cap.map(|cap| cap as f32),

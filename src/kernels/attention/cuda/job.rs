@@ -3,7 +3,7 @@
 use candle_core::{DType, Layout, Result, Tensor};
 
 use crate::backend::cuda::{Address, Buffer, Gpu, Ids};
-use crate::kernels::attention::call::Call;
+use crate::kernels::attention::call::AttentionOp;
 use crate::kernels::attention::mask::OFFSETS_NAMES;
 
 /// Sums of three positions must fit an `int`.
@@ -109,7 +109,7 @@ pub(super) struct Job {
 
 impl Job {
     /// With the inputs and options; the rest is absent.
-    pub fn new(gpu: &Gpu, call: &Call) -> Result<Self> {
+    pub fn new(gpu: &Gpu, call: &AttentionOp) -> Result<Self> {
         let (sizes, options) = (call.sizes, &call.options);
         let sequences = options
             .offsets

@@ -5,7 +5,7 @@ mod shapes;
 
 use candle_core::{DType, Result};
 
-use super::call::{Call, Saved};
+use super::call::{AttentionOp, Saved};
 use crate::backend::cuda::{
     Address, Buffer, Gpu, Instruction, Module, ORIGIN_WORDS, config, include_module,
 };
@@ -17,7 +17,7 @@ static ROWS: Module = include_module!("attention_rows");
 static FMA: Module = include_module!("attention_fma");
 static MMA: Module = include_module!("attention_mma");
 
-pub(super) fn forward(call: &Call, saves_lse: bool) -> Result<(Output, Option<Output>)> {
+pub(super) fn forward(call: &AttentionOp, saves_lse: bool) -> Result<(Output, Option<Output>)> {
     let mut launcher = Launcher::new(call)?;
     let place = call.output_place()?;
     let y = launcher.gpu.buffer(&place.dims, call.views[0].dtype())?;
@@ -31,7 +31,11 @@ pub(super) fn forward(call: &Call, saves_lse: bool) -> Result<(Output, Option<Ou
     Ok((y.finish()?, Buffer::finish_optional(lse)?))
 }
 
-pub(super) fn backward(call: &Call, saved: &Saved, wanted: &[bool]) -> Result<Vec<Option<Output>>> {
+pub(super) fn backward(
+    call: &AttentionOp,
+    saved: &Saved,
+    wanted: &[bool],
+) -> Result<Vec<Option<Output>>> {
     let mut launcher = Launcher::new(call)?;
     let Launcher { gpu, job, .. } = &mut launcher;
     let allocate = |(input, &wanted)| gpu.buffer_like(Some(input).filter(|_| wanted));
@@ -55,7 +59,7 @@ pub(super) fn backward(call: &Call, saved: &Saved, wanted: &[bool]) -> Result<Ve
 }
 
 struct Launcher<'a> {
-    call: &'a Call,
+    call: &'a AttentionOp,
     gpu: Gpu<'a>,
     job: Job,
     instruction: Instruction,
@@ -63,7 +67,7 @@ struct Launcher<'a> {
 }
 
 impl<'a> Launcher<'a> {
-    fn new(call: &'a Call) -> Result<Self> {
+    fn new(call: &'a AttentionOp) -> Result<Self> {
         let (gpu, fastest) = (Gpu::of(&call.views[0])?, Instruction::chosen()?);
         Ok(Self {
             call,

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use candle_core::{DType, Result, Tensor, WithDType};
 
-use super::op::{Blend, Call};
+use super::op::{Blend, ChannelNormInputs, ChannelNormOp};
 use crate::backend::cpu::buffers::{Buffer, Rows, parameter_gradient};
 use crate::backend::cpu::{Element, SetKernel, Sets, Simd, inverse_sqrt, reduce_sets, widened};
 use crate::backend::in_place::update_in_place;
@@ -37,10 +37,10 @@ impl<'a> PerChannel<'a> {
     }
 }
 
-impl Call<'_> {
+impl ChannelNormOp {
     /// The channels of a set, or those of the first of `sets`.
     #[inline(always)]
-    fn channels<S: Simd, const W: usize>(self, sets: &Sets<S, W>) -> Range<usize> {
+    fn channels<S: Simd, const W: usize>(&self, sets: &Sets<S, W>) -> Range<usize> {
         let set = sets.indices().start;
         let first = self
             .groups()
@@ -48,40 +48,40 @@ impl Call<'_> {
         first..first + self.set_channels()
     }
 
-    fn set_channels(self) -> usize {
+    fn set_channels(&self) -> usize {
         self.groups().map_or(1, |_| self.shape.lines)
     }
 
     /// The lines of a set's `nth` channel.
     #[inline(always)]
-    fn lines_of(self, nth: usize) -> Range<usize> {
+    fn lines_of(&self, nth: usize) -> Range<usize> {
         self.groups().map_or(0..self.shape.lines, |_| nth..nth + 1)
     }
 }
 
 pub(super) fn forward<T: Element>(
-    call: Call,
+    op: &ChannelNormOp,
     keep_stats: bool,
 ) -> Result<(Output, Option<Output>)> {
-    if small_planes::suits(call) {
-        return small_planes::forward::<T>(call, keep_stats);
+    if small_planes::suits(op) {
+        return small_planes::forward::<T>(op, keep_stats);
     }
-    let (operands, given, update) = (Operands::default(), call.given_stats(), call.update());
+    let (operands, given, update) = (Operands::default(), op.given_stats(), op.update());
     let per_channel = |tensor| PerChannel::new::<T>(&operands, tensor);
     let kernel = Forward::<T> {
-        call,
-        x: operands.rows(call.x, call.shape.axes)?,
-        weight: per_channel(call.weight)?,
-        bias: per_channel(call.bias)?,
+        op,
+        x: operands.rows(&op.x, op.shape.axes)?,
+        weight: per_channel(op.weight.as_ref())?,
+        bias: per_channel(op.bias.as_ref())?,
         given: [
-            per_channel(given.map(|stats| stats.0))?,
-            per_channel(given.map(|stats| stats.1))?,
+            per_channel(given.map(|stats| &stats.0))?,
+            per_channel(given.map(|stats| &stats.1))?,
         ],
-        y: Buffer::new(call.x.dims())?,
-        stats: Buffer::when(keep_stats, &call.stats_dims())?,
-        moments: Buffer::when(update.is_some(), &[call.shape.sets(), 2])?,
+        y: Buffer::new(op.x.dims())?,
+        stats: Buffer::when(keep_stats, &op.stats_dims())?,
+        moments: Buffer::when(update.is_some(), &[op.shape.sets(), 2])?,
     };
-    reduce_sets(&kernel, call.shape)?;
+    reduce_sets(&kernel, op.shape)?;
     // SAFETY: every set has written all its buffers.
     let (y, stats, moments) = unsafe {
         let stats = kernel.stats.map(|stats| stats.finish());
@@ -122,7 +122,7 @@ fn update_running<T: Element>(
 }
 
 struct Forward<'a, T> {
-    call: Call<'a>,
+    op: &'a ChannelNormOp,
     x: Rows<'a, T>,
     weight: PerChannel<'a>,
     bias: PerChannel<'a>,
@@ -136,12 +136,12 @@ struct Forward<'a, T> {
 impl<T: Element> SetKernel for Forward<'_, T> {
     #[inline(always)]
     fn sets<S: Simd, const W: usize>(&self, sets: Sets<S, W>, _: &mut [f32]) {
-        let (call, channels) = (self.call, self.call.channels(&sets));
-        let [mean, variance] = if call.norm.given_stats {
+        let (op, channels) = (self.op, self.op.channels(&sets));
+        let [mean, variance] = if op.norm.given_stats {
             self.given
                 .each_ref()
                 .map(|stat| stat.of(&sets, channels.start, 0.0).map(f64::from))
-        } else if call.norm.centered {
+        } else if op.norm.centered {
             sets.moments(&self.x)
         } else {
             let [squares] = sets.sums(
@@ -149,13 +149,13 @@ impl<T: Element> SetKernel for Forward<'_, T> {
                 #[inline(always)]
                 |span, [x], [sum]| *sum = span.load(x).mul_add(span.load(x), *sum),
             );
-            [[0.0; W], sets.each(|set| squares[set] * call.per_count())]
+            [[0.0; W], sets.each(|set| squares[set] * op.per_count())]
         };
         sets.save(&self.moments, (0, 2), &mean);
         sets.save(&self.moments, (1, 2), &variance);
         let mean = sets.each(|set| mean[set] as f32);
-        let inv_std = sets.each(|set| inverse_sqrt(variance[set], call.norm.eps));
-        let len = call.stats_per_set();
+        let inv_std = sets.each(|set| inverse_sqrt(variance[set], op.norm.eps));
+        let len = op.stats_per_set();
         for (k, stat) in [&mean, &inv_std][2 - len..].iter().enumerate() {
             sets.save(&self.stats, (k, len), stat);
         }
@@ -166,7 +166,7 @@ impl<T: Element> SetKernel for Forward<'_, T> {
                 self.bias.of(&sets, channel, 0.0),
             );
             let scale = sets.each(|set| inv_std[set] * weight[set]);
-            for index in call.lines_of(nth) {
+            for index in op.lines_of(nth) {
                 let line = sets.line(index);
                 let (x, y) = (line.of(&self.x), line.target(&self.y));
                 line.for_each_onto(
@@ -187,25 +187,25 @@ impl<T: Element> SetKernel for Forward<'_, T> {
 }
 
 pub(super) fn backward<T: Element>(
-    call: Call,
+    op: &ChannelNormOp,
     dy: &Tensor,
     stats: &Tensor,
-    wanted @ [wants_dx, wants_dweight, wants_dbias]: [bool; 3],
-) -> Result<[Option<Output>; 3]> {
-    if small_planes::suits(call) {
-        return small_planes::backward::<T>(call, dy, stats, wanted);
+    needs_grad: ChannelNormInputs<bool>,
+) -> Result<ChannelNormInputs<Option<Output>>> {
+    if small_planes::suits(op) {
+        return small_planes::backward::<T>(op, dy, stats, needs_grad);
     }
-    let (operands, shape) = (Operands::default(), call.shape);
+    let (operands, shape) = (Operands::default(), op.shape);
     let kernel = Backward::<T> {
-        call,
-        x: operands.rows(call.x, shape.axes)?,
+        op,
+        x: operands.rows(&op.x, shape.axes)?,
         dy: operands.rows(dy, shape.axes)?,
-        weight: PerChannel::new::<T>(&operands, call.weight)?,
+        weight: PerChannel::new::<T>(&operands, op.weight.as_ref())?,
         stats: operands.flat(stats)?,
-        dx: Buffer::when(wants_dx, call.x.dims())?,
+        dx: Buffer::when(needs_grad.x, op.x.dims())?,
         partials: Buffer::when(
-            wants_dweight || wants_dbias,
-            &[shape.sets(), call.set_channels(), 2],
+            needs_grad.weight || needs_grad.bias,
+            &[shape.sets(), op.set_channels(), 2],
         )?,
     };
     reduce_sets(&kernel, shape)?;
@@ -229,21 +229,25 @@ pub(super) fn backward<T: Element>(
         }
         parameter_gradient::<T>(&totals, parameter)
     };
-    Ok([
-        dx,
-        call.weight
-            .filter(|_| wants_dweight)
+    Ok(ChannelNormInputs {
+        x: dx,
+        weight: op
+            .weight
+            .as_ref()
+            .filter(|_| needs_grad.weight)
             .map(|weight| gradient(0, weight)),
-        call.bias
-            .filter(|_| wants_dbias)
+        bias: op
+            .bias
+            .as_ref()
+            .filter(|_| needs_grad.bias)
             .map(|bias| gradient(1, bias)),
-    ])
+    })
 }
 
 /// With `g = dy * weight` and `n` the normalised set:
 /// `dx = inv_std * (g - n * mean(g * n) - mean(g) if centred)`, or `inv_std * g` for given statistics.
 struct Backward<'a, T> {
-    call: Call<'a>,
+    op: &'a ChannelNormOp,
     x: Rows<'a, T>,
     dy: Rows<'a, T>,
     weight: PerChannel<'a>,
@@ -256,8 +260,8 @@ struct Backward<'a, T> {
 impl<T: Element> SetKernel for Backward<'_, T> {
     #[inline(always)]
     fn sets<S: Simd, const W: usize>(&self, sets: Sets<S, W>, _: &mut [f32]) {
-        let (call, channels) = (self.call, self.call.channels(&sets));
-        let (given, len) = (call.norm.given_stats, call.stats_per_set());
+        let (op, channels) = (self.op, self.op.channels(&sets));
+        let (given, len) = (op.norm.given_stats, op.stats_per_set());
         let stats = &self.stats[sets.indices().start * len..];
         let mean = sets.each(|set| if len == 2 { stats[2 * set] } else { 0.0 });
         let inv_std = sets.each(|set| stats[len * set + len - 1]);
@@ -269,7 +273,7 @@ impl<T: Element> SetKernel for Backward<'_, T> {
             channels.clone()
         };
         for (nth, channel) in summed.enumerate() {
-            let sums = sets.within(call.lines_of(nth)).sums(
+            let sums = sets.within(op.lines_of(nth)).sums(
                 [&self.x, &self.dy],
                 #[inline(always)]
                 |span, [x, dy], [sum_dyn, sum_dy]| {
@@ -289,16 +293,16 @@ impl<T: Element> SetKernel for Backward<'_, T> {
         }
 
         let Some(dx) = &self.dx else { return };
-        let minus_mean_gn = sets.each(|set| -(sum_gn[set] * call.per_count()) as f32);
-        let centering = if call.norm.centered {
-            call.per_count()
+        let minus_mean_gn = sets.each(|set| -(sum_gn[set] * op.per_count()) as f32);
+        let centering = if op.norm.centered {
+            op.per_count()
         } else {
             0.0
         };
         let minus_mean_g = sets.each(|set| -(sum_g[set] * centering) as f32);
         for (nth, channel) in channels.enumerate() {
             let weight = self.weight.of(&sets, channel, 1.0);
-            for index in call.lines_of(nth) {
+            for index in op.lines_of(nth) {
                 let line = sets.line(index);
                 let (x, dy, dx) = (line.of(&self.x), line.of(&self.dy), line.target(dx));
                 line.for_each_onto(

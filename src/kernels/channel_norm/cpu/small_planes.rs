@@ -5,30 +5,31 @@ use std::iter::repeat_n;
 
 use candle_core::{Result, Tensor};
 
-use super::{Call, PerChannel};
+use super::{ChannelNormOp, PerChannel};
 use crate::backend::cpu::buffers::{Buffer, Rows, parameter_gradient};
 use crate::backend::cpu::{Element, Lanes, Row, RowKernel, Simd, inverse_sqrt, reduce_rows};
 use crate::backend::operands::Operands;
 use crate::backend::output::Output;
 use crate::backend::rows::RowShape;
+use crate::kernels::channel_norm::op::ChannelNormInputs;
 
 const LARGEST_PLANE: usize = 16;
 
-pub(super) fn suits(call: Call) -> bool {
-    call.groups().is_some() && call.shape.width <= LARGEST_PLANE
+pub(super) fn suits(op: &ChannelNormOp) -> bool {
+    op.groups().is_some() && op.shape.width <= LARGEST_PLANE
 }
 
-impl Call<'_> {
-    fn sample_axes(self) -> usize {
+impl ChannelNormOp {
+    fn sample_axes(&self) -> usize {
         self.x.rank() - 1
     }
 
-    fn samples(self) -> RowShape {
-        RowShape::of(self.x, self.sample_axes())
+    fn samples(&self) -> RowShape {
+        RowShape::of(&self.x, self.sample_axes())
     }
 
     /// The parameter's value for each column of a sample.
-    fn repeated<T: Element>(self, parameter: Option<&Tensor>, absent: f32) -> Result<Vec<f32>> {
+    fn repeated<T: Element>(&self, parameter: Option<&Tensor>, absent: f32) -> Result<Vec<f32>> {
         let operands = Operands::default();
         Ok(match PerChannel::new::<T>(&operands, parameter)?.0 {
             Some(values) => values
@@ -41,25 +42,25 @@ impl Call<'_> {
 }
 
 pub(super) fn forward<T: Element>(
-    call: Call,
+    op: &ChannelNormOp,
     keep_stats: bool,
 ) -> Result<(Output, Option<Output>)> {
     let operands = Operands::default();
     let kernel = Forward::<T> {
-        call,
-        x: operands.rows(call.x, call.sample_axes())?,
-        weight: call.repeated::<T>(call.weight, 1.0)?,
-        bias: call.repeated::<T>(call.bias, 0.0)?,
-        y: Buffer::new(call.x.dims())?,
-        stats: Buffer::when(keep_stats, &call.stats_dims())?,
+        op,
+        x: operands.rows(&op.x, op.sample_axes())?,
+        weight: op.repeated::<T>(op.weight.as_ref(), 1.0)?,
+        bias: op.repeated::<T>(op.bias.as_ref(), 0.0)?,
+        y: Buffer::new(op.x.dims())?,
+        stats: Buffer::when(keep_stats, &op.stats_dims())?,
     };
-    reduce_rows(&kernel, call.samples(), 0)?;
+    reduce_rows(&kernel, op.samples(), 0)?;
     // SAFETY: every sample has written both.
     unsafe { Ok((kernel.y.finish(), kernel.stats.map(|stats| stats.finish()))) }
 }
 
 struct Forward<'a, T> {
-    call: Call<'a>,
+    op: &'a ChannelNormOp,
     x: Rows<'a, T>,
     weight: Vec<f32>,
     bias: Vec<f32>,
@@ -70,14 +71,14 @@ struct Forward<'a, T> {
 impl<T: Element> RowKernel for Forward<'_, T> {
     #[inline(always)]
     fn row<S: Simd>(&self, sample: Row<S>, _: &mut [f32]) {
-        let len = self.call.shape.set_len();
+        let len = self.op.shape.set_len();
         let mut stats = Vec::with_capacity(sample.width() / len * 2);
         for first in (0..sample.width()).step_by(len) {
             let group = sample.narrow(first, len);
             let (x, y) = (group.of(&self.x), group.target(&self.y));
             let (weight, bias) = (group.columns_of(&self.weight), group.columns_of(&self.bias));
             let (mean, variance) = group.moments(x);
-            let (mean, inv_std) = (mean as f32, inverse_sqrt(variance, self.call.norm.eps));
+            let (mean, inv_std) = (mean as f32, inverse_sqrt(variance, self.op.norm.eps));
             stats.extend([mean, inv_std]);
             group.for_each(
                 #[inline(always)]
@@ -92,41 +93,41 @@ impl<T: Element> RowKernel for Forward<'_, T> {
 }
 
 pub(super) fn backward<T: Element>(
-    call: Call,
+    op: &ChannelNormOp,
     dy: &Tensor,
     stats: &Tensor,
-    [wants_dx, wants_dweight, wants_dbias]: [bool; 3],
-) -> Result<[Option<Output>; 3]> {
-    let (operands, samples) = (Operands::default(), call.samples());
+    needs_grad: ChannelNormInputs<bool>,
+) -> Result<ChannelNormInputs<Option<Output>>> {
+    let (operands, samples) = (Operands::default(), op.samples());
     let kernel = Backward::<T> {
-        call,
-        x: operands.rows(call.x, call.sample_axes())?,
-        dy: operands.rows(dy, call.sample_axes())?,
-        weight: call.repeated::<T>(call.weight, 1.0)?,
+        op,
+        x: operands.rows(&op.x, op.sample_axes())?,
+        dy: operands.rows(dy, op.sample_axes())?,
+        weight: op.repeated::<T>(op.weight.as_ref(), 1.0)?,
         stats: operands.rows(stats, 2)?,
-        dx: Buffer::when(wants_dx, call.x.dims())?,
+        dx: Buffer::when(needs_grad.x, op.x.dims())?,
     };
-    let sums = usize::from(wants_dweight || wants_dbias) * 2 * samples.width;
+    let sums = usize::from(needs_grad.weight || needs_grad.bias) * 2 * samples.width;
     let totals = reduce_rows(&kernel, samples, sums)?;
     let (dweight, dbias) = totals.split_at(sums / 2);
     let gradient = |totals: &[f64], parameter: Option<&Tensor>, wanted: bool| {
-        let planes = totals.chunks(call.shape.width);
+        let planes = totals.chunks(op.shape.width);
         let totals: Vec<f64> = planes.map(|plane| plane.iter().sum()).collect();
         parameter
             .filter(|_| wanted)
             .map(|parameter| parameter_gradient::<T>(&totals, parameter))
     };
-    Ok([
+    Ok(ChannelNormInputs {
         // SAFETY: every sample has written its part.
-        kernel.dx.map(|dx| unsafe { dx.finish() }),
-        gradient(dweight, call.weight, wants_dweight),
-        gradient(dbias, call.bias, wants_dbias),
-    ])
+        x: kernel.dx.map(|dx| unsafe { dx.finish() }),
+        weight: gradient(dweight, op.weight.as_ref(), needs_grad.weight),
+        bias: gradient(dbias, op.bias.as_ref(), needs_grad.bias),
+    })
 }
 
 /// Its sums are each column's `dy * n`, and then each one's `dy`.
 struct Backward<'a, T> {
-    call: Call<'a>,
+    op: &'a ChannelNormOp,
     x: Rows<'a, T>,
     dy: Rows<'a, T>,
     weight: Vec<f32>,
@@ -137,7 +138,7 @@ struct Backward<'a, T> {
 impl<T: Element> RowKernel for Backward<'_, T> {
     #[inline(always)]
     fn row<S: Simd>(&self, sample: Row<S>, partials: &mut [f32]) {
-        let len = self.call.shape.set_len();
+        let len = self.op.shape.set_len();
         let (dweight, dbias) = partials.split_at_mut(partials.len() / 2);
         let (stats, _) = sample.saved(&self.stats).as_chunks();
         for (first, &[mean, inv_std]) in (0..).step_by(len).zip(stats) {

@@ -3,16 +3,81 @@
 use candle_core::{DType, Result, Tensor};
 
 use super::{Factors, Job, Loss, Pass, launch};
-use crate::backend::cuda::{Address, Buffer, Gpu, Module, Rows, WARP, config, include_module};
+use crate::backend::cuda::{
+    Address, Buffer, Gpu, Instruction, Module, Rows, WARP, config, include_module,
+};
 use crate::kernels::cross_entropy::chunk::{Chunk, Slopes};
 use crate::kernels::cross_entropy::targets::{Incoming, STATS};
-use crate::kernels::grouped_gemm::Powers;
+use crate::kernels::grouped_gemm::check::Checked;
+use crate::kernels::grouped_gemm::{GemmLayout, GroupedGemmOptions, Launch};
 
 static MODULE: Module = include_module!("exp_epilogue");
 
 const THREADS: usize = 256;
 /// The f32 values in the least that memory sends.
 const SECTOR: usize = 8;
+
+/// The arguments of `Powers` in cuda/grouped_gemm/job.cuh.
+#[derive(Clone, Copy, Default)]
+struct Powers {
+    shifts: Address,
+    sums: Address,
+    gate: Address,
+}
+
+impl Powers {
+    /// The columns of each of the sums.
+    const TILE_COLUMNS: usize = 256;
+
+    /// Whether the kernel that has them was built, and takes `x weight^T`.
+    fn suit(x: &Tensor, weight: &Tensor) -> Result<bool> {
+        let is_in_pieces = |t: &Tensor| match (t.dims(), t.stride()) {
+            (&[_, width @ (1..)], &[stride, 1]) => {
+                stride >= width
+                    && [width, stride, t.layout().start_offset()]
+                        .iter()
+                        .all(|n| n.is_multiple_of(8))
+            }
+            _ => false,
+        };
+        Ok(Instruction::chosen()? > Instruction::Mma
+            && x.dtype() == DType::BF16
+            && weight.dim(0)?.is_multiple_of(8)
+            && is_in_pieces(x)
+            && is_in_pieces(weight))
+    }
+
+    /// Writes `x weight^T`, or its powers, to `result`.
+    ///
+    /// # Safety
+    /// The factors must suit, and the addresses be null or have room for the rows of `x`.
+    unsafe fn multiply(
+        self,
+        name: &'static str,
+        x: &Tensor,
+        weight: &Tensor,
+        result: &Tensor,
+    ) -> Result<()> {
+        let (sizes, weight) = ([x.dim(0)?], weight.unsqueeze(0)?);
+        let options = GroupedGemmOptions::new()
+            .with_sizes(&sizes)
+            .with_output(result);
+        let checked = Checked::new(
+            name,
+            GemmLayout::Forward,
+            x.into(),
+            (&weight).into(),
+            options,
+        )?;
+        let (kernel, launch) = (
+            (self.shifts != 0).then_some("powers"),
+            Launch::new(checked.call(), false)?,
+        );
+        // SAFETY: the caller vouches for the factors and the addresses.
+        let launch = unsafe { launch.with_epilogue(kernel, [self.shifts, self.sums, self.gate]) };
+        launch.run().map(drop)
+    }
+}
 
 #[repr(C)]
 struct Work {

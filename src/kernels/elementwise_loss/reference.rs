@@ -1,0 +1,39 @@
+//! The losses in plain candle ops.
+
+use candle_core::{Result, Tensor};
+
+use super::op::Criterion;
+use crate::backend::dtype::compute_dtype;
+use crate::kernels::activation::reference::softplus;
+
+pub(super) fn forward(criterion: Criterion, inp: &Tensor, target: &Tensor) -> Result<Tensor> {
+    let wide = compute_dtype(inp.dtype());
+    let (x, target) = (&inp.to_dtype(wide)?, &target.to_dtype(wide)?);
+    let terms = match criterion {
+        Criterion::Huber { delta } if delta.is_finite() => {
+            let error = (x - target)?;
+            let sign = error.detach().sign()?;
+            let far = (&error * sign)?.affine(delta, -0.5 * delta * delta)?;
+            let is_far = error.detach().abs()?.gt(delta)?;
+            is_far.where_cond(&far, &(error.sqr()? * 0.5)?)?
+        }
+        Criterion::Huber { .. } => ((x - target)?.sqr()? * 0.5)?,
+        Criterion::Mse => (x - target)?.sqr()?,
+        Criterion::BinaryCrossEntropy => {
+            ((target * softplus(&x.neg()?)?)? + ((1.0 - target)? * softplus(x)?)?)?
+        }
+    };
+    (blocked_sum(&terms)? / inp.elem_count().max(1) as f64)?.to_dtype(inp.dtype())
+}
+
+/// candle adds one term after another, so its error grows with their number.
+fn blocked_sum(terms: &Tensor) -> Result<Tensor> {
+    const BLOCK: usize = 256;
+    let count = terms.elem_count();
+    if count <= BLOCK {
+        return terms.sum_all();
+    }
+    let padding = count.next_multiple_of(BLOCK) - count;
+    let padded = terms.flatten_all()?.pad_with_zeros(0, 0, padding)?;
+    blocked_sum(&padded.reshape(((), BLOCK))?.sum(1)?)
+}

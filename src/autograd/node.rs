@@ -58,6 +58,18 @@ pub(crate) fn attach_many(
     inputs: &[&Tensor],
     backward: impl Fn(&Tensor, &Tensor, &[bool]) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
 ) -> Result<Tensor> {
+    attach_boxed(name, output, inputs, Box::new(backward))
+}
+
+type MaskedBackward = Box<dyn Fn(&Tensor, &Tensor, &[bool]) -> Result<Gradients> + Send + Sync>;
+
+/// It is not generic, so that it is compiled once for all operators.
+fn attach_boxed(
+    name: &'static str,
+    output: Output,
+    inputs: &[&Tensor],
+    backward: MaskedBackward,
+) -> Result<Tensor> {
     let edges: Vec<&Tensor> = inputs
         .iter()
         .copied()

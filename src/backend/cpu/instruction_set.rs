@@ -12,16 +12,57 @@ pub(super) const fn is_fallback<S: Simd>() -> bool {
     size_of::<S::Register>() < if cfg!(target_arch = "x86_64") { 32 } else { 16 }
 }
 
-/// Runs `step`, which scalar code calls instead of inlining it; see [`is_fallback`].
+pub(super) const fn is_scalar<S: Simd>() -> bool {
+    size_of::<S::Register>() < 16
+}
+
+/// Runs `step` in a function of its own, which has the target features of `S`.
+///
+/// LLVM optimises that function once and then inlines the few instructions that are left, whereas
+/// `#[inline(always)]` pastes the unoptimised code into every kernel. So `step` must be a few
+/// instructions, or handle a row's tail. Scalar code calls it instead; see [`is_fallback`].
 #[inline(always)]
-pub(super) fn apart_if_scalar<S: Simd, R>(step: impl FnOnce() -> R) -> R {
+pub(super) fn primitive<S: Simd, R>(step: impl FnOnce() -> R) -> R {
     #[inline(never)]
-    fn apart<R>(step: impl FnOnce() -> R) -> R {
+    fn scalar<R>(step: impl FnOnce() -> R) -> R {
         step()
     }
-    if const { size_of::<S::Register>() < 16 } {
-        apart(step)
-    } else {
+    if const { is_scalar::<S>() } {
+        return scalar(step);
+    }
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: registers of these sizes are only chosen on a CPU with these features.
+    unsafe {
+        if const { size_of::<S::Register>() == 64 } {
+            primitives::avx512(step)
+        } else if const { size_of::<S::Register>() == 32 } {
+            primitives::avx2(step)
+        } else {
+            primitives::sse4(step)
+        }
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    step()
+}
+
+/// Their features are those of [`EntryPoints`], or they could not be inlined there.
+#[cfg(target_arch = "x86_64")]
+mod primitives {
+    #[inline]
+    #[target_feature(enable = "avx512f,avx512bw,avx512cd,avx512dq,avx512vl,bmi1,bmi2,lzcnt,popcnt")]
+    pub fn avx512<R>(step: impl FnOnce() -> R) -> R {
+        step()
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2,fma,f16c,bmi1,bmi2,lzcnt,popcnt")]
+    pub fn avx2<R>(step: impl FnOnce() -> R) -> R {
+        step()
+    }
+
+    #[inline]
+    #[target_feature(enable = "sse4.2,popcnt")]
+    pub fn sse4<R>(step: impl FnOnce() -> R) -> R {
         step()
     }
 }

@@ -6,7 +6,7 @@ use candle_core::WithDType;
 use half::{bf16, f16};
 use macerator::{Scalar, Simd, Vector, vload_unaligned, vstore_unaligned};
 
-use super::apart_if_scalar;
+use super::primitive;
 
 /// Two registers of f32: what one register of a half type widens to.
 pub(crate) struct Lanes<S: Simd>(pub(super) [Vector<S, f32>; 2]);
@@ -22,13 +22,16 @@ impl<S: Simd> Lanes<S> {
 
     #[inline(always)]
     pub fn splat(value: f32) -> Self {
-        Self([value.splat(); 2])
+        primitive::<S, _>(
+            #[inline(always)]
+            move || Self([value.splat(); 2]),
+        )
     }
 
     /// `self * factor + addend`, fused where the instruction set can.
     #[inline(always)]
     pub fn mul_add(self, factor: Self, addend: Self) -> Self {
-        apart_if_scalar::<S, _>(
+        primitive::<S, _>(
             #[inline(always)]
             || {
                 Self([
@@ -45,7 +48,7 @@ impl<S: Simd> Lanes<S> {
         other: Self,
         op: impl Fn(Vector<S, f32>, Vector<S, f32>) -> Vector<S, f32>,
     ) -> Self {
-        apart_if_scalar::<S, _>(
+        primitive::<S, _>(
             #[inline(always)]
             || Self([op(self.0[0], other.0[0]), op(self.0[1], other.0[1])]),
         )
@@ -53,43 +56,61 @@ impl<S: Simd> Lanes<S> {
 
     #[inline(always)]
     pub fn total(self) -> f32 {
-        (self.0[0] + self.0[1]).reduce_add()
+        primitive::<S, _>(
+            #[inline(always)]
+            move || (self.0[0] + self.0[1]).reduce_add(),
+        )
     }
 
     /// Unspecified where either is NaN.
     #[inline(always)]
     pub fn max(self, other: Self) -> Self {
-        Self([self.0[0].max(other.0[0]), self.0[1].max(other.0[1])])
+        primitive::<S, _>(
+            #[inline(always)]
+            move || Self([self.0[0].max(other.0[0]), self.0[1].max(other.0[1])]),
+        )
     }
 
     /// Unspecified where either is NaN.
     #[inline(always)]
     pub fn min(self, other: Self) -> Self {
-        Self([self.0[0].min(other.0[0]), self.0[1].min(other.0[1])])
+        primitive::<S, _>(
+            #[inline(always)]
+            move || Self([self.0[0].min(other.0[0]), self.0[1].min(other.0[1])]),
+        )
     }
 
     #[inline(always)]
     pub fn largest(self) -> f32 {
-        self.0[0].max(self.0[1]).reduce_max()
+        primitive::<S, _>(
+            #[inline(always)]
+            move || self.0[0].max(self.0[1]).reduce_max(),
+        )
     }
 
     #[inline(always)]
     pub fn abs(self) -> Self {
-        Self([self.0[0].abs(), self.0[1].abs()])
+        primitive::<S, _>(
+            #[inline(always)]
+            move || Self([self.0[0].abs(), self.0[1].abs()]),
+        )
     }
 
     #[inline(always)]
     pub fn sqrt(self) -> Self {
-        Self([self.0[0].sqrt(), self.0[1].sqrt()])
+        primitive::<S, _>(
+            #[inline(always)]
+            move || Self([self.0[0].sqrt(), self.0[1].sqrt()]),
+        )
     }
 
     /// `then` where `self <= bound`, and `otherwise` elsewhere, NaN included.
     #[inline(always)]
     pub fn if_at_most(self, bound: f32, then: Self, otherwise: Self) -> Self {
-        let bound = bound.splat();
-        apart_if_scalar::<S, _>(
+        primitive::<S, _>(
             #[inline(always)]
             || {
+                let bound = bound.splat();
                 Self([
                     self.0[0].le(bound).select(then.0[0], otherwise.0[0]),
                     self.0[1].le(bound).select(then.0[1], otherwise.0[1]),
@@ -140,7 +161,10 @@ impl<S: Simd> Neg for Lanes<S> {
 
     #[inline(always)]
     fn neg(self) -> Self {
-        Self([-self.0[0], -self.0[1]])
+        primitive::<S, _>(
+            #[inline(always)]
+            move || Self([-self.0[0], -self.0[1]]),
+        )
     }
 }
 

@@ -16,19 +16,21 @@ mod slice;
 mod span;
 mod strided_reduce;
 mod tail;
+mod threads;
 mod widen;
 
 pub(crate) use macerator::Simd;
 
 pub(crate) use elementwise::{MapKernel, SumKernel, map, map_and_sum};
-use instruction_set::{InstructionSet, apart_if_scalar, is_fallback};
+use instruction_set::{InstructionSet, is_fallback, is_scalar, primitive};
 pub(crate) use lanes::{Element, Lanes};
 pub(crate) use math::Curve;
 pub(crate) use row::{Row, inverse_sqrt};
-pub(crate) use row_reduce::{RowKernel, for_ranges, reduce_rows};
+pub(crate) use row_reduce::{RowKernel, reduce_rows};
 pub(crate) use slice::{LineKernel, convert, on_line};
 pub(crate) use span::Span;
 pub(crate) use strided_reduce::{SetKernel, Sets, reduce_sets};
+pub(crate) use threads::{Grain, for_ranges, parallel_consume, parallel_for, parallel_map};
 pub(crate) use widen::widened;
 
 /// A derive would ask that `S` be `Copy`, which macerator does not promise.

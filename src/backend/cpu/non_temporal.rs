@@ -1,6 +1,11 @@
 //! Stores that bypass the cache, on x86-64. An ordinary store first reads its line from memory,
 //! which is wasted on an output that will not fit the cache anyway.
 
+use std::arch::x86_64::{
+    __m128i, __m512i, _mm_loadu_si128, _mm_stream_si128, _mm512_loadu_si512, _mm512_stream_si512,
+};
+use std::mem::MaybeUninit;
+
 use macerator::Simd;
 
 use super::lanes::{Element, Lanes, MAX_LANES};
@@ -45,45 +50,45 @@ pub(super) fn suits<S: Simd, T>(
 /// The thread must `flush` before anything reads it.
 #[inline(always)]
 pub(super) unsafe fn store<S: Simd, T: Element>(target: *mut T, lanes: Lanes<S>) {
-    let mut rounded = [T::default(); MAX_LANES];
+    let mut rounded = MaybeUninit::<[T; MAX_LANES]>::uninit();
+    let start = rounded.as_mut_ptr().cast();
     // SAFETY: `rounded` takes any lanes, and the caller vouches for `target`.
     unsafe {
-        T::store(rounded.as_mut_ptr(), lanes);
-        copy::<S, T>(target, &rounded[..Lanes::<S>::count()]);
+        T::store(start, lanes);
+        copy::<S, T>(target, start);
     }
 }
 
 /// # Safety
-/// As for [`store`], with one value for each lane.
+/// As for [`store`], and `values` must have a value for each lane.
 #[inline(always)]
-pub(super) unsafe fn copy<S: Simd, T>(target: *mut T, values: &[T]) {
+pub(super) unsafe fn copy<S: Simd, T>(target: *mut T, values: *const T) {
     #[cfg(target_arch = "x86_64")]
-    if const { size_of::<S::Register>() == CACHE_LINE } && target.addr().is_multiple_of(CACHE_LINE)
     {
-        use std::arch::x86_64::{__m512i, _mm512_loadu_si512, _mm512_stream_si512};
-        for line in 0..size_of_val(values) / CACHE_LINE {
-            // SAFETY: such registers are only chosen on a CPU with AVX-512, whose lanes are whole
-            // lines in any dtype. The caller vouches for `target`, which is aligned.
-            unsafe {
-                let value = _mm512_loadu_si512(values.as_ptr().cast::<__m512i>().add(line));
-                _mm512_stream_si512(target.cast::<__m512i>().add(line), value);
-            }
+        // This is inlined at every store, where unrolling loops would cost much compile time.
+        macro_rules! stream {
+    ($vector:ty, $load:ident, $stream:ident: $($i:literal)+) => {$(
+        if const { $i < 2 * size_of::<S::Register>() / size_of::<f32>() * size_of::<T>() / size_of::<$vector>() } {
+            $stream(target.cast::<$vector>().add($i), $load(values.cast::<$vector>().add($i)));
         }
-        return;
-    }
-    #[cfg(target_arch = "x86_64")]
-    for chunk in 0..size_of_val(values) / CHUNK {
-        use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_stream_si128};
-        // SAFETY: the chunk lies inside `values`, and the caller vouches for `target`.
+    )+};
+}
+        // SAFETY: registers of a line's size are only chosen on a CPU with AVX-512, whose lanes are whole
+        // lines in any dtype. The caller vouches for both pointers, and `target` is aligned.
         unsafe {
-            let value = _mm_loadu_si128(values.as_ptr().cast::<__m128i>().add(chunk));
-            _mm_stream_si128(target.cast::<__m128i>().add(chunk), value);
+            if const { size_of::<S::Register>() == CACHE_LINE }
+                && target.addr().is_multiple_of(CACHE_LINE)
+            {
+                stream!(__m512i, _mm512_loadu_si512, _mm512_stream_si512: 0 1);
+            } else {
+                stream!(__m128i, _mm_loadu_si128, _mm_stream_si128: 0 1 2 3 4 5 6 7);
+            }
         }
     }
     #[cfg(not(target_arch = "x86_64"))]
     // SAFETY: the caller vouches for `target`.
     unsafe {
-        target.copy_from_nonoverlapping(values.as_ptr(), values.len());
+        target.copy_from_nonoverlapping(values, Lanes::<S>::count());
     }
 }
 

@@ -229,7 +229,7 @@ impl<S: Simd> Row<S> {
                 unsafe {
                     let at = target.start.add(span.column);
                     if span.is_full() {
-                        non_temporal::copy::<S, T>(at, values);
+                        non_temporal::copy::<S, T>(at, values.as_ptr());
                     } else {
                         at.copy_from_nonoverlapping(values.as_ptr(), span.len);
                     }

@@ -1,27 +1,14 @@
-//! Spreads rows over rayon's threads. Groups of rows depend on the shape alone, so results have
-//! the same bits with any number of threads.
+//! The row-reduction template. Threads take groups of rows, which depend on the shape alone, so
+//! results have the same bits with any number of threads.
 
 use std::ops::Range;
 
 use candle_core::Result;
 use macerator::{Simd, WithSimd};
-use rayon::prelude::*;
 
+use super::threads::{ELEMENTS_PER_TASK, Grain, parallel_map};
 use super::{InstructionSet, Row};
 use crate::backend::rows::RowShape;
-
-/// Waking another thread costs about as much as this many elements.
-const ELEMENTS_PER_TASK: usize = 1 << 16;
-
-/// Calls `run` on ranges that cover `0..items`, on several threads if the items are worth it.
-pub(crate) fn for_ranges(items: usize, item_elements: usize, run: &(dyn Fn(Range<usize>) + Sync)) {
-    if items * item_elements < 2 * ELEMENTS_PER_TASK {
-        return run(0..items);
-    }
-    let step = ELEMENTS_PER_TASK.div_ceil(item_elements);
-    let tasks = (0..items.div_ceil(step)).into_par_iter();
-    tasks.for_each(|task| run(task * step..items.min((task + 1) * step)));
-}
 
 pub(crate) trait RowKernel: Sync {
     /// Writes one row of every output, and adds its terms to `partials`, the sums over its group.
@@ -35,41 +22,48 @@ pub(crate) fn reduce_rows<K: RowKernel>(
     sums: usize,
 ) -> Result<Vec<f64>> {
     let instructions = InstructionSet::chosen()?;
-    let RowShape { rows, width } = shape;
+    let width = shape.width;
+    Ok(sum_over_groups(shape, sums, &|rows, partials| {
+        instructions.run::<K, _>(Group {
+            kernel,
+            rows,
+            width,
+            partials,
+        })
+    }))
+}
+
+/// Has `run` add each group of rows to its `sums` partials, and adds those up in order.
+fn sum_over_groups(
+    RowShape { rows, width }: RowShape,
+    sums: usize,
+    run: &(dyn Fn(Range<usize>, &mut [f32]) + Sync),
+) -> Vec<f64> {
     let group_rows = match sums {
         0 => ELEMENTS_PER_TASK.div_ceil(width),
         // Long enough to keep the partials small, short enough to keep them accurate in f32.
         _ => (rows / 32).clamp(16, 128),
     };
-    let run = |group: usize| {
+    let groups = rows.div_ceil(group_rows);
+    let grain = match groups == 1 || rows * width < 2 * ELEMENTS_PER_TASK {
+        true => Grain::Serial,
+        false => Grain::AtLeast(ELEMENTS_PER_TASK.div_ceil(group_rows * width)),
+    };
+    let partials = parallel_map(groups, grain, &|group| {
         let mut partials = vec![0.0; sums];
-        instructions.run::<K, _>(Group {
-            kernel,
-            rows: group * group_rows..rows.min((group + 1) * group_rows),
-            width,
-            partials: &mut partials,
-        });
+        run(
+            group * group_rows..rows.min((group + 1) * group_rows),
+            &mut partials,
+        );
         partials
-    };
-    let groups = 0..rows.div_ceil(group_rows);
-    let partials: Vec<Vec<f32>> = if groups.len() == 1 || rows * width < 2 * ELEMENTS_PER_TASK {
-        groups.map(run).collect()
-    } else {
-        let groups_per_task = ELEMENTS_PER_TASK.div_ceil(group_rows * width);
-        groups
-            .into_par_iter()
-            .with_min_len(groups_per_task)
-            .map(run)
-            .collect()
-    };
-
+    });
     let mut totals = vec![0.0; sums];
     for partials in partials {
         for (total, partial) in totals.iter_mut().zip(partials) {
             *total += f64::from(partial);
         }
     }
-    Ok(totals)
+    totals
 }
 
 struct Group<'a, K> {

@@ -9,7 +9,7 @@ use super::buffers::Buffer;
 use super::lanes::{Element, Lanes, MAX_LANES};
 use super::non_temporal::{self, CACHE_LINE};
 use super::tail::pad_with_zeros;
-use super::{Row, apart_if_scalar, is_fallback};
+use super::{Row, is_fallback, is_scalar, primitive};
 
 /// Where one row of an output goes.
 #[derive(Clone, Copy)]
@@ -39,24 +39,24 @@ impl<S: Simd> Span<S> {
         assert!(row.len() >= self.row.width());
         // SAFETY: a span lies inside its row.
         let values = unsafe { row.get_unchecked(self.column..self.column + self.len) };
-        apart_if_scalar::<S, _>(
+        if const { !is_scalar::<S>() } && self.is_full() {
+            // SAFETY: a full span has an element for each lane.
+            return unsafe { T::load(values.as_ptr()) };
+        }
+        primitive::<S, _>(
             #[inline(always)]
-            || self.pad_and_widen(values),
+            || {
+                let padded;
+                let source = if const { is_scalar::<S>() } && self.is_full() {
+                    values
+                } else {
+                    padded = pad_with_zeros::<S, T>(values);
+                    &padded
+                };
+                // SAFETY: a full span has an element for each lane, and so has `padded`.
+                unsafe { T::load(source.as_ptr()) }
+            },
         )
-    }
-
-    /// `values` has the span's length.
-    #[inline(always)]
-    fn pad_and_widen<T: Element>(self, values: &[T]) -> Lanes<S> {
-        let padded;
-        let source = if self.is_full() {
-            values
-        } else {
-            padded = pad_with_zeros::<S, T>(values);
-            &padded
-        };
-        // SAFETY: a full span has an element for each lane, and so has `padded`.
-        unsafe { T::load(source.as_ptr()) }
     }
 
     /// Asks for these columns of the row after `row` in memory, so that this row's arithmetic hides
@@ -69,17 +69,22 @@ impl<S: Simd> Span<S> {
     /// Asks for these columns of the row at `row`, which need not exist.
     #[inline(always)]
     pub fn prefetch<T>(self, row: *const T) {
-        for line in 0..(Lanes::<S>::count() * size_of::<T>()).div_ceil(CACHE_LINE) {
-            let _address = row
-                .wrapping_add(self.column)
-                .wrapping_byte_add(line * CACHE_LINE);
-            #[cfg(target_arch = "x86_64")]
-            // SAFETY: a prefetch cannot fault, and every x86-64 has it.
-            unsafe {
-                use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-                _mm_prefetch::<_MM_HINT_T1>(_address.cast());
-            }
-        }
+        primitive::<S, _>(
+            #[inline(always)]
+            move || {
+                for line in 0..(Lanes::<S>::count() * size_of::<T>()).div_ceil(CACHE_LINE) {
+                    let _address = row
+                        .wrapping_add(self.column)
+                        .wrapping_byte_add(line * CACHE_LINE);
+                    #[cfg(target_arch = "x86_64")]
+                    // SAFETY: a prefetch cannot fault, and every x86-64 has it.
+                    unsafe {
+                        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+                        _mm_prefetch::<_MM_HINT_T1>(_address.cast());
+                    }
+                }
+            },
+        )
     }
 
     /// Zeroes the lanes past the end.
@@ -140,20 +145,20 @@ impl<S: Simd> Span<S> {
     /// `target` must be writable for the span's length.
     #[inline(always)]
     pub(super) unsafe fn write<T: Element>(self, target: *mut T, lanes: Lanes<S>) {
-        let mut padded = MaybeUninit::<[T; MAX_LANES]>::uninit();
-        let first = if self.is_full() {
-            target
-        } else {
-            padded.as_mut_ptr().cast()
-        };
-        apart_if_scalar::<S, _>(
-            // SAFETY: `target` takes whole lanes only from a full span, and `padded` takes any.
+        if const { !is_scalar::<S>() } && self.is_full() {
+            // SAFETY: `target` takes whole lanes from a full span.
+            return unsafe { T::store(target, lanes) };
+        }
+        primitive::<S, _>(
+            // SAFETY: as above, and `padded` takes any lanes.
             #[inline(always)]
             || unsafe {
-                T::store(first, lanes);
-                if !self.is_full() {
-                    target.copy_from_nonoverlapping(first, self.len);
+                if const { is_scalar::<S>() } && self.is_full() {
+                    return T::store(target, lanes);
                 }
+                let mut padded = MaybeUninit::<[T; MAX_LANES]>::uninit();
+                T::store(padded.as_mut_ptr().cast(), lanes);
+                target.copy_from_nonoverlapping(padded.as_ptr().cast(), self.len);
             },
         );
     }

@@ -163,12 +163,13 @@ impl<T: Element, F: Formula> MapKernel for (&Backward<'_, T>, F) {
                 }
             },
         );
-        // Apart, because two interleaved streams of stores past the cache are slow.
-        if let Some(dup) = if kernel.packed {
+        // `dup` gets its own pass, because two interleaved streams of non-temporal stores are slow.
+        let dup = if kernel.packed {
             &kernel.dx
         } else {
             &kernel.dup
-        } {
+        };
+        if let Some(dup) = dup.as_ref().filter(|_| F::GATES) {
             let dup = piece.target_in_packed(dup, parts - 1, parts);
             piece.for_each(
                 #[inline(always)]

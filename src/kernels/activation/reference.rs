@@ -26,7 +26,7 @@ pub(super) fn forward(function: Function, x: &Tensor, up: Option<&Tensor>) -> Re
         Function::Silu if on_metal_kernel => x.silu(),
         Function::Relu if on_metal_kernel => x.relu(),
         Function::Gelu => {
-            let capped = wide.clamp(-100.0, 100.0)?;
+            let capped = clamp(wide, -100.0, 100.0)?;
             let growth = capped.sqr()?.affine(GeluTanh::CUBIC, GeluTanh::LINEAR)?;
             wide * sigmoid(&(capped * growth)?)?
         }

@@ -91,7 +91,7 @@ fn weigh_gradient(
     if select.options.scale_grad_by_freq {
         let counts = Tensor::zeros(select.size(), dtype, y.device())?;
         let counts = counts.index_add(ids, &in_range.to_dtype(dtype)?, 0)?;
-        weights = counts.index_select(ids, 0)?.maximum(1.0)?.recip()?;
+        weights = (counts.index_select(ids, 0)?.broadcast_maximum(&weights)?).recip()?;
     }
     if let Some(padding) = select.options.padding_idx {
         weights = (weights

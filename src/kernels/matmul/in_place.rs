@@ -6,11 +6,11 @@
 use std::ops::Range;
 
 use gemm::Parallelism;
-use rayon::prelude::*;
 
 use super::tile::{Tile, cut, even_ranges};
 use super::{Factor, Product};
 use crate::backend::cpu::buffers::{Buffer, Rows};
+use crate::backend::cpu::{Grain, parallel_for};
 
 /// Values with their strides down and across.
 struct Strided<'a>(&'a [f32], [usize; 2]);
@@ -83,7 +83,13 @@ pub(super) unsafe fn multiply(
     // Threads take whole tiles, and then share those that are too few to go round.
     let threads = rayon::current_num_threads();
     let (whole, shared) = tiles.split_at(tiles.len() / threads * threads);
-    (whole.par_iter().with_max_len(1)).for_each(|tile| run(tile, Parallelism::None));
-    (shared.par_iter().with_max_len(1))
-        .for_each(|tile| run(tile, Parallelism::Rayon(threads.div_ceil(shared.len()))));
+    parallel_for(whole.len(), Grain::Single, &|i| {
+        run(&whole[i], Parallelism::None)
+    });
+    parallel_for(shared.len(), Grain::Single, &|i| {
+        run(
+            &shared[i],
+            Parallelism::Rayon(threads.div_ceil(shared.len())),
+        )
+    });
 }

@@ -5,9 +5,9 @@ use std::ops::Range;
 use std::sync::Mutex;
 
 use candle_core::Result;
-use rayon::prelude::*;
 
 use crate::backend::cpu::floats::FloatRows;
+use crate::backend::cpu::{Grain, parallel_map};
 use crate::backend::lock;
 
 /// The tiles that `cut` makes from a long and a short side, and whether they are worth threads.
@@ -69,17 +69,18 @@ pub(crate) fn for_tasks<T: Sync, S: Default + Send, R: Send>(
     run: impl Fn(&T, &mut S) -> Result<R> + Sync,
 ) -> Result<Vec<R>> {
     let spare = Mutex::new(Vec::<S>::new());
-    let run = |tile| {
+    let run = |tile: usize| {
         let mut scratch = lock(&spare).pop().unwrap_or_default();
-        let result = run(tile, &mut scratch);
+        let result = run(&tiles[tile], &mut scratch);
         lock(&spare).push(scratch);
         result
     };
-    if is_parallel {
-        tiles.par_iter().with_max_len(1).map(run).collect()
+    let grain = if is_parallel {
+        Grain::Single
     } else {
-        tiles.iter().map(run).collect()
-    }
+        Grain::Serial
+    };
+    parallel_map(tiles.len(), grain, &run).into_iter().collect()
 }
 
 pub(crate) fn column_sums(

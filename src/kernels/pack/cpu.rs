@@ -1,11 +1,10 @@
 //! The CPU kernel.
 
 use candle_core::Result;
-use rayon::prelude::*;
 
 use super::Placed;
-use crate::backend::cpu::Element;
 use crate::backend::cpu::buffers::Buffer;
+use crate::backend::cpu::{Element, Grain, parallel_for};
 use crate::backend::operands::Operands;
 use crate::backend::output::Output;
 
@@ -19,23 +18,20 @@ pub(super) fn join<T: Element>(placed: &[Placed], [rows, columns]: [usize; 2]) -
     });
     let parts = parts.collect::<Result<Vec<_>>>()?;
     let least_rows = ELEMENTS_PER_TASK.div_ceil(columns);
-    (0..rows)
-        .into_par_iter()
-        .with_min_len(least_rows)
-        .for_each(|row| {
-            let mut sources = parts.iter().filter(|part| part.1.contains(&row)).peekable();
-            let is_whole = |values: &[T]| values.len() == columns;
-            if !sources.peek().is_some_and(|part| is_whole(part.0.get(0))) {
-                // SAFETY: the row is this thread's, and zero bytes are the value zero.
-                unsafe { joined.part(row * columns, columns).write_bytes(0, columns) };
-            }
-            for (matrix, covered, first) in sources {
-                let values = matrix.get(row - covered.start);
-                let to = joined.part(row * columns + first, values.len());
-                // SAFETY: each part lies inside the whole, so this is in the same row.
-                unsafe { to.copy_from_nonoverlapping(values.as_ptr(), values.len()) };
-            }
-        });
+    parallel_for(rows, Grain::AtLeast(least_rows), &|row| {
+        let mut sources = parts.iter().filter(|part| part.1.contains(&row)).peekable();
+        let is_whole = |values: &[T]| values.len() == columns;
+        if !sources.peek().is_some_and(|part| is_whole(part.0.get(0))) {
+            // SAFETY: the row is this thread's, and zero bytes are the value zero.
+            unsafe { joined.part(row * columns, columns).write_bytes(0, columns) };
+        }
+        for (matrix, covered, first) in sources {
+            let values = matrix.get(row - covered.start);
+            let to = joined.part(row * columns + first, values.len());
+            // SAFETY: each part lies inside the whole, so this is in the same row.
+            unsafe { to.copy_from_nonoverlapping(values.as_ptr(), values.len()) };
+        }
+    });
     // SAFETY: every row has been written.
     Ok(unsafe { joined.finish() })
 }

@@ -2,11 +2,10 @@
 
 use candle_core::{Context, DType, Result, Tensor};
 use half::{bf16, f16};
-use rayon::prelude::*;
 
 use super::adamw::NAME;
 use super::rule::{Coefficients, Update};
-use crate::backend::cpu::{Element, Lanes, LineKernel, Row, Simd, on_line};
+use crate::backend::cpu::{Element, Lanes, LineKernel, Row, Simd, on_line, parallel_consume};
 use crate::backend::in_place::update_in_place;
 use crate::backend::operands::Operands;
 
@@ -15,14 +14,7 @@ const PIECE: usize = 1 << 16;
 
 /// Runs each kernel on its number of elements.
 fn run<K: LineKernel + Send>(pieces: impl Iterator<Item = (K, usize)>) -> Result<()> {
-    let (pieces, one) = (pieces.collect::<Vec<_>>(), |(kernel, len)| {
-        on_line(kernel, len)
-    });
-    if pieces.len() > 1 {
-        pieces.into_par_iter().try_for_each(one)
-    } else {
-        pieces.into_iter().try_for_each(one)
-    }
+    parallel_consume(pieces, |(kernel, len)| on_line(kernel, len))
 }
 
 macro_rules! by_dtype {

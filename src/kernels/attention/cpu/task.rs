@@ -4,11 +4,10 @@
 use std::ops::Range;
 
 use candle_core::{Result, Tensor};
-use rayon::prelude::*;
 
 use super::matrix::Matrix;
 use crate::backend::cpu::buffers::Rows;
-use crate::backend::cpu::{Element, convert};
+use crate::backend::cpu::{Element, convert, parallel_consume};
 use crate::backend::operands::Operands;
 use crate::kernels::attention::call::{AttentionOp, Sizes};
 use crate::kernels::attention::mask::Sequence;
@@ -155,20 +154,14 @@ impl<'a, T: Element> Tasks<'a, T> {
                 (None, _) => {}
             }
         }
-        // Otherwise a small call would start rayon's threads.
-        if heads.is_empty() {
-            return Ok(());
-        }
-        heads
-            .into_par_iter()
-            .try_for_each(|(task, mut sums, later)| {
-                for terms in later {
-                    sums.iter_mut()
-                        .zip(&terms)
-                        .for_each(|(sum, term)| sum.add(term));
-                }
-                take(task, &self.kept_keys(task), &sums)
-            })
+        parallel_consume(heads.into_iter(), |(task, mut sums, later)| {
+            for terms in later {
+                sums.iter_mut()
+                    .zip(&terms)
+                    .for_each(|(sum, term)| sum.add(term));
+            }
+            take(task, &self.kept_keys(task), &sums)
+        })
     }
 
     fn kept_keys(&self, task: &Task) -> Vec<usize> {

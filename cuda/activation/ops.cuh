@@ -45,16 +45,16 @@ struct Backward {
   }
 };
 
-#define MAP_OF(name, ...)        \
-  using name##_Op = __VA_ARGS__; \
-  MAP(name, name##_Op)
+#define ELEMENTWISE_OF(name, ...) \
+  using name##_Op = __VA_ARGS__;  \
+  ELEMENTWISE(name, name##_Op)
 
-#define ACTIVATION(name, Formula)                 \
-  MAP_OF(name##_forward, Forward<Formula, false>) \
-  MAP_OF(name##_backward, Backward<Formula, false>)
+#define ACTIVATION(name, Formula)                         \
+  ELEMENTWISE_OF(name##_forward, Forward<Formula, false>) \
+  ELEMENTWISE_OF(name##_backward, Backward<Formula, false>)
 
-#define ACTIVATION_AND_GATE(name, Formula)             \
-  ACTIVATION(name, Formula)                            \
-  MAP_OF(name##_mul_forward, Forward<Formula, true>)   \
-  MAP_OF(name##_mul_backward, Backward<Formula, true>) \
-  MAP_OF(name##_mul_backward_and_output, Backward<Formula, true, true>)
+#define ACTIVATION_AND_GATE(name, Formula)                     \
+  ACTIVATION(name, Formula)                                    \
+  ELEMENTWISE_OF(name##_mul_forward, Forward<Formula, true>)   \
+  ELEMENTWISE_OF(name##_mul_backward, Backward<Formula, true>) \
+  ELEMENTWISE_OF(name##_mul_backward_and_output, Backward<Formula, true, true>)

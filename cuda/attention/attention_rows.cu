@@ -74,7 +74,7 @@ constexpr int ROW_LANES = 4, STATS_THREADS = RowStats::PADDED_ROWS * ROW_LANES;
 DEVICE void make_stats(const Job& job, int) {
   const PaddedRows rows(job, RowStats::PADDED_ROWS);
   const int row = threadIdx.x / ROW_LANES, query = rows.tokens.from + row;
-  float lse = INFINITY, expected = 0.f;
+  float lse = INFINITY, delta = 0.f;
   if (query < rows.tokens.to) {
     lse =
         job.lse[(size_t(rows.sample) * job.queries.heads + rows.head) * job.queries.count + query];
@@ -89,11 +89,11 @@ DEVICE void make_stats(const Job& job, int) {
                             has_second ? dy[first + ROW_LANES] : uint4{}};
       repeat<2>([&](int i) {
         const Pack a = widen(bits[2 * i]), b = widen(bits[2 * i + 1]);
-        expected += sum_of([&](int j) { return a[j] * b[j]; });
+        delta += sum_of([&](int j) { return a[j] * b[j]; });
       });
     }
   }
-  expected = across_row(expected, [](float a, float b) { return a + b; });
+  delta = across_row(delta, [](float a, float b) { return a + b; });
   if (lse == -INFINITY) lse = INFINITY;
   const bool subtracts = ALWAYS_SUBTRACTS || !Logits{job.scale, job.cap}.are_plain() ||
                          __syncthreads_or(fabsf(lse) > LARGE_LOGIT && lse != INFINITY);
@@ -101,7 +101,7 @@ DEVICE void make_stats(const Job& job, int) {
   const size_t index = job.stats_index(rows.sample, rows.head, rows.tile + row / RowStats::ROWS);
   RowStats& stats = job.stats[index];
   const int place = RowStats::place(row % RowStats::ROWS);
-  stats.lse[place] = subtracts ? lse : lse * LOG2_E, stats.expected[place] = expected;
+  stats.lse[place] = subtracts ? lse : lse * LOG2_E, stats.delta[place] = delta;
   if (place == 0) stats.subtracts = subtracts;
   if (place == 0 && job.dq_turns) job.dq_turns[index] = 0;
 }

@@ -6,28 +6,28 @@
 #include "results.cuh"
 
 template <class S>
-DEVICE void forward(const Job& job, const Cut& cut, Feed<S>& feed, int warp) {
-  typename Feed<S>::Holding::Turn buffer;
-  typename Feed<S>::Stream::Turn stage;
-  auto &keys = feed.streams[0], &values = feed.streams[1];
+DEVICE void forward(const Job& job, const Schedule& schedule, Producer<S>& producer, int warp) {
+  typename Producer<S>::Holding::Turn buffer;
+  typename Producer<S>::Stream::Turn stage;
+  auto &keys = producer.streams[0], &values = producer.streams[1];
   const Logits logits{job.scale, job.cap};
   const int group = warp / 4;
-  const Turns<S::GROUPS> turns(group);
-  feed.for_each_work([&](const Work& work, int steps) {
-    const int2 at = S::row_and_head(cut, work, group);
+  const PingPong<S::GROUPS> turns(group);
+  producer.for_each_work([&](const Work& work, int steps) {
+    const int2 at = S::row_and_head(schedule, work, group);
     const int row = at.x + warp % 4 * STRIP;
     float weighted[S::WIDTH / 2] = {};
-    RunningSoftmax softmax;
+    OnlineSoftmax softmax;
     if (steps > 0) {
-      const Mask<false, S::STEP> mask(work.sight, row);
-      const char* q = feed.held[buffer.slot()][0][group];
+      const Mask<false, S::STEP> mask(work.bounds, row);
+      const char* q = producer.held[buffer.slot()][0][group];
       float scores[S::STEP / 2];
       Fragment weights[S::STEP / 16];
       int column = work.first_column;
-      feed.holding.await_full(buffer);
+      producer.holding.await_full(buffer);
       keys.await_full(stage);
-      start_scores<S::WIDTH>(scores, q, feed.streamed[0][stage.slot()]);
-      await_products(scores);
+      start_scores<S::WIDTH>(scores, q, producer.streamed[0][stage.slot()]);
+      wgmma_wait_for(scores);
       keys.release(stage);
       softmax.take(scores, logits, mask, column);
       round_fragments(weights, scores);
@@ -36,24 +36,25 @@ DEVICE void forward(const Job& job, const Cut& cut, Feed<S>& feed, int warp) {
         ++stage, column += S::STEP;
         keys.await_full(stage);
         turns.await();
-        start_scores<S::WIDTH>(scores, q, feed.streamed[0][stage.slot()]);
-        softmax.fade(weighted);
+        start_scores<S::WIDTH>(scores, q, producer.streamed[0][stage.slot()]);
+        softmax.rescale(weighted);
         values.await_full(stage.previous());
-        start_weighted_sums<S::STEP>(weighted, weights, feed.streamed[1][stage.previous().slot()]);
+        start_weighted_sums<S::STEP>(weighted, weights,
+                                     producer.streamed[1][stage.previous().slot()]);
         turns.pass();
-        await_products<1>(scores);
+        wgmma_wait_for<1>(scores);
         keys.release(stage);
         softmax.take(scores, logits, mask, column);
-        settle(scores);
-        await_products(weighted);
+        fence_registers(scores);
+        wgmma_wait_for(weighted);
         values.release(stage.previous());
         round_fragments(weights, scores);
       }
-      feed.holding.release(buffer), ++buffer;
-      softmax.fade(weighted);
+      producer.holding.release(buffer), ++buffer;
+      softmax.rescale(weighted);
       values.await_full(stage);
-      start_weighted_sums<S::STEP>(weighted, weights, feed.streamed[1][stage.slot()]);
-      await_products(weighted);
+      start_weighted_sums<S::STEP>(weighted, weights, producer.streamed[1][stage.slot()]);
+      wgmma_wait_for(weighted);
       values.release(stage), ++stage;
     }
     store_output(job, work, at.y, row, weighted, softmax);
@@ -61,40 +62,40 @@ DEVICE void forward(const Job& job, const Cut& cut, Feed<S>& feed, int warp) {
 }
 
 template <class S>
-DEVICE void by_queries(const Job& job, const Cut& cut, Feed<S>& feed, int warp) {
-  typename Feed<S>::Holding::Turn buffer;
-  typename Feed<S>::Stream::Turn stage;
-  auto &keys = feed.streams[0], &values = feed.streams[1];
+DEVICE void by_queries(const Job& job, const Schedule& schedule, Producer<S>& producer, int warp) {
+  typename Producer<S>::Holding::Turn buffer;
+  typename Producer<S>::Stream::Turn stage;
+  auto &keys = producer.streams[0], &values = producer.streams[1];
   const int group = warp / 4;
-  feed.for_each_work([&](const Work& work, int steps) {
-    const int2 at = S::row_and_head(cut, work, group);
+  producer.for_each_work([&](const Work& work, int steps) {
+    const int2 at = S::row_and_head(schedule, work, group);
     const int row = at.x + warp % 4 * STRIP;
     float dq[S::WIDTH / 2] = {};
     if (steps > 0) {
-      const Mask<false, S::STEP> mask(work.sight, row);
+      const Mask<false, S::STEP> mask(work.bounds, row);
       StatsByRow stats;
       stats.load(job, work, at.y, row);
-      const auto& held = feed.held[buffer.slot()];
+      const auto& held = producer.held[buffer.slot()];
       int column = work.first_column;
-      feed.holding.await_full(buffer);
+      producer.holding.await_full(buffer);
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, ++stage, column += S::STEP) {
         float scores[S::STEP / 2], gradients[S::STEP / 2];
         Fragment rounded[S::STEP / 16];
         keys.await_full(stage);
-        start_scores<S::WIDTH>(scores, held[0][group], feed.streamed[0][stage.slot()]);
+        start_scores<S::WIDTH>(scores, held[0][group], producer.streamed[0][stage.slot()]);
         values.await_full(stage);
-        start_scores<S::WIDTH>(gradients, held[1][group], feed.streamed[1][stage.slot()]);
-        await_products<1>(scores);
+        start_scores<S::WIDTH>(gradients, held[1][group], producer.streamed[1][stage.slot()]);
+        wgmma_wait_for<1>(scores);
         recover_weights(scores, {job.scale, job.cap}, stats, mask, column, [](int, float*) {});
-        settle(scores);
-        await_products(gradients);
+        fence_registers(scores);
+        wgmma_wait_for(gradients);
         values.release(stage);
-        if (step == steps - 1) feed.holding.release(buffer);
+        if (step == steps - 1) producer.holding.release(buffer);
         differentiate(gradients, scores, stats);
         round_fragments(rounded, gradients);
-        start_weighted_sums<S::STEP>(dq, rounded, feed.streamed[0][stage.slot()]);
-        await_products(dq);
+        start_weighted_sums<S::STEP>(dq, rounded, producer.streamed[0][stage.slot()]);
+        wgmma_wait_for(dq);
         keys.release(stage);
       }
       ++buffer;
@@ -103,39 +104,40 @@ DEVICE void by_queries(const Job& job, const Cut& cut, Feed<S>& feed, int warp) 
   });
 }
 
-template <class S, bool RELAYS = S::PASS == DQKV>
+template <class S, bool ACCUMULATES_DQ = S::PASS == DQKV>
 struct Shared {
-  Feed<S> feed;
+  Producer<S> producer;
 };
 
 template <class S>
 struct Shared<S, true> {
-  Relay<S> relay;
-  Feed<S> feed;
+  DqAccumulator<S> dq_accumulator;
+  Producer<S> producer;
 };
 
 template <class S>
-DEVICE void by_keys(const Job& job, const Cut& cut, Shared<S>& shared, int warp) {
+DEVICE void by_keys(const Job& job, const Schedule& schedule, Shared<S>& shared, int warp) {
   constexpr int OWN_WIDTH = S::SPLITS_WIDTH ? S::WIDTH / 2 : S::WIDTH;
-  Feed<S>& feed = shared.feed;
-  typename Feed<S>::Holding::Turn buffer;
-  typename Feed<S>::Stream::Turn stage;
-  auto &queries = feed.streams[0], &dys = feed.streams[1];
+  Producer<S>& producer = shared.producer;
+  typename Producer<S>::Holding::Turn buffer;
+  typename Producer<S>::Stream::Turn stage;
+  auto &queries = producer.streams[0], &dys = producer.streams[1];
   const int group = warp / 4, holder = S::SPLITS_WIDTH ? 0 : group;
-  const Turns<S::GROUPS> turns(group);
+  const PingPong<S::GROUPS> turns(group);
   const int own_column = S::SPLITS_WIDTH ? group * OWN_WIDTH : 0;
   const int own_bytes = own_column / BOX * S::STEP * BOX_ROW_BYTES;
-  feed.for_each_work([&](const Work& work, int steps) {
-    const int row = S::row_and_head(cut, work, group).x + warp % 4 * STRIP;
+  producer.for_each_work([&](const Work& work, int steps) {
+    const int row = S::row_and_head(schedule, work, group).x + warp % 4 * STRIP;
     float dk[OWN_WIDTH / 2] = {}, dv[OWN_WIDTH / 2] = {};
     if (steps > 0) {
-      const Mask<true, BOX> mask(work.sight, row);
-      const auto& held = feed.held[buffer.slot()];
+      const Mask<true, BOX> mask(work.bounds, row);
+      const auto& held = producer.held[buffer.slot()];
       int column = S::column(work, 0), head = 0;
-      feed.holding.await_full(buffer);
+      producer.holding.await_full(buffer);
 #pragma unroll 1
-      for (int left = steps * cut.heads; left > 0; --left, ++stage) {
-        const char *q = feed.streamed[0][stage.slot()], *dy = feed.streamed[1][stage.slot()];
+      for (int left = steps * schedule.heads; left > 0; --left, ++stage) {
+        const char *q = producer.streamed[0][stage.slot()],
+                   *dy = producer.streamed[1][stage.slot()];
         float scores[S::STEP / 2], gradients[S::STEP / 2], term[32];
         queries.await_full(stage);
         turns.await();
@@ -143,40 +145,40 @@ DEVICE void by_keys(const Job& job, const Cut& cut, Shared<S>& shared, int warp)
         dys.await_full(stage);
         start_scores<S::WIDTH>(gradients, held[1][holder], dy);
         turns.pass();
-        await_products<1>(scores);
+        wgmma_wait_for<1>(scores);
         // A box at a time, so that the rounded weights fit the registers.
         repeat<S::STEP / BOX>([&](int box) {
-          const StatsByColumn stats{feed.stats[stage.slot()][box], 0};
+          const StatsByColumn stats{producer.stats[stage.slot()][box], 0};
           const int skipped = own_bytes + box * BOX_BYTES;
           Fragment weights[BOX / 16], rounded[BOX / 16];
           recover_weights(box_of(scores, box), {job.scale, job.cap}, stats, mask,
                           column + box * BOX,
                           [&](int i, float* eight) { weights[i] = round_fragment(eight); });
           start_weighted_sums<S::STEP>(dv, weights, dy + skipped);
-          if (box == 0) await_products<1>(gradients);
+          if (box == 0) wgmma_wait_for<1>(gradients);
           differentiate(box_of(gradients, box), box_of(scores, box), stats);
           round_fragments(rounded, box_of(gradients, box));
           if constexpr (S::PASS == DQKV) {
-            shared.relay.start_term(term, rounded, held[0][0], {stage.count}, warp);
+            shared.dq_accumulator.start_term(term, rounded, held[0][0], {stage.count}, warp);
           }
           start_weighted_sums<S::STEP>(dk, rounded, q + skipped);
         });
         // All but the last batch, which is dk's.
-        await_batches<1>();
+        wgmma_wait<1>();
         dys.release(stage);
         if constexpr (S::PASS == DQKV) {
-          settle(term);
-          shared.relay.hand_on(term, feed.staging, {stage.count}, warp);
+          fence_registers(term);
+          shared.dq_accumulator.hand_on(term, producer.staging, {stage.count}, warp);
         }
-        await_products(dk);
-        settle(dv);
+        wgmma_wait_for(dk);
+        fence_registers(dv);
         queries.release_as_thread(stage);
-        if (++head == cut.heads) head = 0, column -= S::STEP;
+        if (++head == schedule.heads) head = 0, column -= S::STEP;
       }
-      feed.holding.release(buffer), ++buffer;
+      producer.holding.release(buffer), ++buffer;
     }
-    store_keys<false>(job, cut, work, row, own_column, dk);
-    store_keys<true>(job, cut, work, row, own_column, dv);
+    store_keys<false>(job, schedule, work, row, own_column, dk);
+    store_keys<true>(job, schedule, work, row, own_column, dv);
   });
 }
 
@@ -189,37 +191,37 @@ DEVICE Shared<S>& shared_memory() {
 }
 
 template <class S>
-DEVICE void prepare(const Route<S::STEP>& route) {
-  if (threadIdx.x == 0) shared_memory<S>().feed.prepare(route);
+DEVICE void prepare(const TensorMaps<S::STEP>& maps) {
+  if (threadIdx.x == 0) shared_memory<S>().producer.prepare(maps);
   __syncthreads();
 }
 
 template <class S>
-DEVICE void run(const Job& job, const Route<S::STEP>& route) {
+DEVICE void run(const Job& job, const TensorMaps<S::STEP>& maps) {
   Shared<S>& shared = shared_memory<S>();
   const int warp = __shfl_sync(~0u, threadIdx.x / WARP, 0);
   if (warp < 4) {
     if (S::GROUPS > 1) shrink_registers<S::GROUPS == 2 ? 24 : 32>();
-    if (warp == 0) shared.feed.supply(job, route);
+    if (warp == 0) shared.producer.supply(job, maps);
     if constexpr (S::PASS == DQKV) {
-      if (warp >= 2) shared.relay.add_terms(job, route.cut, shared.feed, warp - 2);
+      if (warp >= 2) shared.dq_accumulator.add_terms(job, maps.schedule, shared.producer, warp - 2);
     }
   } else {
     if (S::GROUPS > 1) grow_registers<S::GROUPS == 2 ? 240 : 160>();
     if constexpr (S::PASS == FORWARD) {
-      forward(job, route.cut, shared.feed, warp - 4);
+      forward(job, maps.schedule, shared.producer, warp - 4);
     } else if constexpr (S::PASS == DQ) {
-      by_queries(job, route.cut, shared.feed, warp - 4);
+      by_queries(job, maps.schedule, shared.producer, warp - 4);
     } else {
-      by_keys(job, route.cut, shared, warp - 4);
+      by_keys(job, maps.schedule, shared, warp - 4);
     }
   }
 }
 
-#define PASS_KERNEL(name, ...)                                                                \
-  using name##_shape = Shape<__VA_ARGS__>;                                                    \
-  RESIDENT_KERNEL(name, name##_shape::THREADS, prepare<name##_shape>, run<name##_shape>, Job, \
-                  Route<name##_shape::STEP>)
+#define PASS_KERNEL(name, ...)                                                                  \
+  using name##_shape = Shape<__VA_ARGS__>;                                                      \
+  PERSISTENT_KERNEL(name, name##_shape::THREADS, prepare<name##_shape>, run<name##_shape>, Job, \
+                    TensorMaps<name##_shape::STEP>)
 
 // Pass, width, groups, step, stages, buffers. src/kernels/attention/cuda/shapes.rs mirrors groups
 // and step.

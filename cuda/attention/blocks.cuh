@@ -28,36 +28,36 @@ struct Block {
   static constexpr int THREADS = WARPS * WARP, ROWS = WARPS * STRIP;
   using Weights = typename Engine::Weights;
 
-  static DEVICE void forward(const Job& job, const Cut& cut) {
+  static DEVICE void forward(const Job& job, const Schedule& schedule) {
     const int own = own_row();
     Work work;
-    if (!find_work<false, STEP>(job, cut, blockIdx.x, work)) return;
+    if (!find_work<false, STEP>(job, schedule, blockIdx.x, work)) return;
     start_copy(held(0), job, job.q, work.sample, work.queries, work.first_row, work.head);
     float weighted[WIDTH / 2] = {};
-    RunningSoftmax softmax;
-    const Mask<false, STEP> mask(work.sight, work.first_row + own);
+    OnlineSoftmax softmax;
+    const Mask<false, STEP> mask(work.bounds, work.first_row + own);
     walk<false>(job, work, 1, [&](int column, int, RowTile<STEP> k, RowTile<STEP> v) {
       float scores[STEP / 2] = {};
       Weights weights[STEP / 16];
       Engine::template find_scores<WIDTH>(scores, held(0), own, k, job.head_size);
       softmax.take(scores, {job.scale, job.cap}, mask, column);
-      softmax.fade(weighted);
+      softmax.rescale(weighted);
       convert(weights, scores);
       Engine::add_weighted(weighted, weights, v, 0);
     });
     store_output(job, work, work.head, work.first_row + own, weighted, softmax);
   }
 
-  static DEVICE void dq(const Job& job, const Cut& cut) {
+  static DEVICE void dq(const Job& job, const Schedule& schedule) {
     const int own = own_row();
     Work work;
-    if (!find_work<false, STEP>(job, cut, blockIdx.x, work)) return;
+    if (!find_work<false, STEP>(job, schedule, blockIdx.x, work)) return;
     start_copy(held(0), job, job.q, work.sample, work.queries, work.first_row, work.head);
     start_copy(held(1), job, job.dy, work.sample, work.queries, work.first_row, work.head);
     float dq[WIDTH / 2] = {};
     StatsByRow stats;
     stats.load(job, work, work.head, work.first_row + own);
-    const Mask<false, STEP> mask(work.sight, work.first_row + own);
+    const Mask<false, STEP> mask(work.bounds, work.first_row + own);
     walk<false>(job, work, 1, [&](int column, int, RowTile<STEP> k, RowTile<STEP> v) {
       float scores[STEP / 2] = {}, gradients[STEP / 2] = {};
       Weights weights[STEP / 16];
@@ -72,32 +72,33 @@ struct Block {
   }
 
   // The widest dk and dv do not fit the registers, so the grid has a row for each half.
-  static DEVICE void dkv(const Job& job, const Cut& cut) {
+  static DEVICE void dkv(const Job& job, const Schedule& schedule) {
     constexpr int OWN_WIDTH = WIDTH > 128 ? WIDTH / 2 : WIDTH;
     const int own_column = WIDTH > 128 ? blockIdx.y * OWN_WIDTH : 0;
     const int own = own_row();
     Work work;
-    if (!find_work<true, STEP>(job, cut, blockIdx.x, work)) return;
+    if (!find_work<true, STEP>(job, schedule, blockIdx.x, work)) return;
     start_copy(held(0), job, job.k, work.sample, work.keys, work.first_row, work.key_head);
     start_copy(held(1), job, job.v, work.sample, work.keys, work.first_row, work.key_head);
     float dk[OWN_WIDTH / 2] = {}, dv[OWN_WIDTH / 2] = {};
-    const Mask<true, STEP> mask(work.sight, work.first_row + own);
-    walk<true>(job, work, cut.heads, [&](int column, int head, RowTile<STEP> q, RowTile<STEP> dy) {
-      const StatsByColumn stats{job.stats[work.stats_index(job, head, column)],
-                                column % RowStats::ROWS};
-      float scores[STEP / 2] = {}, gradients[STEP / 2] = {};
-      Weights weights[STEP / 16];
-      Engine::template find_scores<WIDTH>(scores, held(0), own, q, job.head_size);
-      recover_weights(scores, {job.scale, job.cap}, stats, mask, column,
-                      [&](int i, float* eight) { weights[i] = Engine::weights_of(eight); });
-      Engine::add_weighted(dv, weights, dy, own_column);
-      Engine::template find_scores<WIDTH>(gradients, held(1), own, dy, job.head_size);
-      differentiate(gradients, scores, stats);
-      convert(weights, gradients);
-      Engine::add_weighted(dk, weights, q, own_column);
-    });
-    store_keys<false>(job, cut, work, work.first_row + own, own_column, dk);
-    store_keys<true>(job, cut, work, work.first_row + own, own_column, dv);
+    const Mask<true, STEP> mask(work.bounds, work.first_row + own);
+    walk<true>(
+        job, work, schedule.heads, [&](int column, int head, RowTile<STEP> q, RowTile<STEP> dy) {
+          const StatsByColumn stats{job.stats[work.stats_index(job, head, column)],
+                                    column % RowStats::ROWS};
+          float scores[STEP / 2] = {}, gradients[STEP / 2] = {};
+          Weights weights[STEP / 16];
+          Engine::template find_scores<WIDTH>(scores, held(0), own, q, job.head_size);
+          recover_weights(scores, {job.scale, job.cap}, stats, mask, column,
+                          [&](int i, float* eight) { weights[i] = Engine::weights_of(eight); });
+          Engine::add_weighted(dv, weights, dy, own_column);
+          Engine::template find_scores<WIDTH>(gradients, held(1), own, dy, job.head_size);
+          differentiate(gradients, scores, stats);
+          convert(weights, gradients);
+          Engine::add_weighted(dk, weights, q, own_column);
+        });
+    store_keys<false>(job, schedule, work, work.first_row + own, own_column, dk);
+    store_keys<true>(job, schedule, work, work.first_row + own, own_column, dv);
   }
 
  private:
@@ -141,7 +142,7 @@ struct Block {
   template <bool BY_KEYS, class Body>
   static DEVICE void walk(const Job& job, const Work& work, int heads, Body body) {
     const int row = work.first_row + own_row();
-    const Range seen = work.sight.seen_by_any({row, row + STRIP});
+    const Range seen = work.bounds.seen_by_any({row, row + STRIP});
     int2 at{}, next{0, 0};  // a step and a head
 #pragma unroll 1
     for (int turn = 1 - STAGES; at.x < work.steps; ++turn) {
@@ -167,5 +168,6 @@ struct Block {
 };
 
 // Defines the kernel `<pass>_<width>`. src/kernels/attention/cuda/shapes.rs mirrors the numbers.
-#define PASS_KERNEL(pass, width, warps, ...) \
-  KERNEL(pass##_##width, warps* WARP, (Block<Engine, width, warps, __VA_ARGS__>::pass), Job, Cut)
+#define PASS_KERNEL(pass, width, warps, ...)                                                 \
+  KERNEL(pass##_##width, warps* WARP, (Block<Engine, width, warps, __VA_ARGS__>::pass), Job, \
+         Schedule)

@@ -7,9 +7,9 @@
 #include "warpgroup.cuh"
 
 template <class S>
-struct Relay {
+struct DqAccumulator {
   static_assert(S::GROUPS == 2 && S::STEP == BOX && S::STEP * S::WIDTH == DqSums::ELEMENTS);
-  using Staging = Ring<S::ADDING_WARPS>;
+  using Staging = Pipeline<S::ADDING_WARPS>;
   using Turn = typename Staging::Turn;
 
   // The scores' gradients, with a row for each of the block's keys.
@@ -22,39 +22,40 @@ struct Relay {
     char* all = gradients[turn.count % 2];
     repeat<BOX / 16>(
         [&](int i) { store_fragment(all + warp * 16 * BOX_ROW_BYTES, 16 * i, own[i]); });
-    hand_to_copy_engine();
-    sync_threads<S::GROUPS * WARPGROUP>(Turns<S::GROUPS>::NEXT_BARRIER);
+    fence_shared_for_tma();
+    sync_threads<S::GROUPS * WARPGROUP>(PingPong<S::GROUPS>::NEXT_BARRIER);
     keys += warp / 4 * BOX_BYTES;
-    open_batch();
+    wgmma_fence();
     repeat<S::GROUPS * BOX / 16>([&](int i) {
-      start_product<true, true>(term, describe<true>(all, 16 * i),
-                                describe<true>(keys + i / 4 * Feed<S>::ROW_BYTES * BOX, i % 4 * 16),
-                                i > 0);
+      start_wgmma<true, true>(
+          term, smem_descriptor<true>(all, 16 * i),
+          smem_descriptor<true>(keys + i / 4 * Producer<S>::ROW_BYTES * BOX, i % 4 * 16), i > 0);
     });
-    close_batch();
+    wgmma_commit();
   }
 
   DEVICE void hand_on(const float (&term)[32], Staging& staging, Turn turn, int warp) {
     staging.await_free(turn);
     terms[turn.slot()].store(warp, term);
-    hand_to_copy_engine();
+    fence_shared_for_tma();
     if (is_elected()) staging.full[turn.slot()].arrive();
   }
 
   // One warp adds the terms of each slot.
-  DEVICE void add_terms(const Job& job, const Cut& cut, Feed<S>& feed, int slot) {
+  DEVICE void add_terms(const Job& job, const Schedule& schedule, Producer<S>& producer, int slot) {
     Turn turn;
-    feed.for_each_work([&](const Work& work, int steps) {
-      const int tile = work.first_row / cut.rows;
-      const int reached = work.sight.seen_by_any({work.first_row - cut.rows, work.first_row}).to;
+    producer.for_each_work([&](const Work& work, int steps) {
+      const int tile = work.first_row / schedule.rows;
+      const int reached =
+          work.bounds.seen_by_any({work.first_row - schedule.rows, work.first_row}).to;
 #pragma unroll 1
       for (int step = 0; step < steps; ++step) {
 #pragma unroll 1
-        for (int head = 0; head < cut.heads; ++head, ++turn) {
+        for (int head = 0; head < schedule.heads; ++head, ++turn) {
           if (turn.slot() != slot) continue;
           const int column = S::column(work, step);
           const size_t index = work.stats_index(job, work.head + head, column);
-          if (is_elected()) add_term(job, feed.staging, turn, index, tile, column >= reached);
+          if (is_elected()) add_term(job, producer.staging, turn, index, tile, column >= reached);
           __syncwarp();
         }
       }
@@ -68,14 +69,14 @@ struct Relay {
     for (int added = -1; !is_first && added != tile;) {
       asm volatile("ld.acquire.gpu.b32 %0, [%1];" : "=r"(added) : "l"(turns) : "memory");
     }
-    order_with_copy_engine();
+    fence_global_for_tma();
     staging.await_full(turn);
     start_floats_store(job.dq_sums + index * DqSums::ELEMENTS, terms + turn.slot(), sizeof(DqSums),
                        !is_first);
     await_box_stores<0>();
     staging.free[turn.slot()].arrive();
     await_stored();
-    order_with_copy_engine();
+    fence_global_for_tma();
     asm volatile("st.release.gpu.b32 [%0], %1;" ::"l"(turns), "r"(tile + 1) : "memory");
   }
 };

@@ -72,9 +72,9 @@ struct alignas(16) RowStats {
   // A segment's rows are padded to a multiple of this.
   static constexpr int PADDED_ROWS = 128;
 
-  float lse[ROWS];       // to base 2, unless it `subtracts`
-  float expected[ROWS];  // y . dy, which is the mean of the weights' gradients under the weights
-  int subtracts;         // whether logits must be made first; the same for all PADDED_ROWS
+  float lse[ROWS];    // to base 2, unless it `subtracts`
+  float delta[ROWS];  // y . dy, which is the mean of the weights' gradients under the weights
+  int subtracts;      // whether logits must be made first; the same for all PADDED_ROWS
 
   // The four of every 16 that are one lane's columns are neighbours.
   static DEVICE int place(int row) { return (row & 0x31) | (row & 6) << 1 | (row & 8) >> 2; }

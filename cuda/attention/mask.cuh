@@ -20,24 +20,24 @@ template <bool BY_KEYS, int STEP>
 struct Mask {
   static_assert(STEP <= 128, "a lane's columns must fit a word");
 
-  const Sight& sight;
+  const MaskBounds& bounds;
   int row;
   Range clear;  // the steps that start here hide nothing
 
-  DEVICE Mask(const Sight& sight, int row) : sight(sight), row(row) {
-    clear = {sight.seen_by(row + STRIP - 1).from, sight.seen_by(row).to - STEP + 1};
-    if (BY_KEYS ? !__all_sync(~0u, keeps_key(row + threadIdx.x % STRIP)) : !!sight.holes)
+  DEVICE Mask(const MaskBounds& bounds, int row) : bounds(bounds), row(row) {
+    clear = {bounds.seen_by(row + STRIP - 1).from, bounds.seen_by(row).to - STEP + 1};
+    if (BY_KEYS ? !__all_sync(~0u, keeps_key(row + threadIdx.x % STRIP)) : !!bounds.holes)
       clear = {};
   }
 
   DEVICE bool hides_any(int column) const { return !clear.has(column); }
 
   DEVICE Seen seen(int column) const {
-    const unsigned kept = !BY_KEYS && sight.holes ? kept_columns(column) : ~0u;
+    const unsigned kept = !BY_KEYS && bounds.holes ? kept_columns(column) : ~0u;
     Seen seen;
     repeat<2>([&](int which) {
       const int own = row + lane_row(which);
-      const Range range = sight.seen_by(own);
+      const Range range = bounds.seen_by(own);
       seen.bits[which] =
           kept & columns_below(range.to, column) & ~columns_below(range.from, column);
       if (BY_KEYS && !keeps_key(own)) seen.bits[which] = 0;
@@ -53,7 +53,8 @@ struct Mask {
 
  private:
   DEVICE bool keeps_key(int key) const {
-    return (BY_KEYS ? sight.rows : sight.columns).has(key) && (!sight.holes || sight.holes[key]);
+    return (BY_KEYS ? bounds.rows : bounds.columns).has(key) &&
+           (!bounds.holes || bounds.holes[key]);
   }
 
   static DEVICE unsigned columns_below(int end, int first) {

@@ -5,12 +5,12 @@
 #include "../tile/wgmma.cuh"
 #include "work.cuh"
 
-enum Pass { FORWARD, DQ, DKV, DQKV };
+enum AttentionPass { FORWARD, DQ, DKV, DQKV };
 
 // Heads are padded to WIDTH with zeros. Each of the GROUPS has 64 rows.
-template <Pass PASS_, int WIDTH_, int GROUPS_, int STEP_, int STAGES_, int BUFFERS_>
+template <AttentionPass PASS_, int WIDTH_, int GROUPS_, int STEP_, int STAGES_, int BUFFERS_>
 struct Shape {
-  static constexpr Pass PASS = PASS_;
+  static constexpr AttentionPass PASS = PASS_;
   static constexpr int WIDTH = WIDTH_, GROUPS = GROUPS_, STEP = STEP_, STAGES = STAGES_;
   static constexpr int BUFFERS = BUFFERS_, THREADS = (1 + GROUPS) * WARPGROUP;
   static constexpr bool BY_KEYS = PASS >= DKV;
@@ -20,8 +20,8 @@ struct Shape {
   static constexpr int ADDING_WARPS = PASS == DQKV ? 2 : 0;
 
   // The groups of an item with several heads of queries have one each.
-  static DEVICE int2 row_and_head(const Cut& cut, const Work& work, int group) {
-    if (!BY_KEYS && cut.heads > 1) return {work.first_row, work.head + group};
+  static DEVICE int2 row_and_head(const Schedule& schedule, const Work& work, int group) {
+    if (!BY_KEYS && schedule.heads > 1) return {work.first_row, work.head + group};
     return {work.first_row + (SPLITS_WIDTH ? 0 : group * BOX), work.head};
   }
 
@@ -30,17 +30,17 @@ struct Shape {
 
 // By queries, q and dy are held and k and v streamed. By keys it is the other way round.
 template <int STEP>
-struct Route {
-  BoxMap<BOX> held[2];
-  BoxMap<STEP> streamed[2];
-  Cut cut;
+struct TensorMaps {
+  TensorMap<BOX> held[2];
+  TensorMap<STEP> streamed[2];
+  Schedule schedule;
 };
 
 template <class S>
-struct Feed {
-  using Queue = Ring<2>;
-  using Holding = Ring<S::BUFFERS>;
-  using Stream = Ring<S::STAGES>;
+struct Producer {
+  using Queue = Pipeline<2>;
+  using Holding = Pipeline<S::BUFFERS>;
+  using Stream = Pipeline<S::STAGES>;
   static constexpr int ROW_BYTES = S::WIDTH * sizeof(Element), WARPS = 4 * S::GROUPS;
   static constexpr int STATS = S::BY_KEYS ? S::STEP / RowStats::ROWS : 1;
 
@@ -51,11 +51,11 @@ struct Feed {
   Queue queue;
   Holding holding;
   Stream streams[2];
-  Ring<2> staging;  // of the terms in dq_accumulator.cuh
+  Pipeline<2> staging;  // of the terms in dq_accumulator.cuh
 
-  DEVICE void prepare(const Route<S::STEP>& route) {
-    repeat<S::HELD>([&](int i) { route.held[i].prefetch(); });
-    repeat<2>([&](int i) { route.streamed[i].prefetch(); });
+  DEVICE void prepare(const TensorMaps<S::STEP>& maps) {
+    repeat<S::HELD>([&](int i) { maps.held[i].prefetch(); });
+    repeat<2>([&](int i) { maps.streamed[i].prefetch(); });
     // Threads read the stats and the works themselves.
     streams[0].prepare(1, S::BY_KEYS ? WARPS * WARP : WARPS), streams[1].prepare(1, WARPS);
     queue.prepare(1, (WARPS + S::ADDING_WARPS) * WARP);
@@ -76,7 +76,7 @@ struct Feed {
     }
   }
 
-  DEVICE void supply(const Job& job, const Route<S::STEP>& route) {
+  DEVICE void supply(const Job& job, const TensorMaps<S::STEP>& maps) {
     Queue::Turn turn;
     typename Holding::Turn buffer;
     typename Stream::Turn stage;
@@ -84,38 +84,39 @@ struct Feed {
       queue.await_free(turn);
       Work& work = works[turn.slot()];
       if (is_elected()) {
-        claim(job, route.cut, work);
+        claim(job, maps.schedule, work);
         queue.full[turn.slot()].arrive();
       }
       __syncwarp();
-      const int steps = __shfl_sync(~0u, work.steps, 0), heads = S::BY_KEYS ? route.cut.heads : 1;
+      const int steps = __shfl_sync(~0u, work.steps, 0),
+                heads = S::BY_KEYS ? maps.schedule.heads : 1;
       if (steps < 0) return;
 #pragma unroll 1
       for (int step = 0; step < steps; ++step) {
 #pragma unroll 1
         for (int head = 0; head < heads; ++head, ++stage) {
-          stream<0>(job, route, work, stage, S::column(work, step), head);
+          stream<0>(job, maps, work, stage, S::column(work, step), head);
           // Only now, because the last item lets go of its rows later than of that stage.
-          if (step == 0 && head == 0) hold(job, route, work, buffer), ++buffer;
-          stream<1>(job, route, work, stage, S::column(work, step), head);
+          if (step == 0 && head == 0) hold(job, maps, work, buffer), ++buffer;
+          stream<1>(job, maps, work, stage, S::column(work, step), head);
         }
       }
     }
   }
 
  private:
-  static DEVICE void claim(const Job& job, const Cut& cut, Work& work) {
+  static DEVICE void claim(const Job& job, const Schedule& schedule, Work& work) {
     for (;;) {
       const unsigned item = atomicAdd(job.plan->claimed + S::BY_KEYS, 1);
-      if (item >= cut.items) break;
-      if (find_work<S::BY_KEYS, S::STEP>(job, cut, item, work)) return;
+      if (item >= schedule.items) break;
+      if (find_work<S::BY_KEYS, S::STEP>(job, schedule, item, work)) return;
     }
     work.steps = -1;
   }
 
   // Rows past the end of the sequence are read as zeros.
   template <int ROWS>
-  static DEVICE void start_tile(char* to, const BoxMap<ROWS>& map, const Job& job,
+  static DEVICE void start_tile(char* to, const TensorMap<ROWS>& map, const Job& job,
                                 const Heads& from, int sample, Range tokens, int row, int head,
                                 Barrier& full) {
     const Element* first = from.at(sample, tokens.from + row, head);
@@ -127,16 +128,16 @@ struct Feed {
     }
   }
 
-  DEVICE void hold(const Job& job, const Route<S::STEP>& route, const Work& work,
+  DEVICE void hold(const Job& job, const TensorMaps<S::STEP>& maps, const Work& work,
                    typename Holding::Turn buffer) {
     holding.await_free(buffer);
     if (is_elected()) {
       Barrier& full = holding.full[buffer.slot()];
 #pragma unroll 1
       for (int group = 0; group < S::HOLDERS; ++group) {
-        const int2 at = S::row_and_head(route.cut, work, group);
+        const int2 at = S::row_and_head(maps.schedule, work, group);
         repeat<S::HELD>([&](int i) {
-          start_tile(held[buffer.slot()][i][group], route.held[i], job,
+          start_tile(held[buffer.slot()][i][group], maps.held[i], job,
                      S::BY_KEYS ? (i ? job.v : job.k) : (i ? job.dy : job.q), work.sample,
                      S::BY_KEYS ? work.keys : work.queries, at.x, S::BY_KEYS ? work.key_head : at.y,
                      full);
@@ -148,13 +149,13 @@ struct Feed {
   }
 
   template <int I>
-  DEVICE void stream(const Job& job, const Route<S::STEP>& route, const Work& work,
+  DEVICE void stream(const Job& job, const TensorMaps<S::STEP>& maps, const Work& work,
                      typename Stream::Turn stage, int column, int head) {
     constexpr bool WITH_STATS = S::BY_KEYS && I == 0;
     streams[I].await_free(stage);
     if (is_elected()) {
       Barrier& full = streams[I].full[stage.slot()];
-      start_tile(streamed[I][stage.slot()], route.streamed[I], job,
+      start_tile(streamed[I][stage.slot()], maps.streamed[I], job,
                  S::BY_KEYS ? (I ? job.dy : job.q) : (I ? job.v : job.k), work.sample,
                  S::BY_KEYS ? work.queries : work.keys, column,
                  S::BY_KEYS ? work.head + head : work.key_head, full);

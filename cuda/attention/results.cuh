@@ -48,7 +48,7 @@ DEVICE void store_queries(const Job& job, const Heads& to, const Work& work, int
 
 template <int N>
 DEVICE void store_output(const Job& job, const Work& work, int head, int row,
-                         const float (&weighted)[N], const RunningSoftmax& softmax) {
+                         const float (&weighted)[N], const OnlineSoftmax& softmax) {
   float factors[2];
   repeat<2>([&](int which) {
     const float total = softmax.total(which);
@@ -69,8 +69,8 @@ DEVICE void store_dq(const Job& job, const Work& work, int head, int row, const 
 
 // `dk`, or `dv` if IS_V, from `column` on. One part of several stays f32, for `sum_key_parts`.
 template <bool IS_V, int N>
-DEVICE void store_keys(const Job& job, const Cut& cut, const Work& work, int row, int column,
-                       const float (&sums)[N]) {
+DEVICE void store_keys(const Job& job, const Schedule& schedule, const Work& work, int row,
+                       int column, const float (&sums)[N]) {
   const Heads& to = IS_V ? job.dv : job.dk;
   if (!to.data) return;
   const float factor = (IS_V ? 1.f : job.scale) * job.validity();
@@ -79,7 +79,7 @@ DEVICE void store_keys(const Job& job, const Cut& cut, const Work& work, int row
     store_strip(to.at(work.sample, key, work.key_head) + column, to.token_stride, rows, columns,
                 sums, {factor, factor});
   } else {
-    const size_t part = IS_V * job.parts + work.head / cut.heads % job.parts;
+    const size_t part = IS_V * job.parts + work.head / schedule.heads % job.parts;
     const size_t token = (part * job.batch + work.sample) * job.keys.count + key;
     store_strip(job.key_parts + (token * job.keys.heads + work.key_head) * job.head_size + column,
                 size_t(job.keys.heads) * job.head_size, rows, columns, sums, {factor, factor});

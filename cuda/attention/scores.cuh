@@ -44,7 +44,7 @@ DEVICE float along_row(const float (&values)[N], int which, Combine combine) {
 }
 
 // The softmax of a lane's two rows, one step at a time.
-struct RunningSoftmax {
+struct OnlineSoftmax {
   float largest[2] = {-INFINITY, -INFINITY};
   float sum[2] = {};  // of the lane's own columns
   float decay[2];     // what the last step did to the weights before it
@@ -84,7 +84,7 @@ struct RunningSoftmax {
   }
 
   template <int N>
-  DEVICE void fade(float (&weighted)[N]) const {
+  DEVICE void rescale(float (&weighted)[N]) const {
     repeat<N>([&](int i) { weighted[i] *= decay[i / 2 % 2]; });
   }
 
@@ -95,7 +95,7 @@ struct RunningSoftmax {
 
 // The statistics of a lane's scores when its rows are queries.
 struct StatsByRow {
-  float lses[2], expectations[2];
+  float lses[2], deltas[2];
   bool tile_subtracts;
 
   DEVICE void load(const Job& job, const Work& work, int head, int row) {
@@ -105,13 +105,13 @@ struct StatsByRow {
     tile_subtracts = tile.subtracts;
     repeat<2>([&](int which) {
       const int place = RowStats::place(row % RowStats::ROWS + lane_row(which));
-      lses[which] = tile.lse[place], expectations[which] = tile.expected[place];
+      lses[which] = tile.lse[place], deltas[which] = tile.delta[place];
     });
   }
 
   DEVICE bool subtracts() const { return tile_subtracts; }
   DEVICE float lse(int i) const { return lses[i / 2 % 2]; }
-  DEVICE float expected(int i) const { return expectations[i / 2 % 2]; }
+  DEVICE float delta(int i) const { return deltas[i / 2 % 2]; }
 };
 
 // The same when its columns are, from row `first` of `tile` on.
@@ -121,7 +121,7 @@ struct StatsByColumn {
 
   DEVICE bool subtracts() const { return tile.subtracts; }
   DEVICE float lse(int i) const { return pick(tile.lse, i); }
-  DEVICE float expected(int i) const { return pick(tile.expected, i); }
+  DEVICE float delta(int i) const { return pick(tile.delta, i); }
 
  private:
   DEVICE float pick(const float* values, int i) const {
@@ -162,5 +162,5 @@ DEVICE void recover_weights(float (&scores)[STEP / 2], Logits logits, const Stat
 // Replaces the weights' gradients, `dy . v`, with the scores', but for the factor `scale`.
 template <int N, class Stats>
 DEVICE void differentiate(float (&gradients)[N], const float (&sloped)[N], const Stats& stats) {
-  repeat<N>([&](int i) { gradients[i] = sloped[i] * (gradients[i] - stats.expected(i)); });
+  repeat<N>([&](int i) { gradients[i] = sloped[i] * (gradients[i] - stats.delta(i)); });
 }

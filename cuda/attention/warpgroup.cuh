@@ -5,25 +5,25 @@
 // Starts `scores = held streamed^T`, as one batch.
 template <int WIDTH, int N>
 DEVICE void start_scores(float (&scores)[N], const char* held, const char* streamed) {
-  open_batch();
+  wgmma_fence();
   repeat<WIDTH / 16>([&](int i) {
-    start_product<false, false>(scores, describe<false>(held, 16 * i),
-                                describe<false, 2 * N>(streamed, 16 * i), i > 0);
+    start_wgmma<false, false>(scores, smem_descriptor<false>(held, 16 * i),
+                              smem_descriptor<false, 2 * N>(streamed, 16 * i), i > 0);
   });
-  close_batch();
+  wgmma_commit();
 }
 
 // Starts `sums += weights streamed`, as one batch. The tile has ROWS.
 template <int ROWS, int N, int FRAGMENTS>
 DEVICE void start_weighted_sums(float (&sums)[N], Fragment (&weights)[FRAGMENTS],
                                 const char* streamed) {
-  settle(sums);
-  repeat<FRAGMENTS>([&](int i) { settle(weights[i].words); });
-  open_batch();
+  fence_registers(sums);
+  repeat<FRAGMENTS>([&](int i) { fence_registers(weights[i].words); });
+  wgmma_fence();
   repeat<FRAGMENTS>([&](int i) {
-    start_product<true>(sums, weights[i], describe<true, ROWS>(streamed, 16 * i));
+    start_wgmma<true>(sums, weights[i], smem_descriptor<true, ROWS>(streamed, 16 * i));
   });
-  close_batch();
+  wgmma_commit();
 }
 
 template <int FRAGMENTS>
@@ -40,12 +40,12 @@ DEVICE auto& box_of(float (&scores)[N], int box) {
 // Makes the groups start their products in rotation, so that the tensor cores serve one while the
 // others work on their scores.
 template <int GROUPS>
-struct Turns {
+struct PingPong {
   static constexpr int NEXT_BARRIER = 1 + GROUPS;
 
   int group;
 
-  DEVICE explicit Turns(int group) : group(group) {
+  DEVICE explicit PingPong(int group) : group(group) {
     if (group == GROUPS - 1) pass();
   }
 

@@ -4,7 +4,7 @@
 #include "job.cuh"
 
 // Which columns each row sees. Both count from the start of their sequence.
-struct Sight {
+struct MaskBounds {
   Range diagonals;  // of column - row
   Range rows, columns;
   const unsigned char* holes;  // the padding, if it hides keys within those ranges
@@ -20,7 +20,7 @@ struct Sight {
     return some.length() > 0 && diagonals.length() > 0 && seen.length() > 0 ? seen : Range{};
   }
 
-  DEVICE Sight transposed() const {
+  DEVICE MaskBounds transposed() const {
     return {{1 - diagonals.to, 1 - diagonals.from}, columns, rows, holes};
   }
 };
@@ -31,7 +31,7 @@ struct Sight {
 // Items of a line that start together read the same columns together, and the L2 cache serves all
 // but one. So most lines go whole. The last ones go abreast, their longest slots first, so that no
 // long item is left to the end: a `band` of each line at a time, and then singly.
-struct Cut {
+struct Schedule {
   unsigned items, lines, slots;
   int rows, heads;  // of an item; by keys, `heads` counts those that it walks through
   unsigned whole_lines, band, banded_slots;
@@ -50,7 +50,7 @@ struct Work {
   int first_row;
   int first_column, steps;
   int first_stats;  // the sequence's, in each head
-  Sight sight;
+  MaskBounds bounds;
 
   // By keys the steps go backwards, so that the items of a line all start at the same end.
   template <bool BY_KEYS, int STEP>
@@ -65,37 +65,38 @@ struct Work {
 
 // False for a slot without a tile. A step has STEP columns.
 template <bool BY_KEYS, int STEP>
-DEVICE bool find_work(const Job& job, const Cut& cut, unsigned item, Work& work) {
-  const uint2 place = cut.line_and_slot(item);
-  const unsigned lines_of_sample = job.queries.heads / cut.heads;
-  const int slot = BY_KEYS ? place.y : cut.slots - 1 - place.y, segments = job.segments();
+DEVICE bool find_work(const Job& job, const Schedule& schedule, unsigned item, Work& work) {
+  const uint2 place = schedule.line_and_slot(item);
+  const unsigned lines_of_sample = job.queries.heads / schedule.heads;
+  const int slot = BY_KEYS ? place.y : schedule.slots - 1 - place.y, segments = job.segments();
   const Tokens& rows = BY_KEYS ? job.keys : job.queries;
-  const int segment = rows.segment_of(slot, segments, cut.rows);
+  const int segment = rows.segment_of(slot, segments, schedule.rows);
   work.sample = place.x / lines_of_sample;
-  work.head = place.x % lines_of_sample * cut.heads;
+  work.head = place.x % lines_of_sample * schedule.heads;
   work.key_head = work.head / job.group();
   work.queries = job.queries.range(segment, segments);
   work.keys = job.keys.range(segment, segments);
   work.first_stats = job.queries.first_slot(segment, segments, RowStats::PADDED_ROWS) *
                      (RowStats::PADDED_ROWS / RowStats::ROWS);
-  const unsigned tile = slot - rows.first_slot(segment, segments, cut.rows);
-  if (tile >= tiles_over((BY_KEYS ? work.keys : work.queries).length(), cut.rows)) return false;
-  work.first_row = tile * cut.rows;
+  const unsigned tile = slot - rows.first_slot(segment, segments, schedule.rows);
+  if (tile >= tiles_over((BY_KEYS ? work.keys : work.queries).length(), schedule.rows))
+    return false;
+  work.first_row = tile * schedule.rows;
 
   const int shift = work.keys.length() - work.queries.length();
-  Sight sight{{shift - job.before, shift + job.after + 1},
-              {0, work.queries.length()},
-              {0, work.keys.length()},
-              nullptr};
-  if (job.queries.offsets && (segment == 0 || segment == segments - 1)) sight.columns = {};
+  MaskBounds bounds{{shift - job.before, shift + job.after + 1},
+                    {0, work.queries.length()},
+                    {0, work.keys.length()},
+                    nullptr};
+  if (job.queries.offsets && (segment == 0 || segment == segments - 1)) bounds.columns = {};
   if (job.padding) {
     const KeptKeys kept = job.plan->kept[work.sample];
     const int start = work.keys.from;
-    sight.columns = sight.columns.within({kept.range.from - start, kept.range.to - start});
-    if (kept.has_holes) sight.holes = job.padding + size_t(work.sample) * job.keys.count + start;
+    bounds.columns = bounds.columns.within({kept.range.from - start, kept.range.to - start});
+    if (kept.has_holes) bounds.holes = job.padding + size_t(work.sample) * job.keys.count + start;
   }
-  work.sight = sight = BY_KEYS ? sight.transposed() : sight;
-  const Range seen = sight.seen_by_any({work.first_row, work.first_row + cut.rows});
+  work.bounds = bounds = BY_KEYS ? bounds.transposed() : bounds;
+  const Range seen = bounds.seen_by_any({work.first_row, work.first_row + schedule.rows});
   // Steps over queries keep to the tiles of their statistics.
   work.first_column = BY_KEYS ? seen.from / STEP * STEP : seen.from;
   work.steps = tiles_over(seen.to - work.first_column, STEP);

@@ -5,20 +5,20 @@
 
 struct Formula {
   Parameter weight;  // [channels]
-  size_t channels, groups, group_channels;
+  size_t channels, num_groups, group_channels;
   float per_count;  // what turns a set's sum into its mean
   int centered;     // whether the mean is the set's own
   int has_mean;     // whether a set's statistics are (mean, inv_std), or inv_std alone
 
   template <bool GROUPED>
-  DEVICE size_t first_channel(size_t set) const {
-    return GROUPED ? set % groups * group_channels : set;
+  DEVICE size_t first_channel(size_t group) const {
+    return GROUPED ? group % num_groups * group_channels : group;
   }
 };
 
 template <bool GROUPED>
-struct Forward : SetOperator {
-  Sets inputs[1], output;
+struct Forward : StridedOperator {
+  GroupView inputs[1], output;
   Formula formula;
   Parameter bias;
   Parameter given_mean, given_variance;  // [sets], in place of the sets' own; or absent
@@ -28,40 +28,41 @@ struct Forward : SetOperator {
 
   static constexpr int INPUTS = 1;
   static constexpr bool PREFETCHES = true;
-  using Summary = Moments;
+  using Accumulator = Moments;
   struct State {
     size_t channel;
     float mean, inv_std, weight, bias;
   };
 
-  DEVICE State open(size_t set, const SetGeometry&) const {
-    State state{formula.first_channel<GROUPED>(set)};
+  DEVICE State open(size_t group, const StridedGeometry&) const {
+    State state{formula.first_channel<GROUPED>(group)};
     if (!GROUPED)
-      state.weight = formula.weight.get_or(set, 1.f), state.bias = bias.get_or(set, 0.f);
+      state.weight = formula.weight.get_or(group, 1.f), state.bias = bias.get_or(group, 0.f);
     return state;
   }
 
   template <class Span>
   DEVICE void gather(const State&, const Span& span, const Pack (&in)[INPUTS],
-                     Summary& summary) const {
-    if (formula.centered) return summary.merge(Moments::of(span, in[0]));
-    summary.squares += sum_of([&](int i) { return in[0][i] * in[0][i]; });
+                     Accumulator& acc) const {
+    if (formula.centered) return acc.merge(Moments::of(span, in[0]));
+    acc.squares += sum_of([&](int i) { return in[0][i] * in[0][i]; });
   }
 
-  DEVICE void close(State& state, const Summary& summary, const Closing& closing) const {
-    const size_t set = closing.set;
-    const float variance = given_variance.get_or(set, summary.squares * formula.per_count);
-    state.mean = given_mean.get_or(set, summary.mean);
+  DEVICE void close(State& state, const Accumulator& acc, const Closing& closing) const {
+    const size_t group = closing.group;
+    const float variance = given_variance.get_or(group, acc.squares * formula.per_count);
+    state.mean = given_mean.get_or(group, acc.mean);
     state.inv_std = inverse_sqrt(variance + eps);
     if (!closing.leads()) return;
-    if (moments) moments[2 * set] = state.mean, moments[2 * set + 1] = variance;
-    if (stats && formula.has_mean) stats[2 * set] = state.mean, stats[2 * set + 1] = state.inv_std;
-    if (stats && !formula.has_mean) stats[set] = state.inv_std;
+    if (moments) moments[2 * group] = state.mean, moments[2 * group + 1] = variance;
+    if (stats && formula.has_mean)
+      stats[2 * group] = state.mean, stats[2 * group + 1] = state.inv_std;
+    if (stats && !formula.has_mean) stats[group] = state.inv_std;
   }
 
   template <class Span>
   DEVICE Pack result(const State& state, const Span& span, const Pack (&in)[INPUTS]) const {
-    const size_t channel = state.channel + span.line;
+    const size_t channel = state.channel + span.segment;
     const float scale =
         state.inv_std * (GROUPED ? formula.weight.get_or(channel, 1.f) : state.weight);
     const float shift = GROUPED ? bias.get_or(channel, 0.f) : state.bias;
@@ -72,8 +73,8 @@ struct Forward : SetOperator {
 // With g = dy * weight and n the normalised set:
 //   dx = inv_std * (g - n * mean(g * n) - mean(g) if centred), or inv_std * g for given statistics
 template <bool GROUPED>
-struct Backward : SetOperator {
-  Sets inputs[2], output;  // x and dy; dx
+struct Backward : StridedOperator {
+  GroupView inputs[2], output;  // x and dy; dx
   Formula formula;
   const float* stats;
   // [samples * parts if GROUPED, or else members, (dweight, dbias), channels], or null
@@ -83,30 +84,30 @@ struct Backward : SetOperator {
 
   static constexpr int INPUTS = 2;
   static constexpr bool PREFETCHES = true;
-  using Summary = Sums<2>;
+  using Accumulator = Sums<2>;
   struct State {
     Sums<2>* span_sums;
-    size_t set, channel;
+    size_t group, channel;
     float mean, inv_std, weight, mean_gn, mean_g;
 
     DEVICE float normalised(float x) const { return (x - mean) * inv_std; }
   };
 
-  DEVICE State open(size_t set, const SetGeometry& geometry) const {
+  DEVICE State open(size_t group, const StridedGeometry& geometry) const {
     return {span_sums(geometry),
-            set,
-            formula.first_channel<GROUPED>(set),
-            formula.has_mean ? stats[2 * set] : 0.f,
-            stats[formula.has_mean ? 2 * set + 1 : set],
-            GROUPED ? 1.f : formula.weight.get_or(set, 1.f)};
+            group,
+            formula.first_channel<GROUPED>(group),
+            formula.has_mean ? stats[2 * group] : 0.f,
+            stats[formula.has_mean ? 2 * group + 1 : group],
+            GROUPED ? 1.f : formula.weight.get_or(group, 1.f)};
   }
 
-  DEVICE float weight_of(const State& state, size_t line) const {
-    return GROUPED ? formula.weight.get_or(state.channel + line, 1.f) : state.weight;
+  DEVICE float weight_of(const State& state, size_t segment) const {
+    return GROUPED ? formula.weight.get_or(state.channel + segment, 1.f) : state.weight;
   }
 
   // Each span's sums of dy * n and dy, in shared memory.
-  DEVICE Sums<2>* span_sums(const SetGeometry& geometry) const {
+  DEVICE Sums<2>* span_sums(const StridedGeometry& geometry) const {
     const unsigned of_set = blockDim.x * geometry.held;
     return reinterpret_cast<Sums<2>*>(held_spans + INPUTS * blockDim.y * of_set) +
            threadIdx.y * of_set;
@@ -114,52 +115,55 @@ struct Backward : SetOperator {
 
   template <class Span>
   DEVICE void gather(const State& state, const Span& span, const Pack (&in)[INPUTS],
-                     Summary& summary) const {
+                     Accumulator& acc) const {
     const Pack &x = in[0], &dy = in[1];
     const Sums<2> sums{
         sum_of([&](int i) { return span.has(i) ? dy[i] * state.normalised(x[i]) : 0.f; }),
         sum_of([&](int i) { return dy[i]; })};
     if (GROUPED && partials) state.span_sums[span.place] = sums;
-    const float weight = GROUPED ? weight_of(state, span.line) : 1.f;
-    summary.merge({sums[0] * weight, sums[1] * weight});
+    const float weight = GROUPED ? weight_of(state, span.segment) : 1.f;
+    acc.merge({sums[0] * weight, sums[1] * weight});
   }
 
   // Up to a warp of the set's threads adds up each line.
-  DEVICE void end_chunk(const State& state, const SetGeometry& geometry, const Chunk& chunk) const {
+  DEVICE void end_chunk(const State& state, const StridedGeometry& geometry,
+                        const Chunk& chunk) const {
     if (!GROUPED || !partials) return;
     const int enough = 1 << (32 - __clz(geometry.chunk_spans - 1));
-    const int group = min(min(enough, WARP), int(blockDim.x)), groups = blockDim.x / group;
+    const int lanes = min(min(enough, WARP), int(blockDim.x)),
+              segments_at_once = blockDim.x / lanes;
     const size_t channels = formula.channels;
-    float* partial = partials + state.channel + chunk.first_line +
-                     (state.set / formula.groups * geometry.parts + chunk.part) * 2 * channels;
+    float* partial =
+        partials + state.channel + chunk.first_segment +
+        (state.group / formula.num_groups * geometry.parts + chunk.part) * 2 * channels;
     __syncthreads();
-    for (unsigned first = 0; first < geometry.chunk_lines; first += groups) {
-      const unsigned line = first + threadIdx.x / group, lane = threadIdx.x % group;
-      const Sums<2>* of_line = state.span_sums + line * geometry.chunk_spans;
-      const bool exists = line < chunk.lines;
+    for (unsigned first = 0; first < geometry.chunk_segments; first += segments_at_once) {
+      const unsigned segment = first + threadIdx.x / lanes, lane = threadIdx.x % lanes;
+      const Sums<2>* of_segment = state.span_sums + segment * geometry.chunk_spans;
+      const bool exists = segment < chunk.segments;
       Sums<2> sums{};
-      for (unsigned at = lane; exists && at < chunk.spans; at += group) sums.merge(of_line[at]);
-      sums = reduce_lanes(sums, group, group);
-      if (exists && lane == 0) partial[line] = sums[0], partial[channels + line] = sums[1];
+      for (unsigned at = lane; exists && at < chunk.spans; at += lanes) sums.merge(of_segment[at]);
+      sums = reduce_lanes(sums, lanes, lanes);
+      if (exists && lane == 0) partial[segment] = sums[0], partial[channels + segment] = sums[1];
     }
-    if (geometry.chunks > geometry.team) __syncthreads();
+    if (geometry.chunks > geometry.block_group_size) __syncthreads();
   }
 
-  DEVICE void close(State& state, const Summary& summary, const Closing& closing) const {
+  DEVICE void close(State& state, const Accumulator& acc, const Closing& closing) const {
     if (!GROUPED && partials && closing.is_first) {
-      float* partial = partials + size_t(closing.member) * 2 * formula.channels + closing.set;
-      partial[0] = summary[0], partial[formula.channels] = summary[1];
+      float* partial = partials + size_t(closing.member) * 2 * formula.channels + closing.group;
+      partial[0] = acc[0], partial[formula.channels] = acc[1];
     } else if (!GROUPED && closing.leads()) {
-      dweight.store(closing.set, summary[0]), dbias.store(closing.set, summary[1]);
+      dweight.store(closing.group, acc[0]), dbias.store(closing.group, acc[1]);
     }
     const float factor = state.weight * formula.per_count;
-    state.mean_gn = summary[0] * factor;
-    state.mean_g = formula.centered ? summary[1] * factor : 0.f;
+    state.mean_gn = acc[0] * factor;
+    state.mean_g = formula.centered ? acc[1] * factor : 0.f;
   }
 
   template <class Span>
   DEVICE Pack result(const State& state, const Span& span, const Pack (&in)[INPUTS]) const {
-    const float weight = weight_of(state, span.line);
+    const float weight = weight_of(state, span.segment);
     const Pack &x = in[0], &dy = in[1];
     if (!GROUPED && given_stats)
       return pack_of([&](int i) { return dy[i] * weight * state.inv_std; });
@@ -170,10 +174,10 @@ struct Backward : SetOperator {
   }
 };
 
-REDUCE_SETS(channel_norm_forward, Forward<false>)
-REDUCE_SETS(channel_norm_backward, Backward<false>)
-REDUCE_SETS(group_norm_forward, Forward<true>)
-REDUCE_SETS(group_norm_backward, Backward<true>)
+STRIDED_REDUCE(channel_norm_forward, Forward<false>)
+STRIDED_REDUCE(channel_norm_backward, Backward<false>)
+STRIDED_REDUCE(group_norm_forward, Forward<true>)
+STRIDED_REDUCE(group_norm_backward, Backward<true>)
 
 struct RunningStats {
   Destination stats[2];  // [channels] each: mean and variance

@@ -3,16 +3,16 @@
 #pragma once
 #include "element.cuh"
 
-struct Board {
+struct PartialsBuffer {
   uint4* places;  // one for each summary
 
   // Each word is its own flag, which spares a fence: it is stored inverted, and zero is "not yet".
-  template <class Summary>
-  DEVICE void post(size_t place, const Summary& summary) const {
-    const float* fields = reinterpret_cast<const float*>(&summary);
+  template <class Accumulator>
+  DEVICE void post(size_t place, const Accumulator& acc) const {
+    const float* fields = reinterpret_cast<const float*>(&acc);
     // The one value that would invert to zero is a NaN, and becomes another.
     const auto word = [&](int i) {
-      return i < WORDS<Summary> ? max(~__float_as_uint(fields[i]), 1u) : 1u;
+      return i < WORDS<Accumulator> ? max(~__float_as_uint(fields[i]), 1u) : 1u;
     };
     asm volatile("st.volatile.global.v4.u32 [%0], {%1, %2, %3, %4};"
                  :
@@ -21,9 +21,9 @@ struct Board {
   }
 
   // False if the summary has not been posted yet.
-  template <class Summary>
-  DEVICE bool read(size_t place, Summary& summary) const {
-    static_assert(sizeof(Summary) <= sizeof(uint4));
+  template <class Accumulator>
+  DEVICE bool read(size_t place, Accumulator& acc) const {
+    static_assert(sizeof(Accumulator) <= sizeof(uint4));
     unsigned words[4];
     asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
@@ -31,20 +31,20 @@ struct Board {
                  : "memory");
     bool complete = true;
 #pragma unroll
-    for (int i = 0; i < WORDS<Summary>; ++i) {
+    for (int i = 0; i < WORDS<Accumulator>; ++i) {
       complete &= words[i] != 0;
-      reinterpret_cast<float*>(&summary)[i] = __uint_as_float(~words[i]);
+      reinterpret_cast<float*>(&acc)[i] = __uint_as_float(~words[i]);
     }
     return complete;
   }
 
   // Merges the summaries at every `step`-th place from `first` to `end`, reading BATCH at a time.
   // False if one is overdue.
-  template <int BATCH, class Summary>
-  DEVICE bool collect(size_t first, size_t end, unsigned step, Summary& total) const {
+  template <int BATCH, class Accumulator>
+  DEVICE bool collect(size_t first, size_t end, unsigned step, Accumulator& total) const {
     total = {};
     for (int polls = 0; first < end; first += BATCH * step) {
-      Summary batch[BATCH];
+      Accumulator batch[BATCH];
       for (;; __nanosleep(64)) {
         bool complete = true;
 #pragma unroll
@@ -65,6 +65,6 @@ struct Board {
   // About a millisecond: a hundred times what a running block needs for a chunk.
   static constexpr int PATIENCE = 2048;
 
-  template <class Summary>
-  static constexpr int WORDS = sizeof(Summary) / sizeof(float);
+  template <class Accumulator>
+  static constexpr int WORDS = sizeof(Accumulator) / sizeof(float);
 };

@@ -75,7 +75,7 @@ struct WeightsInSharedMemory {
 
 // Adds up the sums of the block's rows of threads, through the idle stages.
 template <class Span, class Op>
-DEVICE void write_partials(const Op& op, const Geometry& geometry,
+DEVICE void write_partials(const Op& op, const RowGeometry& geometry,
                            const Pack (&sums)[SLOTS][Op::COLUMN_SUMS]) {
   const int width = geometry.width, threads = blockDim.x * blockDim.y;
   float* shared = reinterpret_cast<float*>(stage_memory);  // [blockDim.y, width]
@@ -102,7 +102,7 @@ DEVICE void write_partials(const Op& op, const Geometry& geometry,
 // Rows and columns in one read. A thread keeps the same columns for row after row, so their sums
 // stay in registers, while the next row is on its way.
 template <class Span, class Op>
-DEVICE void reduce_rows_and_columns(const Op& op, const Geometry& geometry) {
+DEVICE void row_and_column_reduce(const Op& op, const RowGeometry& geometry) {
   static_assert(Op::INPUTS * sizeof(Element) >= sizeof(float), "the stages must fit the partials");
   const size_t step = size_t(gridDim.x) * blockDim.y, last = geometry.rows - 1;
   size_t row = size_t(blockIdx.x) * blockDim.y + threadIdx.y;
@@ -130,15 +130,15 @@ DEVICE void reduce_rows_and_columns(const Op& op, const Geometry& geometry) {
     };
     prefetch_at(Prefetch::BeforeRow);
 
-    typename Op::Summary summary{};
+    typename Op::Accumulator acc{};
     for_slots<Span>(spans, geometry.width, [&](int slot, const Span& span) {
       inputs.load(span, packs);
-      op.gather(state, WeightedSpan<Span>{span, weights.get(slot)}, packs, summary);
+      op.gather(state, WeightedSpan<Span>{span, weights.get(slot)}, packs, acc);
       op.add_columns(state, span, packs, sums[slot]);
     });
-    summary = reduce_row<RowBarrier>(summary, turn);
+    acc = reduce_row<RowBarrier>(acc, turn);
     prefetch_at(Prefetch::BetweenPasses);
-    if (spans) op.close(state, summary, row, geometry.per_width);
+    if (spans) op.close(state, acc, row, geometry.per_width);
     for_slots<Span>(spans, geometry.width, [&](int slot, const Span& span) {
       // Stages are padded to whole spans, and what comes from the padding is not stored.
       inputs.load(Whole<Span>(slot * blockDim.x + threadIdx.x, geometry.width), packs);
@@ -153,7 +153,7 @@ DEVICE void reduce_rows_and_columns(const Op& op, const Geometry& geometry) {
 
 // Columns alone, for rows too wide for one block's registers. blockIdx.y is the group of rows.
 template <class Span, class Op>
-DEVICE void reduce_columns(const Op& op, const Geometry& geometry) {
+DEVICE void column_reduce(const Op& op, const RowGeometry& geometry) {
   const size_t index = size_t(blockIdx.x) * blockDim.x + threadIdx.x;
   if (index >= geometry.spans) return;
   const Span span(index, geometry.width);
@@ -173,7 +173,7 @@ DEVICE void reduce_columns(const Op& op, const Geometry& geometry) {
   }
 }
 
-#define REDUCE_ROWS_AND_COLUMNS(name, Op)                                         \
-  REDUCE_ROWS(name, Op)                                                           \
-  ROW_KERNELS(name##_persistent, reduce_rows_and_columns, PERSISTENT_THREADS, Op) \
-  ROW_KERNELS(name##_columns, reduce_columns, 128, Op)
+#define ROW_AND_COLUMN_REDUCE(name, Op)                                         \
+  ROW_REDUCE(name, Op)                                                          \
+  ROW_KERNELS(name##_persistent, row_and_column_reduce, PERSISTENT_THREADS, Op) \
+  ROW_KERNELS(name##_columns, column_reduce, 128, Op)

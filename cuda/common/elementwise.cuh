@@ -8,7 +8,7 @@
 #include "kernel.cuh"
 #include "layout.cuh"
 
-struct MapGeometry {
+struct ElementwiseGeometry {
   size_t count, width;  // elements in all, and per row
 };
 
@@ -41,11 +41,11 @@ static __device__ __noinline__ void store_elements(const Rows& rows, size_t row,
 
 // If ALIGNED, every row starts and ends on a 16-byte boundary. Otherwise each access finds out.
 template <bool ALIGNED>
-struct MapSpan {
+struct ElementwiseSpan {
   size_t first, row, column, width;
   int count;
 
-  DEVICE MapSpan(size_t first, const MapGeometry& geometry)
+  DEVICE ElementwiseSpan(size_t first, const ElementwiseGeometry& geometry)
       : first(first),
         row(geometry.width == geometry.count ? 0 : first / geometry.width),
         column(first - row * geometry.width),
@@ -71,10 +71,10 @@ struct MapSpan {
 
 // One span for each thread: with more in flight, memory is slower.
 template <bool ALIGNED, class Op>
-DEVICE void map(const Op& op, const MapGeometry& geometry) {
+DEVICE void elementwise(const Op& op, const ElementwiseGeometry& geometry) {
   const size_t first = (size_t(blockIdx.x) * blockDim.x + threadIdx.x) * PACK;
   if (first >= geometry.count) return;
-  const MapSpan<ALIGNED> span(first, geometry);
+  const ElementwiseSpan<ALIGNED> span(first, geometry);
   uint4 bits[Op::INPUTS];
 #pragma unroll
   for (int i = 0; i < Op::INPUTS; ++i) bits[i] = span.fetch(op.inputs[i]);
@@ -85,6 +85,6 @@ DEVICE void map(const Op& op, const MapGeometry& geometry) {
 }
 
 // Defines the kernels `name_aligned` and `name_unaligned`.
-#define MAP(name, Op)                                      \
-  KERNEL(name##_aligned, 1024, map<true>, Op, MapGeometry) \
-  KERNEL(name##_unaligned, 1024, map<false>, Op, MapGeometry)
+#define ELEMENTWISE(name, Op)                                              \
+  KERNEL(name##_aligned, 1024, elementwise<true>, Op, ElementwiseGeometry) \
+  KERNEL(name##_unaligned, 1024, elementwise<false>, Op, ElementwiseGeometry)

@@ -21,7 +21,7 @@ struct Chunks {
 };
 
 template <class Span, class Op>
-DEVICE void map_and_sum(const Op& op, const Chunks& chunks) {
+DEVICE void elementwise_sum(const Op& op, const Chunks& chunks) {
   const size_t row = size_t(blockIdx.x / chunks.per_row) * blockDim.y + threadIdx.y;
   const unsigned chunk = blockIdx.x % chunks.per_row;
   // Threads past the last row stay for the barrier.
@@ -49,6 +49,6 @@ DEVICE void map_and_sum(const Op& op, const Chunks& chunks) {
 }
 
 // Defines the kernels `name_aligned` and `name_unaligned`.
-#define MAP_AND_SUM(name, Op)                                        \
-  KERNEL(name##_aligned, 1024, map_and_sum<AlignedSpan>, Op, Chunks) \
-  KERNEL(name##_unaligned, 1024, map_and_sum<UnalignedSpan>, Op, Chunks)
+#define ELEMENTWISE_SUM(name, Op)                                        \
+  KERNEL(name##_aligned, 1024, elementwise_sum<AlignedSpan>, Op, Chunks) \
+  KERNEL(name##_unaligned, 1024, elementwise_sum<UnalignedSpan>, Op, Chunks)

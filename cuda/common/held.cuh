@@ -10,7 +10,7 @@ uint4 held_spans[];
 template <class Span>
 struct Source {
   Span span;
-  const Element* line;
+  const Element* segment;
   size_t stride;
   const char* allocation_end;
 };
@@ -33,14 +33,14 @@ struct Held {
 #pragma unroll
       for (int k = 0; k < BATCH; ++k) {
         const unsigned place = first + k / INPUTS * step;
-        auto [span, line, stride, allocation_end] = source(place, k % INPUTS);
+        auto [span, segment, stride, allocation_end] = source(place, k % INPUTS);
         if constexpr (Span::WHOLE) {
-          copy_chunk(to + k * threads, line + span.column);
+          copy_chunk(to + k * threads, segment + span.column);
         } else if constexpr (Span::ALIGNED) {
-          copy_chunk(to + k * threads, line + span.column, allocation_end);
+          copy_chunk(to + k * threads, segment + span.column, allocation_end);
         } else {
           if (place >= end) span.elements = 0;
-          loose[k] = span.start_fetch(line, stride);
+          loose[k] = span.start_fetch(segment, stride);
         }
       }
 #pragma unroll

@@ -4,7 +4,7 @@
 
 #include "element.cuh"
 
-struct Fault {
+struct IndexErrorRecord {
   unsigned long long caller;  // 0 while there is no fault
   long long index;
   unsigned long long position, lowest, limit;
@@ -12,7 +12,7 @@ struct Fault {
 
 struct Ids {
   const void* data;  // contiguous u8, u32 or i64
-  Fault* fault;
+  IndexErrorRecord* error_record;
   size_t limit;
   int bytes;
   int caller;
@@ -35,8 +35,9 @@ struct Ids {
   }
 
   DEVICE void report(long long index, size_t position, size_t lowest) const {
-    if (fault->caller != 0 || atomicCAS(&fault->caller, 0, caller) != 0) return;
-    fault->index = index, fault->position = position, fault->lowest = lowest, fault->limit = limit;
+    if (error_record->caller != 0 || atomicCAS(&error_record->caller, 0, caller) != 0) return;
+    error_record->index = index, error_record->position = position, error_record->lowest = lowest,
+    error_record->limit = limit;
   }
 };
 

@@ -30,12 +30,12 @@ DEVICE void start_later_kernel() {
   KERNEL_WITH(name, __launch_bounds__(max_threads), , body, First, Second)
 
 // The same, with few enough registers for `blocks` on an SM.
-#define CROWDED_KERNEL(name, threads, blocks, body, First, Second) \
+#define MIN_BLOCKS_KERNEL(name, threads, blocks, body, First, Second) \
   KERNEL_WITH(name, __launch_bounds__(threads, blocks), , body, First, Second)
 
 // The same, for blocks that have an SM each. `prepare` gets the second argument ahead of the wait,
 // and must leave global memory alone.
-#define RESIDENT_KERNEL(name, threads, prepare, body, First, Second) \
+#define PERSISTENT_KERNEL(name, threads, prepare, body, First, Second) \
   KERNEL_WITH(name, __launch_bounds__(threads, 1), prepare(second), body, First, Second)
 
 // The same, in clusters of `blocks`.

@@ -51,25 +51,25 @@ struct Moments {
   }
 };
 
-template <class Summary, class Shuffle>
-DEVICE Summary shuffled(Summary summary, Shuffle shuffle) {
-  float* fields = reinterpret_cast<float*>(&summary);
+template <class Accumulator, class Shuffle>
+DEVICE Accumulator shuffled(Accumulator acc, Shuffle shuffle) {
+  float* fields = reinterpret_cast<float*>(&acc);
 #pragma unroll
-  for (int i = 0; i < int(sizeof(Summary) / sizeof(float)); ++i) fields[i] = shuffle(fields[i]);
-  return summary;
+  for (int i = 0; i < int(sizeof(Accumulator) / sizeof(float)); ++i) fields[i] = shuffle(fields[i]);
+  return acc;
 }
 
 // Merges the first `filled` lanes of each group of `group` lanes, and hands the group the result.
-template <class Summary>
-DEVICE Summary reduce_lanes(Summary summary, int filled, int group) {
+template <class Accumulator>
+DEVICE Accumulator reduce_lanes(Accumulator acc, int filled, int group) {
 #pragma unroll
   for (int offset = WARP / 2; offset > 0; offset /= 2) {
     if (offset < filled) {
-      summary.merge(shuffled(summary, [&](float v) { return __shfl_xor_sync(~0u, v, offset); }));
+      acc.merge(shuffled(acc, [&](float v) { return __shfl_xor_sync(~0u, v, offset); }));
     }
   }
   // Merging is not exactly commutative, so all take one lane's bits.
-  return shuffled(summary, [&](float v) { return __shfl_sync(~0u, v, 0, group); });
+  return shuffled(acc, [&](float v) { return __shfl_sync(~0u, v, 0, group); });
 }
 
 // Ways for the threads of a row to meet.
@@ -86,30 +86,30 @@ struct RowBarrier {
 
 // Reduces over threadIdx.x. blockDim.x is a power of two below 32, or a multiple of 32.
 // Successive calls must alternate `turn`, which spares a second barrier.
-template <class Barrier, class Summary>
-DEVICE Summary reduce_row(Summary summary, int turn = 0) {
+template <class Barrier, class Accumulator>
+DEVICE Accumulator reduce_row(Accumulator acc, int turn = 0) {
   const int lanes = min(int(blockDim.x), WARP);
-  summary = reduce_lanes(summary, lanes, lanes);
-  if (blockDim.x <= WARP) return summary;
+  acc = reduce_lanes(acc, lanes, lanes);
+  if (blockDim.x <= WARP) return acc;
 
-  __shared__ Summary per_warp[2][WARP];
+  __shared__ Accumulator per_warp[2][WARP];
   const int warps = blockDim.x / WARP, lane = threadIdx.x % WARP;
-  Summary* row = per_warp[turn] + threadIdx.y * warps;
-  if (lane == 0) row[threadIdx.x / WARP] = summary;
+  Accumulator* row = per_warp[turn] + threadIdx.y * warps;
+  if (lane == 0) row[threadIdx.x / WARP] = acc;
   Barrier::wait();
-  return reduce_lanes(lane < warps ? row[lane] : Summary{}, warps, WARP);
+  return reduce_lanes(lane < warps ? row[lane] : Accumulator{}, warps, WARP);
 }
 
 // Reduces over threadIdx.y, in a block of at most ACROSS_THREADS. blockDim.y is a power of two.
 constexpr int ACROSS_THREADS = 256;
 
-template <class Summary>
-DEVICE Summary reduce_across(Summary summary) {
-  if (blockDim.y == 1) return summary;
-  __shared__ Summary per_thread[ACROSS_THREADS];
-  Summary* mine = per_thread + threadIdx.y * blockDim.x + threadIdx.x;
+template <class Accumulator>
+DEVICE Accumulator reduce_across(Accumulator acc) {
+  if (blockDim.y == 1) return acc;
+  __shared__ Accumulator per_thread[ACROSS_THREADS];
+  Accumulator* mine = per_thread + threadIdx.y * blockDim.x + threadIdx.x;
   __syncthreads();
-  *mine = summary;
+  *mine = acc;
   for (int half = blockDim.y / 2; half > 0; half /= 2) {
     __syncthreads();
     if (threadIdx.y < half) mine->merge(mine[half * blockDim.x]);

@@ -18,7 +18,7 @@
 // When a block that takes row after row asks for the next. Only AfterRow works with one stage.
 enum class Prefetch : int { BeforeRow, BetweenPasses, AfterRow };
 
-struct Geometry {
+struct RowGeometry {
   size_t rows, width;
   size_t spans;     // per row
   int stages;       // rows of each input that one row of threads keeps in shared memory
@@ -51,13 +51,13 @@ DEVICE Inputs<Op::INPUTS> global_inputs(const Op& op, size_t row) {
 }
 
 template <class Op>
-DEVICE char* stage_of(const Geometry& geometry, int stage, int input) {
+DEVICE char* stage_of(const RowGeometry& geometry, int stage, int input) {
   return stage_memory +
          ((stage * blockDim.y + threadIdx.y) * Op::INPUTS + input) * geometry.stage_bytes;
 }
 
 template <class Span, class Op>
-DEVICE void start_staging(const Op& op, const Geometry& geometry, size_t row, int stage) {
+DEVICE void start_staging(const Op& op, const RowGeometry& geometry, size_t row, int stage) {
   if (row < geometry.rows) {
 #pragma unroll
     for (int i = 0; i < Op::INPUTS; ++i) {
@@ -68,7 +68,7 @@ DEVICE void start_staging(const Op& op, const Geometry& geometry, size_t row, in
 }
 
 template <class Span, class Op>
-DEVICE Inputs<Op::INPUTS> staged_inputs(const Op& op, const Geometry& geometry, size_t row,
+DEVICE Inputs<Op::INPUTS> staged_inputs(const Op& op, const RowGeometry& geometry, size_t row,
                                         int stage) {
   Inputs<Op::INPUTS> inputs;
 #pragma unroll
@@ -82,7 +82,7 @@ DEVICE Inputs<Op::INPUTS> staged_inputs(const Op& op, const Geometry& geometry, 
 // Each row of threads takes one row. Without a stage, a row too wide for shared memory, it is read
 // from global memory in both passes.
 template <class Span, class Op>
-DEVICE void reduce_rows(const Op& op, const Geometry& geometry) {
+DEVICE void row_reduce(const Op& op, const RowGeometry& geometry) {
   const size_t row = size_t(blockIdx.x) * blockDim.y + threadIdx.y;
   // Threads past the last row stay for the barriers.
   const bool active = row < geometry.rows;
@@ -95,22 +95,22 @@ DEVICE void reduce_rows(const Op& op, const Geometry& geometry) {
   await_copies<Span, BlockBarrier>();
 
   Pack packs[Op::INPUTS];
-  typename Op::Summary summary{};
+  typename Op::Accumulator acc{};
   for_spans<Span>(spans, geometry.width, [&](const auto& span) {
     inputs.load(span, packs);
-    op.gather(state, span, packs, summary);
+    op.gather(state, span, packs, acc);
   });
-  summary = reduce_row<BlockBarrier>(summary);
-  if (active) op.close(state, summary, row, geometry.per_width);
+  acc = reduce_row<BlockBarrier>(acc);
+  if (active) op.close(state, acc, row, geometry.per_width);
   for_spans<Span>(spans, geometry.width, [&](const auto& span) {
     inputs.load(span, packs);
     op.write(state, span, packs, row * geometry.width);
   });
 }
 
-// Defines the kernels `name_aligned` and `name_unaligned`, which run `skeleton` on `Op`.
-#define ROW_KERNELS(name, skeleton, max_threads, Op)                       \
-  KERNEL(name##_aligned, max_threads, skeleton<AlignedSpan>, Op, Geometry) \
-  KERNEL(name##_unaligned, max_threads, skeleton<UnalignedSpan>, Op, Geometry)
+// Defines the kernels `name_aligned` and `name_unaligned`, which run `pass` on `Op`.
+#define ROW_KERNELS(name, pass, max_threads, Op)                          \
+  KERNEL(name##_aligned, max_threads, pass<AlignedSpan>, Op, RowGeometry) \
+  KERNEL(name##_unaligned, max_threads, pass<UnalignedSpan>, Op, RowGeometry)
 
-#define REDUCE_ROWS(name, Op) ROW_KERNELS(name, reduce_rows, 512, Op)
+#define ROW_REDUCE(name, Op) ROW_KERNELS(name, row_reduce, 512, Op)

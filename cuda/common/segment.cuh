@@ -21,26 +21,26 @@ struct PackedSpan {
   DEVICE int count() const { return PACK; }
   DEVICE bool has(int) const { return true; }
 
-  DEVICE uint4 fetch(const Element* line, size_t) const {
-    return *reinterpret_cast<const uint4*>(line + column);
+  DEVICE uint4 fetch(const Element* segment, size_t) const {
+    return *reinterpret_cast<const uint4*>(segment + column);
   }
 
-  DEVICE Pack load_f32(const float* line) const {
+  DEVICE Pack load_f32(const float* segment) const {
     return pack_of_fours(
-        [&](int i) { return *reinterpret_cast<const float4*>(line + column + i); });
+        [&](int i) { return *reinterpret_cast<const float4*>(segment + column + i); });
   }
 
   template <class T>
-  DEVICE void store(T* line, size_t, const Pack& pack) const {
+  DEVICE void store(T* segment, size_t, const Pack& pack) const {
     if constexpr (std::is_same_v<T, Element>) {
-      store_bits(line + column, narrow(pack));
+      store_bits(segment + column, narrow(pack));
     } else {
       using Four = std::conditional_t<sizeof(T) == sizeof(float), uint4, uint2>;
       alignas(PACK_BYTES) T values[PACK];
       for_pack([&](int i) { values[i] = T(pack[i]); });
 #pragma unroll
       for (int i = 0; i < PACK; i += 4) {
-        __stwb(reinterpret_cast<Four*>(line + column + i), *reinterpret_cast<Four*>(values + i));
+        __stwb(reinterpret_cast<Four*>(segment + column + i), *reinterpret_cast<Four*>(values + i));
       }
     }
   }
@@ -62,10 +62,10 @@ struct ClippedSpan : PackedSpan {
   DEVICE bool has(int i) const { return mask >> i & 1; }
 
   template <class T>
-  DEVICE void store(T* line, size_t, const Pack& pack) const {
-    if (mask == (1u << PACK) - 1) return PackedSpan::store(line, 1, pack);
+  DEVICE void store(T* segment, size_t, const Pack& pack) const {
+    if (mask == (1u << PACK) - 1) return PackedSpan::store(segment, 1, pack);
     for_pack([&](int i) {
-      if (has(i)) (line + column)[i] = T(pack[i]);
+      if (has(i)) (segment + column)[i] = T(pack[i]);
     });
   }
 };
@@ -98,8 +98,8 @@ struct SpreadSpan {
 
   // Calls `body(i, address)`. Left to itself, the compiler multiplies each address out in 64 bits.
   template <class T, class Body>
-  DEVICE void for_elements(T* line, size_t stride, Body body) const {
-    T* at = line + column * stride;
+  DEVICE void for_elements(T* segment, size_t stride, Body body) const {
+    T* at = segment + column * stride;
     size_t bytes = step * stride * sizeof(T);
     asm("" : "+l"(at), "+l"(bytes));
     for_pack([&](int i) {
@@ -109,28 +109,28 @@ struct SpreadSpan {
     });
   }
 
-  DEVICE LooseElements start_fetch(const Element* line, size_t stride) const {
+  DEVICE LooseElements start_fetch(const Element* segment, size_t stride) const {
     using Bits = std::conditional_t<sizeof(Element) == sizeof(float), uint32_t, uint16_t>;
     LooseElements loose{};
-    for_elements(reinterpret_cast<const Bits*>(line), stride,
+    for_elements(reinterpret_cast<const Bits*>(segment), stride,
                  [&](int i, const Bits* at) { loose.words[i] = *at; });
     return loose;
   }
 
-  DEVICE uint4 fetch(const Element* line, size_t stride) const {
-    return start_fetch(line, stride).packed();
+  DEVICE uint4 fetch(const Element* segment, size_t stride) const {
+    return start_fetch(segment, stride).packed();
   }
 
-  DEVICE Pack load_f32(const float* line) const {
+  DEVICE Pack load_f32(const float* segment) const {
     Pack pack{};
-    for_elements(line, 1, [&](int i, const float* at) { pack[i] = *at; });
+    for_elements(segment, 1, [&](int i, const float* at) { pack[i] = *at; });
     return pack;
   }
 
   template <class T>
-  DEVICE void store(T* line, size_t stride, const Pack& pack) const {
+  DEVICE void store(T* segment, size_t stride, const Pack& pack) const {
     T values[PACK];
     for_pack([&](int i) { values[i] = T(pack[i]); });
-    for_elements(line, stride, [&](int i, T* at) { *at = values[i]; });
+    for_elements(segment, stride, [&](int i, T* at) { *at = values[i]; });
   }
 };

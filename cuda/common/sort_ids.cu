@@ -19,7 +19,7 @@ struct Source {
   }
 };
 
-struct Pass {
+struct RadixPass {
   unsigned* counts;  // [gridDim.x, DIGITS]
   Entry* sorted;
   size_t block_entries;  // a multiple of THREADS
@@ -29,7 +29,7 @@ struct Pass {
 // Calls `body(entry, digit, peers)` in every thread, for each batch of the block's entries.
 // `peers` are the warp's lanes with the same digit, which is DIGITS past the last entry.
 template <class Body>
-DEVICE void for_entries(const Source& source, const Pass& pass, Body body) {
+DEVICE void for_entries(const Source& source, const RadixPass& pass, Body body) {
   const size_t first = blockIdx.x * pass.block_entries;
   const size_t end = min(first + pass.block_entries, source.count);
   for (size_t batch = first; batch < end; batch += THREADS) {
@@ -42,7 +42,7 @@ DEVICE void for_entries(const Source& source, const Pass& pass, Body body) {
 
 DEVICE int rank_among(unsigned peers) { return __popc(peers & ((1u << threadIdx.x % WARP) - 1)); }
 
-DEVICE void count(const Source& source, const Pass& pass) {
+DEVICE void count(const Source& source, const RadixPass& pass) {
   __shared__ unsigned counts[DIGITS + 1];
   if (threadIdx.x <= DIGITS) counts[threadIdx.x] = 0;
   __syncthreads();
@@ -54,7 +54,7 @@ DEVICE void count(const Source& source, const Pass& pass) {
 }
 
 // In thread `digit`, where the block's first entry with that digit goes.
-DEVICE unsigned first_place(const Pass& pass) {
+DEVICE unsigned first_place(const RadixPass& pass) {
   __shared__ unsigned totals[DIGITS], earlier[DIGITS];
   const unsigned digit = threadIdx.x % DIGITS;
   if (threadIdx.x < DIGITS) totals[digit] = earlier[digit] = 0;
@@ -74,7 +74,7 @@ DEVICE unsigned first_place(const Pass& pass) {
   return place;
 }
 
-DEVICE void scatter(const Source& source, const Pass& pass) {
+DEVICE void scatter(const Source& source, const RadixPass& pass) {
   __shared__ unsigned places[WARPS][DIGITS + 1];
   unsigned place = first_place(pass);
   unsigned* mine = places[threadIdx.x / WARP];
@@ -113,6 +113,6 @@ DEVICE void search(const Source& sorted, const Starts& starts) {
   starts.data[key] = low;
 }
 
-KERNEL(count_digits, THREADS, count, Source, Pass)
-KERNEL(scatter_digits, THREADS, scatter, Source, Pass)
+KERNEL(count_digits, THREADS, count, Source, RadixPass)
+KERNEL(scatter_digits, THREADS, scatter, Source, RadixPass)
 KERNEL(find_starts, THREADS, search, Source, Starts)

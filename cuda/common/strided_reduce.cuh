@@ -9,8 +9,9 @@
 //   close(State&, Summary, Closing)    between the passes
 //   result(State, span, packs) -> Pack
 //
-// and may override what `SetOperator` has. A block holds a chunk of a set in shared memory between
-// the passes. A team of blocks shares a larger set, and only one too large for that is read twice.
+// and may override what `StridedOperator` has. A block holds a chunk of a set in shared memory
+// between the passes. A team of blocks shares a larger set, and only one too large for that is read
+// twice.
 #pragma once
 #include "block_group.cuh"
 #include "held.cuh"
@@ -19,20 +20,20 @@
 #include "reduce.cuh"
 
 // These three are mirrored in src/backend/cuda/strided_reduce.rs.
-struct Sets {
+struct GroupView {
   Rows starts;
-  size_t line_stride, element_stride;
+  size_t segment_stride, element_stride;
 };
 
 enum class Format : int { F32, F16, BF16 };
 
-struct SetGeometry {
-  size_t sets, lines;
+struct StridedGeometry {
+  size_t groups, segments;
   Cut cut;
-  Board board;    // if null, each block closes with the summary of its own chunks
-  unsigned team;  // the blocks that share a set
+  PartialsBuffer partials_buffer;  // if null, each block closes with the summary of its own chunks
+  unsigned block_group;            // the blocks that share a set
   // A chunk is several whole lines, or one of a line's `parts`.
-  unsigned chunks, parts, chunk_lines, chunk_spans;
+  unsigned chunks, parts, chunk_segments, chunk_spans;
   unsigned chunk_spans_inverse;  // 2^31 / chunk_spans, rounded up
   int held;                      // spans per thread and input
   int across;                    // threadIdx.x runs over sets, and threadIdx.y within one
@@ -42,30 +43,30 @@ struct SetGeometry {
 };
 
 struct Chunk {
-  size_t first_line, first_span;
-  unsigned part, lines, spans;
+  size_t first_segment, first_span;
+  unsigned part, segments, spans;
 
-  DEVICE Chunk(const SetGeometry& geometry, unsigned index, bool active) {
+  DEVICE Chunk(const StridedGeometry& geometry, unsigned index, bool active) {
     const unsigned band = geometry.parts == 1 ? index : index / geometry.parts;
     part = index - band * geometry.parts;
-    first_line = size_t(band) * geometry.chunk_lines;
+    first_segment = size_t(band) * geometry.chunk_segments;
     first_span = size_t(part) * geometry.chunk_spans;
-    lines = active ? min(geometry.lines - first_line, size_t(geometry.chunk_lines)) : 0;
+    segments = active ? min(geometry.segments - first_segment, size_t(geometry.chunk_segments)) : 0;
     spans = min(geometry.cut.spans - first_span, size_t(geometry.chunk_spans));
   }
 
   // Only a chunk of one line can have fewer spans than `chunk_spans`, so there are no gaps.
-  DEVICE unsigned places() const { return lines * spans; }
+  DEVICE unsigned places() const { return segments * spans; }
 };
 
 template <class Span>
-struct SetSpan : Span {
-  size_t line;
+struct GroupSpan : Span {
+  size_t segment;
   unsigned place;  // in its chunk
 };
 
 struct Closing {
-  size_t set;
+  size_t group;
   unsigned member;
   bool is_first;  // of the set's threads in this block
 
@@ -73,7 +74,7 @@ struct Closing {
   DEVICE bool leads() const { return is_first && member == 0; }
 };
 
-struct SetOperator {
+struct StridedOperator {
   // Whether the operator has a `format` for its output.
   static constexpr bool CONVERTS = false;
   // Whether its teams are large enough to pay for the registers that prefetching takes.
@@ -81,14 +82,16 @@ struct SetOperator {
 
   // Every thread of the block calls it, after gathering a chunk.
   template <class State>
-  DEVICE void end_chunk(const State&, const SetGeometry&, const Chunk&) const {}
+  DEVICE void end_chunk(const State&, const StridedGeometry&, const Chunk&) const {}
 };
 
 template <class Span, class Op>
-DEVICE void store_result(const Op& op, const SetSpan<Span>& span, size_t start, const Pack& pack) {
+DEVICE void store_result(const Op& op, const GroupSpan<Span>& span, size_t start,
+                         const Pack& pack) {
   const auto store_as = [&](auto element) {
     auto* data = reinterpret_cast<decltype(element)*>(const_cast<Element*>(op.output.starts.data));
-    span.store(data + start + span.line * op.output.line_stride, op.output.element_stride, pack);
+    span.store(data + start + span.segment * op.output.segment_stride, op.output.element_stride,
+               pack);
   };
   if constexpr (Op::CONVERTS && sizeof(Element) == sizeof(float)) {
     if (op.format == Format::F16) return store_as(__half{});
@@ -101,82 +104,86 @@ DEVICE void store_result(const Op& op, const SetSpan<Span>& span, size_t start, 
 
 // Memory would idle while a large team waits for its summaries.
 template <class Op>
-DEVICE void prefetch_ahead(const Op& op, const SetGeometry& geometry) {
+DEVICE void prefetch_ahead(const Op& op, const StridedGeometry& geometry) {
   constexpr unsigned RUN = 16;  // spans per thread
-  const unsigned block = blockIdx.x + geometry.ahead, set = block / geometry.team;
+  const unsigned block = blockIdx.x + geometry.ahead, group = block / geometry.block_group_size;
   if (block >= gridDim.x) return;
-  const Chunk chunk(geometry, block - set * geometry.team, true);
+  const Chunk chunk(geometry, block - group * geometry.block_group_size, true);
   const unsigned place = threadIdx.x * RUN;
   if (place >= min(chunk.places(), geometry.prefetched)) return;
-  const unsigned line = __umulhi(2 * place, geometry.chunk_spans_inverse);
-  const unsigned span = place - line * geometry.chunk_spans;
+  const unsigned segment = __umulhi(2 * place, geometry.chunk_spans_inverse);
+  const unsigned span = place - segment * geometry.chunk_spans;
 #pragma unroll
-  for (const Sets& input : op.inputs) {
-    const Element* start = input.starts[set] + (chunk.first_line + line) * input.line_stride;
+  for (const GroupView& input : op.inputs) {
+    const Element* start =
+        input.starts[group] + (chunk.first_segment + segment) * input.segment_stride;
     prefetch_packs(start + (chunk.first_span + span) * PACK, min(RUN, chunk.spans - span));
   }
 }
 
 template <class Span, class Op>
-DEVICE void reduce_sets(const Op& op, const SetGeometry& geometry) {
+DEVICE void strided_reduce(const Op& op, const StridedGeometry& geometry) {
   const bool across = !Span::ALIGNED && geometry.across;
   const unsigned lane = across ? threadIdx.y : threadIdx.x;
   const unsigned lanes = across ? blockDim.y : blockDim.x;
-  const unsigned block_set = across ? threadIdx.x : threadIdx.y;
-  const unsigned block_sets = across ? blockDim.x : blockDim.y;
-  const unsigned team = geometry.team == 1 ? blockIdx.x : blockIdx.x / geometry.team;
-  const unsigned member = blockIdx.x - team * geometry.team;
+  const unsigned group_in_block = across ? threadIdx.x : threadIdx.y;
+  const unsigned groups_per_block = across ? blockDim.x : blockDim.y;
+  const unsigned block_group =
+      geometry.block_group_size == 1 ? blockIdx.x : blockIdx.x / geometry.block_group_size;
+  const unsigned member = blockIdx.x - block_group * geometry.block_group_size;
   // Threads past the last set stay for the barriers.
-  const bool active = size_t(team) * block_sets + block_set < geometry.sets;
-  const size_t set = active ? size_t(team) * block_sets + block_set : 0;
+  const bool active = size_t(block_group) * groups_per_block + group_in_block < geometry.groups;
+  const size_t group = active ? size_t(block_group) * groups_per_block + group_in_block : 0;
 
   const Held<Span, Op::INPUTS> held;
-  const unsigned set_skew = op.inputs[0].starts.start(set);
+  const unsigned group_skew = op.inputs[0].starts.start(group);
   const auto span_at = [&](const Chunk& chunk, unsigned place) {
-    const unsigned band_line = __umulhi(2 * place, geometry.chunk_spans_inverse);
-    const size_t line = chunk.first_line + band_line;
-    const size_t span = chunk.first_span + (place - band_line * geometry.chunk_spans);
+    const unsigned band_segment = __umulhi(2 * place, geometry.chunk_spans_inverse);
+    const size_t segment = chunk.first_segment + band_segment;
+    const size_t span = chunk.first_span + (place - band_segment * geometry.chunk_spans);
     if constexpr (std::is_same_v<Span, ClippedSpan>) {
-      const unsigned skew = (set_skew + unsigned(line) * unsigned(op.inputs[0].line_stride)) % PACK;
-      return SetSpan<Span>{Span(span, geometry.cut, skew), line, place};
+      const unsigned skew =
+          (group_skew + unsigned(segment) * unsigned(op.inputs[0].segment_stride)) % PACK;
+      return GroupSpan<Span>{Span(span, geometry.cut, skew), segment, place};
     } else {
-      return SetSpan<Span>{Span(span, geometry.cut), line, place};
+      return GroupSpan<Span>{Span(span, geometry.cut), segment, place};
     }
   };
   const auto fetch = [&](const Chunk& chunk) {
     const Element* starts[Op::INPUTS];
 #pragma unroll
-    for (int i = 0; i < Op::INPUTS; ++i) starts[i] = op.inputs[i].starts[set];
+    for (int i = 0; i < Op::INPUTS; ++i) starts[i] = op.inputs[i].starts[group];
     held.start_fetch(lane, chunk.places(), lanes, [&](unsigned place, int i) {
-      const SetSpan<Span> span = span_at(chunk, place);
-      const Sets& input = op.inputs[i];
-      return Source<Span>{span, starts[i] + span.line * input.line_stride, input.element_stride,
-                          input.starts.allocation_end};
+      const GroupSpan<Span> span = span_at(chunk, place);
+      const GroupView& input = op.inputs[i];
+      return Source<Span>{span, starts[i] + span.segment * input.segment_stride,
+                          input.element_stride, input.starts.allocation_end};
     });
   };
   const auto for_held = [&](const Chunk& chunk, auto body) {
     await_own_copies();
 #pragma unroll 1
     for (unsigned place = lane, k = 0; place < chunk.places(); place += lanes, ++k) {
-      const SetSpan<Span> span = span_at(chunk, place);
+      const GroupSpan<Span> span = span_at(chunk, place);
       Pack packs[Op::INPUTS];
 #pragma unroll
       for (int i = 0; i < Op::INPUTS; ++i) packs[i] = held.load(span, k, i);
       body(span, packs);
     }
   };
-  using Summary = typename Op::Summary;
-  const auto reduce = [&](const Summary& summary, int turn) {
-    return across ? reduce_across(summary) : reduce_row<BlockBarrier>(summary, turn);
+  using Accumulator = typename Op::Accumulator;
+  const auto reduce = [&](const Accumulator& acc, int turn) {
+    return across ? reduce_across(acc) : reduce_row<BlockBarrier>(acc, turn);
   };
 
-  const Board& board = geometry.board;
+  const PartialsBuffer& partials_buffer = geometry.partials_buffer;
   const auto place_of = [&](unsigned other) {
-    return (size_t(blockIdx.x - member) + other) * block_sets + block_set;
+    return (size_t(blockIdx.x - member) + other) * groups_per_block + group_in_block;
   };
   const auto has_posted = [&](unsigned other) {
-    Summary unused;
-    return __syncthreads_and(other >= geometry.team || board.read(place_of(other), unused));
+    Accumulator unused;
+    return __syncthreads_and(other >= geometry.block_group_size ||
+                             partials_buffer.read(place_of(other), unused));
   };
 
   // The block summarises the share of `member ^ distance`. That is its own, unless a member is
@@ -185,55 +192,55 @@ DEVICE void reduce_sets(const Op& op, const SetGeometry& geometry) {
   unsigned index = member, distance = 0;
   Chunk chunk(geometry, index, active);
   typename Op::State state;
-  Summary summary{};
+  Accumulator acc{};
   for (;; chunk = Chunk(geometry, index, active)) {
     fetch(chunk);
-    state = op.open(set, geometry);
+    state = op.open(group, geometry);
     if (!geometry.gathers) break;
-    Summary of_chunk{};
+    Accumulator of_chunk{};
     for_held(chunk,
              [&](const auto& span, const auto& in) { op.gather(state, span, in, of_chunk); });
-    summary.merge(of_chunk);
+    acc.merge(of_chunk);
     op.end_chunk(state, geometry, chunk);
-    if (index + geometry.team < geometry.chunks) {
-      index += geometry.team;
+    if (index + geometry.block_group_size < geometry.chunks) {
+      index += geometry.block_group_size;
       continue;
     }
-    summary = reduce(summary, 0);
-    if (!board.places) break;
+    acc = reduce(acc, 0);
+    if (!partials_buffer.places) break;
 
-    if (lane == 0) board.post(place_of(member ^ distance), summary);
+    if (lane == 0) partials_buffer.post(place_of(member ^ distance), acc);
     if (distance == 0) {
       if (Op::PREFETCHES && Span::WHOLE && geometry.prefetched) prefetch_ahead(op, geometry);
       // Sets side by side have few threads each, so each thread has many summaries to read.
-      const bool complete = board.collect<Span::ALIGNED ? 1 : 4>(
-          place_of(lane), place_of(geometry.team), lanes * block_sets, summary);
+      const bool complete = partials_buffer.collect<Span::ALIGNED ? 1 : 4>(
+          place_of(lane), place_of(geometry.block_group_size), lanes * groups_per_block, acc);
       if (__syncthreads_and(complete)) {
-        summary = reduce(summary, 1);
+        acc = reduce(acc, 1);
         break;
       }
-      distance = 1u << (32 - __clz(geometry.team - 1));
+      distance = 1u << (32 - __clz(geometry.block_group_size - 1));
     }
     do --distance;
     while (has_posted(member ^ distance) && distance > 0);
-    summary = {}, index = member ^ distance;
+    acc = {}, index = member ^ distance;
   }
-  op.close(state, summary, Closing{set, member, active && lane == 0});
+  op.close(state, acc, Closing{group, member, active && lane == 0});
   if (!op.output.starts.data) return;
 
   // Backwards, so that the last chunk is still held, and those before it may be in the cache.
-  const size_t start = op.output.starts.start(set);
+  const size_t start = op.output.starts.start(group);
   for (;;) {
     for_held(chunk, [&](const auto& span, const auto& in) {
       store_result(op, span, start, op.result(state, span, in));
     });
     if (index == member) return;
-    fetch(chunk = Chunk(geometry, index -= geometry.team, active));
+    fetch(chunk = Chunk(geometry, index -= geometry.block_group_size, active));
   }
 }
 
 // Defines the kernels `name_aligned`, `name_clipped` and `name_unaligned`.
-#define REDUCE_SETS(name, Op)                                             \
-  KERNEL(name##_aligned, 1024, reduce_sets<PackedSpan>, Op, SetGeometry)  \
-  KERNEL(name##_clipped, 1024, reduce_sets<ClippedSpan>, Op, SetGeometry) \
-  KERNEL(name##_unaligned, 1024, reduce_sets<SpreadSpan>, Op, SetGeometry)
+#define STRIDED_REDUCE(name, Op)                                                 \
+  KERNEL(name##_aligned, 1024, strided_reduce<PackedSpan>, Op, StridedGeometry)  \
+  KERNEL(name##_clipped, 1024, strided_reduce<ClippedSpan>, Op, StridedGeometry) \
+  KERNEL(name##_unaligned, 1024, strided_reduce<SpreadSpan>, Op, StridedGeometry)

@@ -23,4 +23,4 @@ struct Compare {
   }
 };
 
-MAP(compare, Compare)
+ELEMENTWISE(compare, Compare)

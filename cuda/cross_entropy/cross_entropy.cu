@@ -64,14 +64,14 @@ struct Line {
 };
 
 template <bool GENERAL>
-DEVICE Stats summarise(const Loss& loss, const Line& line, long long target, unsigned held) {
+DEVICE Stats reduce_logits(const Loss& loss, const Line& line, long long target, unsigned held) {
   extern __shared__ uint4 kept[];
   const float chosen = target < 0 ? 0.f : loss.capped<GENERAL>(line.data[target]).value;
   const bool smooths = GENERAL && loss.smooth != 0.f;
   // Not minus infinity, which would meet itself in a subtraction.
-  Odds odds{-FLT_MAX};
+  OnlineSoftmax softmax{-FLT_MAX};
   const auto weigh = [&](float weight, float x) {
-    odds.weight += weight, odds.deficit = fmaf(weight, chosen - x, odds.deficit);
+    softmax.weight += weight, softmax.deficit = fmaf(weight, chosen - x, softmax.deficit);
   };
   const auto add_pack = [&](unsigned pack, uint4 bits) {
     if (pack < held) kept[pack] = bits;
@@ -79,8 +79,8 @@ DEVICE Stats summarise(const Loss& loss, const Line& line, long long target, uns
     const Pack x = pack_of([&](int i) { return loss.capped<GENERAL>(raw[i]).value; });
     float largest = x[0];
     for_pack([&](int i) { largest = fmaxf(largest, x[i]); });
-    odds.raise(largest);
-    odds.sum += sum_of([&](int i) { return exponential(x[i] - odds.largest); });
+    softmax.raise(largest);
+    softmax.sum += sum_of([&](int i) { return exponential(x[i] - softmax.largest); });
     if (!smooths) return;
     const Pack weights = loss.weights_from(line.column(pack));
     for_pack([&](int i) { weigh(weights[i], x[i]); });
@@ -91,12 +91,12 @@ DEVICE Stats summarise(const Loss& loss, const Line& line, long long target, uns
   }
   line.for_loose([&](size_t column) {
     const float x = loss.capped<GENERAL>(line.data[column]).value;
-    odds.raise(x);
-    odds.sum += exponential(x - odds.largest);
+    softmax.raise(x);
+    softmax.sum += exponential(x - softmax.largest);
     if (smooths) weigh(loss.class_weights.get_or(column, 1.f), x);
   });
-  odds = reduce_row<BlockBarrier>(odds);
-  return loss.stats(target, chosen, odds);
+  softmax = reduce_row<BlockBarrier>(softmax);
+  return loss.stats(target, chosen, softmax);
 }
 
 template <bool GENERAL>
@@ -154,8 +154,8 @@ DEVICE void forward(const Loss& loss, const Job& job) {
   const size_t row = size_t(blockIdx.x) * blockDim.y + threadIdx.y, width = loss.targets.limit;
   const long long target = row < job.rows ? loss.target(row) : Loss::LEFT_OUT;
   const Element* logits = job.logits[min(row, job.rows - 1)];
-  const Stats stats =
-      summarise<GENERAL>(loss, Line(logits, target < 0 ? 0 : width), target, WRITES ? job.held : 0);
+  const Stats stats = reduce_logits<GENERAL>(loss, Line(logits, target < 0 ? 0 : width), target,
+                                             WRITES ? job.held : 0);
   // The target's logit has been read before it is overwritten.
   __syncwarp();
   if (row >= job.rows) return;

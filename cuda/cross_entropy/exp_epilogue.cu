@@ -19,7 +19,7 @@ struct Work {
   float* shifts;
   const float* sums;  // [tiles, rows]
   size_t tiles;
-  Element* powers;
+  Element* exps;
   Stats* stats;
   float* factors;
   int* overflowed;
@@ -64,7 +64,7 @@ DEVICE void find_factors(const Loss& loss, const Work& work) {
   }
 
   // The product may have rounded the target's logit the other way.
-  Element* of_target = work.powers + row * loss.targets.limit + target;
+  Element* of_target = work.exps + row * loss.targets.limit + target;
   const float shift = work.shifts[row], chosen = Element(shift + logf(*of_target));
   const Stats stats = loss.stats(target, chosen, {shift, sum});
   const float own = stats.mass == stats.weight ? sum : sum * stats.weight / stats.mass;

@@ -10,7 +10,7 @@ struct Stats {
   float mass;  // what the probabilities are multiplied by in the gradient
 };
 
-struct Odds {
+struct OnlineSoftmax {
   float largest, sum;     // of e^(x - largest)
   float weight, deficit;  // sums of the class weights, and of those times (the target's x - x)
 
@@ -19,7 +19,7 @@ struct Odds {
     sum *= exponential(largest - to), largest = to;
   }
 
-  DEVICE void merge(const Odds& other) {
+  DEVICE void merge(const OnlineSoftmax& other) {
     weight += other.weight, deficit += other.deficit;
     if (other.sum == 0.f) return;
     if (sum == 0.f) largest = other.largest;
@@ -63,16 +63,16 @@ struct Loss {
   }
 
   // `chosen` is the target's logit.
-  DEVICE Stats stats(long long target, float chosen, const Odds& odds) const {
+  DEVICE Stats stats(long long target, float chosen, const OnlineSoftmax& softmax) const {
     if (target < 0) return {target == Ids::BAD ? NAN : 0.f, target == Ids::NOTHING ? 1.f : 0.f};
-    const float weight = class_weights.get_or(target, 1.f), log_sum = logf(odds.sum);
-    float mass = hard * weight + smooth * odds.weight;
-    float value = mass * (odds.largest - chosen + log_sum) + smooth * odds.deficit;
+    const float weight = class_weights.get_or(target, 1.f), log_sum = logf(softmax.sum);
+    float mass = hard * weight + smooth * softmax.weight;
+    float value = mass * (softmax.largest - chosen + log_sum) + smooth * softmax.deficit;
     if (z_loss != 0.f) {
-      const float normaliser = odds.largest + log_sum, pull = z_loss * weight * normaliser;
+      const float normaliser = softmax.largest + log_sum, pull = z_loss * weight * normaliser;
       value += pull * normaliser, mass += 2.f * pull;
     }
-    return {value, weight, odds.largest, log_sum, mass};
+    return {value, weight, softmax.largest, log_sum, mass};
   }
 };
 

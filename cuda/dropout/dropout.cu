@@ -71,6 +71,6 @@ struct Dropout {
   }
 };
 
-MAP(dropout_drawn, Dropout<Choice::Drawn>)
-MAP(dropout_recorded, Dropout<Choice::Recorded>)
-MAP(dropout_given, Dropout<Choice::Given>)
+ELEMENTWISE(dropout_drawn, Dropout<Choice::Drawn>)
+ELEMENTWISE(dropout_recorded, Dropout<Choice::Recorded>)
+ELEMENTWISE(dropout_given, Dropout<Choice::Given>)

@@ -73,7 +73,7 @@ struct Backward {
   }
 };
 
-MAP_AND_SUM(huber_forward, Forward<Huber>)
-MAP(huber_backward, Backward<Huber>)
-MAP_AND_SUM(binary_cross_entropy_forward, Forward<BinaryCrossEntropy>)
-MAP(binary_cross_entropy_backward, Backward<BinaryCrossEntropy>)
+ELEMENTWISE_SUM(huber_forward, Forward<Huber>)
+ELEMENTWISE(huber_backward, Backward<Huber>)
+ELEMENTWISE_SUM(binary_cross_entropy_forward, Forward<BinaryCrossEntropy>)
+ELEMENTWISE(binary_cross_entropy_backward, Backward<BinaryCrossEntropy>)

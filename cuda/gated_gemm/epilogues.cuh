@@ -4,13 +4,13 @@
 #include "../tile/box.cuh"
 
 // src/kernels/gated_gemm/mod.rs mirrors it. All are contiguous, in whole packs.
-struct Gated {
+struct GatedGemm {
   const Element* input;       // rows x depth: the normed input, or the output's gradient
   const Element* weights[2];  // gate's and up's, width x depth; or down's alone, depth x width
-  Element* wide;              // rows x 2 width: gate and up
-  Element* dwide;
+  Element* gate_up;           // rows x 2 width: gate and up
+  Element* dgate_up;
   Element* inner;  // rows x width; the backward pass may not want it
-  int rows, width, depth;
+  int rows, width, k;
 };
 
 // A strip is a warp's rows of one box. Two are in shared memory at a time, which is half a tile.
@@ -25,24 +25,24 @@ DEVICE uint4 read_pack(const char* strips, int strip, int row) {
 template <class Formula>
 struct Forward {
   static constexpr bool TRANSPOSED = false;
-  static constexpr int COLUMNS = 2 * BOX, CHORES = 8;
+  static constexpr int COLUMNS = 2 * BOX, SLICES = 8;
   int top, left;
 
-  static DEVICE Window weights(const Gated& job, int column, int box, int step) {
-    const Factor<false> weight{job.weights[box % 2], size_t(job.depth), job.width, job.depth};
+  static DEVICE Window weights(const GatedGemm& job, int column, int box, int step) {
+    const Operand<false> weight{job.weights[box % 2], size_t(job.k), job.width, job.k};
     return weight.window(column / BOX + box / 2, step);
   }
 
-  DEVICE void start(const Gated&) {}
+  DEVICE void start(const GatedGemm&) {}
 
-  DEVICE void work(const Gated& job, const char* strips, int chore) const {
-    const int lane = threadIdx.x % WARP, row = chore % 4 * 4 + lane / 8;
-    const int column = left + chore / 4 * BOX + lane % 8 * PACK;
+  DEVICE void work(const GatedGemm& job, const char* strips, int slice) const {
+    const int lane = threadIdx.x % WARP, row = slice % 4 * 4 + lane / 8;
+    const int column = left + slice / 4 * BOX + lane % 8 * PACK;
     if (top + row >= job.rows || column >= job.width) return;
     const uint4 gate = read_pack(strips, 0, row), up = read_pack(strips, 1, row);
     const size_t start = size_t(top + row) * job.width;
-    store_bits(job.wide + 2 * start + column, gate);
-    store_bits(job.wide + 2 * start + job.width + column, up);
+    store_bits(job.gate_up + 2 * start + column, gate);
+    store_bits(job.gate_up + 2 * start + job.width + column, up);
     const Pack gates = widen(gate), ups = widen(up);
     const Pack inner = pack_of([&](int i) { return Formula().value(gates[i]) * ups[i]; });
     store_bits(job.inner + start + column, narrow(inner));
@@ -54,53 +54,53 @@ struct Forward {
 template <class Formula>
 struct Backward {
   static constexpr bool TRANSPOSED = true;
-  static constexpr int COLUMNS = 4 * BOX, CHORES = 16, PREFETCHED = 2;
+  static constexpr int COLUMNS = 4 * BOX, SLICES = 16, PREFETCHED = 2;
   int top, left;
   uint4 gate, up;
 
-  struct Place {
+  struct Offsets {
     int row;
-    size_t in_wide, in_inner;
+    size_t in_gate_up, in_inner;
     bool exists;
   };
 
-  static DEVICE Window weights(const Gated& job, int column, int box, int step) {
-    const Factor<true> weight{job.weights[0], size_t(job.width), job.width, job.depth};
+  static DEVICE Window weights(const GatedGemm& job, int column, int box, int step) {
+    const Operand<true> weight{job.weights[0], size_t(job.width), job.width, job.k};
     return weight.window(column / BOX + box, step);
   }
 
-  DEVICE Place locate(const Gated& job, unsigned chore) const {
-    const int lane = threadIdx.x % WARP, row = chore % 8 * 2 + lane / 16;
-    const int column = left + chore / 8 * 2 * BOX + lane % 16 * PACK;
+  DEVICE Offsets locate(const GatedGemm& job, unsigned slice) const {
+    const int lane = threadIdx.x % WARP, row = slice % 8 * 2 + lane / 16;
+    const int column = left + slice / 8 * 2 * BOX + lane % 16 * PACK;
     const size_t start = size_t(top + row) * job.width;
-    const bool exists = chore < CHORES && top + row < job.rows && column < job.width;
+    const bool exists = slice < SLICES && top + row < job.rows && column < job.width;
     return {row, 2 * start + column, start + column, exists};
   }
 
-  DEVICE void bring_near(const Gated& job, int chore) const {
-    const Place place = locate(job, chore);
+  DEVICE void bring_near(const GatedGemm& job, int slice) const {
+    const Offsets place = locate(job, slice);
     if (!place.exists) return;
-    prefetch(job.wide + place.in_wide);
-    prefetch(job.wide + place.in_wide + job.width);
+    prefetch(job.gate_up + place.in_gate_up);
+    prefetch(job.gate_up + place.in_gate_up + job.width);
   }
 
-  DEVICE void fetch(const Gated& job, int chore) {
-    bring_near(job, chore + PREFETCHED);
-    const Place place = locate(job, chore);
+  DEVICE void fetch(const GatedGemm& job, int slice) {
+    bring_near(job, slice + PREFETCHED);
+    const Offsets place = locate(job, slice);
     if (!place.exists) return;
-    gate = __ldcg(reinterpret_cast<const uint4*>(job.wide + place.in_wide));
-    up = __ldcg(reinterpret_cast<const uint4*>(job.wide + place.in_wide + job.width));
+    gate = __ldcg(reinterpret_cast<const uint4*>(job.gate_up + place.in_gate_up));
+    up = __ldcg(reinterpret_cast<const uint4*>(job.gate_up + place.in_gate_up + job.width));
   }
 
-  DEVICE void start(const Gated& job) {
+  DEVICE void start(const GatedGemm& job) {
     fetch(job, 0);
-    for (int chore = 1; chore < PREFETCHED; ++chore) bring_near(job, chore);
+    for (int slice = 1; slice < PREFETCHED; ++slice) bring_near(job, slice);
   }
 
-  DEVICE void work(const Gated& job, const char* strips, int chore) {
+  DEVICE void work(const GatedGemm& job, const char* strips, int slice) {
     const Pack gates = widen(gate), ups = widen(up);
-    fetch(job, chore + 1);
-    const Place place = locate(job, chore);
+    fetch(job, slice + 1);
+    const Offsets place = locate(job, slice);
     const Pack dy = widen(read_pack(strips, threadIdx.x / 8 % 2, place.row));
     const Pack dgate = pack_of([&](int i) { return Formula().gradient(dy[i] * ups[i], gates[i]); });
     const Pack value = pack_of([&](int i) { return Formula().value(gates[i]); });
@@ -108,17 +108,17 @@ struct Backward {
     const auto times_value = [&](const Pack& other) {
       return narrow(pack_of([&](int i) { return other[i] * value[i]; }));
     };
-    store_bits(job.dwide + place.in_wide, narrow(dgate));
-    store_bits(job.dwide + place.in_wide + job.width, times_value(dy));
+    store_bits(job.dgate_up + place.in_gate_up, narrow(dgate));
+    store_bits(job.dgate_up + place.in_gate_up + job.width, times_value(dy));
     if (job.inner) store_bits(job.inner + place.in_inner, times_value(ups));
   }
 };
 
 // Holds a tile's products while the tensor cores run the next: half in `strips`, half in registers.
 template <class Epilogue>
-class Waiting {
+class DeferredEpilogue {
  public:
-  DEVICE Waiting(const Gated& job, char* strips) : job(job), strips(strips) {}
+  DEVICE DeferredEpilogue(const GatedGemm& job, char* strips) : job(job), strips(strips) {}
 
   // The last tile's chores must be done.
   DEVICE void take(int top, int left, const float (&products)[128]) {
@@ -130,8 +130,8 @@ class Waiting {
 
   DEVICE void work_up_to(unsigned count) {
 #pragma unroll 1
-    for (; done < min(count, Epilogue::CHORES); ++done) {
-      if (done == Epilogue::CHORES / 2) stage([&](int f) { return held[f]; });
+    for (; done < min(count, Epilogue::SLICES); ++done) {
+      if (done == Epilogue::SLICES / 2) stage([&](int f) { return held[f]; });
       epilogue.work(job, strips, done);
     }
   }
@@ -147,9 +147,9 @@ class Waiting {
     __syncwarp();
   }
 
-  const Gated& job;
+  const GatedGemm& job;
   char* strips;
   Epilogue epilogue{};
   Fragment held[HALF];
-  unsigned done = Epilogue::CHORES;
+  unsigned done = Epilogue::SLICES;
 };

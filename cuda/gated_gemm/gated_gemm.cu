@@ -12,10 +12,10 @@ constexpr int TILE_ROWS = 128, A_BOXES = TILE_ROWS / BOX, B_BOXES = 4, STAGES = 
 constexpr int BLOCKS = 2, COPYING_WARPS = 2, MULTIPLYING_WARPS = 8, THREADS = 3 * WARPGROUP;
 
 struct Maps {
-  BoxMap<BOX> input, weights;
+  TensorMap<BOX> input, weights;
 };
 
-using Stages = Ring<STAGES>;
+using Stages = Pipeline<STAGES>;
 
 struct Shared {
   char boxes[STAGES][A_BOXES + B_BOXES][BOX_BYTES];
@@ -33,7 +33,7 @@ DEVICE Shared& shared_memory() {
 // Calls `visit(row, column)` for this block's tiles. They go down bands of a few rows, so that
 // those that run together find both factors in the cache.
 template <int COLUMNS, class Visit>
-DEVICE void for_tiles(const Gated& job, Visit visit) {
+DEVICE void for_tiles(const GatedGemm& job, Visit visit) {
   constexpr unsigned BAND = 8;
   const unsigned down = tiles_over(job.rows, BLOCKS * TILE_ROWS);
   const unsigned across = tiles_over(job.width, COLUMNS);
@@ -48,12 +48,12 @@ DEVICE void for_tiles(const Gated& job, Visit visit) {
 
 // `load(slot, full, row, column, step)` starts the copies of BOXES.
 template <int COLUMNS, int BOXES, class Load>
-DEVICE void copy(const Gated& job, Load load) {
+DEVICE void copy(const GatedGemm& job, Load load) {
   Shared& shared = shared_memory();
   Stages::Turn stage;
   for_tiles<COLUMNS>(job, [&](int row, int column) {
 #pragma unroll 1
-    for (int step = 0; step * BOX < job.depth; ++step, ++stage) {
+    for (int step = 0; step * BOX < job.k; ++step, ++stage) {
       shared.stages.await_free(stage);
       if (is_elected()) {
         Barrier& full = shared.stages.full[stage.slot()];
@@ -66,12 +66,12 @@ DEVICE void copy(const Gated& job, Load load) {
 }
 
 template <class Epilogue>
-DEVICE void multiply(const Gated& job, int warp) {
+DEVICE void multiply(const GatedGemm& job, int warp) {
   Shared& shared = shared_memory();
-  const int lane = threadIdx.x % WARP, steps = tiles_over(job.depth, BOX);
-  Waiting<Epilogue> waiting(job, shared.strips[warp]);
+  const int lane = threadIdx.x % WARP, steps = tiles_over(job.k, BOX);
+  DeferredEpilogue<Epilogue> waiting(job, shared.strips[warp]);
   // The last tile's chores are spread over this one's steps.
-  const unsigned pace = tiles_over(Epilogue::CHORES << 16, steps);
+  const unsigned pace = tiles_over(Epilogue::SLICES << 16, steps);
   float products[128] = {};
   Stages::Turn stage;
   for_tiles<Epilogue::COLUMNS>(job, [&](int row, int column) {
@@ -79,15 +79,15 @@ DEVICE void multiply(const Gated& job, int warp) {
     for (int step = 0; step < steps; ++step, ++stage) {
       shared.stages.await_full(stage);
       const auto& boxes = shared.boxes[stage.slot()];
-      start_box_products<false, Epilogue::TRANSPOSED>(products, boxes[warp / 4], boxes[A_BOXES],
-                                                      step > 0);
+      start_box_wgmma<false, Epilogue::TRANSPOSED>(products, boxes[warp / 4], boxes[A_BOXES],
+                                                   step > 0);
       waiting.work_up_to((step + 1) * pace >> 16);
-      await_products(products);
+      wgmma_wait_for(products);
       if (lane < BLOCKS) shared.stages.free[stage.slot()].arrive_in(lane);
     }
     waiting.take(row + warp * STRIP_ROWS, column, products);
   });
-  waiting.work_up_to(Epilogue::CHORES);
+  waiting.work_up_to(Epilogue::SLICES);
 }
 
 DEVICE void prepare(const Maps& maps) {
@@ -99,9 +99,9 @@ DEVICE void prepare(const Maps& maps) {
 }
 
 template <class Epilogue>
-DEVICE void run(const Gated& job, const Maps& maps) {
+DEVICE void run(const GatedGemm& job, const Maps& maps) {
   const auto load_input = [&](auto& slot, Barrier& full, int row, int, int step) {
-    const Factor<false> input{job.input, size_t(job.depth), job.rows, job.depth};
+    const Operand<false> input{job.input, size_t(job.k), job.rows, job.k};
     repeat<A_BOXES>([&](int box) {
       maps.input.start_load(slot[box], input.window(row / BOX + box, step), full);
     });
@@ -127,9 +127,9 @@ DEVICE void run(const Gated& job, const Maps& maps) {
   sync_cluster();
 }
 
-#define GATE(name, Formula)                                                                    \
-  CLUSTER_KERNEL(name##_forward, THREADS, BLOCKS, prepare, run<Forward<Formula>>, Gated, Maps) \
-  CLUSTER_KERNEL(name##_backward, THREADS, BLOCKS, prepare, run<Backward<Formula>>, Gated, Maps)
+#define GATE(name, Formula)                                                                        \
+  CLUSTER_KERNEL(name##_forward, THREADS, BLOCKS, prepare, run<Forward<Formula>>, GatedGemm, Maps) \
+  CLUSTER_KERNEL(name##_backward, THREADS, BLOCKS, prepare, run<Backward<Formula>>, GatedGemm, Maps)
 
 GATE(gelu, GeluTanh)
 GATE(gelu_erf, GeluErf)

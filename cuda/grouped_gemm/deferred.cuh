@@ -30,7 +30,7 @@ struct SharedBias {
 };
 
 // Turns a warp's rounded products into powers, and sums them. A lane has two rows, eight apart.
-struct RowPowers {
+struct RowExps {
   float shifts[2], sums[2];
   float* to;  // at the lane's first row
 
@@ -46,11 +46,11 @@ struct RowPowers {
   // `columns` of the fragment exist, in a multiple of eight.
   DEVICE Fragment of(Fragment products, int columns) {
     const Pack x = widen(products);
-    const Pack powers = pack_of([&](int i) { return exponential(x[i] - shifts[i / 2 % 2]); });
+    const Pack exps = pack_of([&](int i) { return exponential(x[i] - shifts[i / 2 % 2]); });
     repeat<4>([&](int pair) {
-      if (8 * (pair / 2) < columns) sums[pair % 2] += powers[2 * pair] + powers[2 * pair + 1];
+      if (8 * (pair / 2) < columns) sums[pair % 2] += exps[2 * pair] + exps[2 * pair + 1];
     });
-    return round_fragment(powers.values);
+    return round_fragment(exps.values);
   }
 
   // `rows` of the warp's exist.
@@ -64,15 +64,15 @@ struct RowPowers {
   }
 };
 
-template <bool TAKES_POWERS>
+template <bool IS_EXP_EPILOGUE>
 class Deferred {
  public:
   static constexpr int STRIPS = 4, STRIP_FRAGMENTS = 4, FRAGMENTS = STRIPS * STRIP_FRAGMENTS;
   // A fragment takes two: one of arithmetic, and one that waits for shared memory.
-  static constexpr int CHORES = 2 * FRAGMENTS, STRIP_CHORES = CHORES / STRIPS;
+  static constexpr int SLICES = 2 * FRAGMENTS, STRIP_SLICES = SLICES / STRIPS;
 
   // `scratch` has STRIP_BYTES for this warp alone: two boxes, each for a rounded strip.
-  DEVICE Deferred(const Job& job, const BoxMap<STRIP_ROWS>& map, char* scratch)
+  DEVICE Deferred(const Job& job, const TensorMap<STRIP_ROWS>& map, char* scratch)
       : job(job), map(map), scratch(scratch) {}
 
   // Takes the warp's rows of `tile`, from `row` on. The last tile must have been written.
@@ -93,23 +93,23 @@ class Deferred {
     result = reinterpret_cast<Element*>(tile.result) + row * job.result.stride;
     before_gelu = reinterpret_cast<Element*>(tile.before_gelu) + row * job.result.stride;
     rows = tile.rows - row, columns = tile.columns, current = fragments[0], done = 0;
-    if (TAKES_POWERS) powers.start(tile, row);
+    if (IS_EXP_EPILOGUE) exps.start(tile, row);
   }
 
   // Works until at least `count` of the tile's chores are done.
   DEVICE void work_up_to(unsigned count) {
-    const unsigned end = min(count, CHORES);
-    if (!TAKES_POWERS && job.gelu == Gelu::NONE) {
+    const unsigned end = min(count, SLICES);
+    if (!IS_EXP_EPILOGUE && job.gelu == Gelu::NONE) {
 #pragma unroll 1
-      for (; done < end; done += STRIP_CHORES) write_strip(done / STRIP_CHORES);
+      for (; done < end; done += STRIP_SLICES) write_strip(done / STRIP_SLICES);
     } else {
 #pragma unroll 1
       for (; done < end; ++done) {
         if (done % 2 == 1) {
-          exchange(done / STRIP_CHORES, done % STRIP_CHORES / 2);
-          if (TAKES_POWERS && done == CHORES - 1) powers.finish(rows);
-        } else if (TAKES_POWERS) {
-          current = powers.of(current, columns - 8 * int(done));
+          exchange(done / STRIP_SLICES, done % STRIP_SLICES / 2);
+          if (IS_EXP_EPILOGUE && done == SLICES - 1) exps.finish(rows);
+        } else if (IS_EXP_EPILOGUE) {
+          current = exps.of(current, columns - 8 * int(done));
         } else {
           apply_gelu();
         }
@@ -141,7 +141,7 @@ class Deferred {
 
   DEVICE void send(const char* from, Element* to, int strip) const {
     const int column = strip * STRIP_COLUMNS;
-    hand_to_copy_engine();
+    fence_shared_for_tma();
     const Window window{to + column, job.result.stride, rows, columns - column};
     if (is_elected()) map.start_store(from, window);
   }
@@ -163,7 +163,7 @@ class Deferred {
   DEVICE void exchange(int strip, int fragment) {
     if (fragment == 0) {
       await_scratch<0>();
-      if (!TAKES_POWERS && job.before_gelu.exists()) send(box(0), before_gelu, strip);
+      if (!IS_EXP_EPILOGUE && job.before_gelu.exists()) send(box(0), before_gelu, strip);
     }
     store_fragment(box(1), 16 * fragment, current);
     if (fragment == STRIP_FRAGMENTS - 1) {
@@ -176,11 +176,11 @@ class Deferred {
   }
 
   const Job& job;
-  const BoxMap<STRIP_ROWS>& map;
+  const TensorMap<STRIP_ROWS>& map;
   char* scratch;
   Fragment fragments[FRAGMENTS], current;
   Element *result, *before_gelu;  // at the warp's first row
   int rows, columns;              // that exist from there on
-  unsigned done = CHORES;
-  RowPowers powers;
+  unsigned done = SLICES;
+  RowExps exps;
 };

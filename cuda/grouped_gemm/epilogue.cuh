@@ -62,11 +62,11 @@ struct StripPlace {
         count(min(tile.columns - column, PIECE)) {}
 
   DEVICE bool has(int piece) const { return count > 0 && row + Strip::row_of(piece) < rows; }
-  DEVICE size_t offset(int piece, const Operand& operand) const {
+  DEVICE size_t offset(int piece, const Matrices& operand) const {
     return (row + Strip::row_of(piece)) * operand.stride + column;
   }
 
-  DEVICE Strip load(char* data, const Operand& operand) const {
+  DEVICE Strip load(char* data, const Matrices& operand) const {
     Strip strip;
     if constexpr (ALIGNED) {
       with_type(operand.kind, [&](auto* type) {
@@ -85,7 +85,7 @@ struct StripPlace {
     return strip;
   }
 
-  DEVICE void store(char* data, const Operand& operand, const Strip& strip) const {
+  DEVICE void store(char* data, const Matrices& operand, const Strip& strip) const {
     if constexpr (ALIGNED) {
       with_type(operand.kind, [&](auto* type) {
         repeat<STRIP_PIECES>([&](int p) {
@@ -116,7 +116,7 @@ struct StripPlace {
 // Asks for what the epilogue will read in a tile's strips at `row`. A whole warp calls it.
 DEVICE void prefetch_epilogue(const Job& job, const Tile& tile, int row) {
   constexpr int LINE = 128;
-  const auto ask = [&](const char* data, const Operand& operand) {
+  const auto ask = [&](const char* data, const Matrices& operand) {
     const int own = row + threadIdx.x % STRIP_ROWS, bytes = bytes_of(operand.kind);
     if (own >= tile.rows) return;
     for (int at = threadIdx.x % WARP / STRIP_ROWS * LINE; at < tile.columns * bytes;

@@ -12,22 +12,22 @@ using Panel = float[STEP][SIDE + 4];
 struct Loader {
   const Element* next;
   size_t between_loads, between_steps;
-  int line, depth, line_gap, depth_gap;
+  int line, k, line_gap, depth_gap;
   Element loaded[LOADS];
 
   DEVICE Loader(const Element* first, size_t stride, bool transposed)
       : line(transposed ? threadIdx.x % SIDE : threadIdx.x / STEP),
-        depth(transposed ? threadIdx.x / SIDE : threadIdx.x % STEP),
+        k(transposed ? threadIdx.x / SIDE : threadIdx.x % STEP),
         line_gap(transposed ? 0 : THREADS / STEP),
         depth_gap(transposed ? THREADS / SIDE : 0) {
-    next = first + (transposed ? depth * stride + line : line * stride + depth);
+    next = first + (transposed ? k * stride + line : line * stride + k);
     between_loads = (line_gap + depth_gap) * stride,
     between_steps = transposed ? STEP * stride : STEP;
   }
 
   DEVICE void load(int lines, int depth_left) {
     repeat<LOADS>([&](int i) {
-      const bool exists = line + i * line_gap < lines && depth + i * depth_gap < depth_left;
+      const bool exists = line + i * line_gap < lines && k + i * depth_gap < depth_left;
       loaded[i] = exists ? next[i * between_loads] : Element(0.f);
     });
     next += between_steps;
@@ -36,7 +36,7 @@ struct Loader {
   template <class Position>
   DEVICE void store(Panel& panel, Position position) const {
     repeat<LOADS>(
-        [&](int i) { panel[depth + i * depth_gap][position(line + i * line_gap)] = loaded[i]; });
+        [&](int i) { panel[k + i * depth_gap][position(line + i * line_gap)] = loaded[i]; });
   }
 };
 
@@ -71,9 +71,9 @@ DEVICE void run(const Job& job, int) {
   const float empty = job.empty_product(tile);
   repeat<2>([&](int s) { strips[s].for_each([&](float& value, int, int) { value = empty; }); });
   float sum = 0.f;
-  a.load(tile.rows, tile.depth), b.load(tile.columns, tile.depth);
+  a.load(tile.rows, tile.k), b.load(tile.columns, tile.k);
 #pragma unroll 1
-  for (int left = tile.depth, side = 0; left > 0; left -= STEP, side ^= 1) {
+  for (int left = tile.k, side = 0; left > 0; left -= STEP, side ^= 1) {
     a.store(a_panels[side], row_position), b.store(b_panels[side], column_position);
     __syncthreads();
     a.load(tile.rows, left - STEP), b.load(tile.columns, left - STEP);
@@ -99,4 +99,4 @@ DEVICE void run(const Job& job, int) {
   }
 }
 
-CROWDED_KERNEL(any_layout, THREADS, 2, run, Job, int)
+MIN_BLOCKS_KERNEL(any_layout, THREADS, 2, run, Job, int)

@@ -71,7 +71,7 @@ DEVICE void make_plan(const Division& division, Plan* plan) {
 }
 
 struct GroupSums {
-  Operand terms, sums;
+  Matrices terms, sums;
   int columns;
   int by_strips;  // whether the terms are an epilogue's sums over strips of rows
   int accumulates;

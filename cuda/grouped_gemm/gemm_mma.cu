@@ -13,9 +13,9 @@ DEVICE void run(const Job& job, int) {
   extern __shared__ __align__(BOX_ALIGNMENT) char memory[];
   const Tile tile = job.tile_of_block<TILE_COLUMNS>();
   if (tile.columns <= 0) return;
-  const Factor<A_TRANSPOSED> a{tile.a, job.a.stride, tile.rows, tile.depth};
-  const Factor<B_TRANSPOSED> b{tile.b, job.b.stride, tile.columns, tile.depth};
-  const int steps = tiles_over(tile.depth, BOX), warp = threadIdx.x / WARP;
+  const Operand<A_TRANSPOSED> a{tile.a, job.a.stride, tile.rows, tile.k};
+  const Operand<B_TRANSPOSED> b{tile.b, job.b.stride, tile.columns, tile.k};
+  const int steps = tiles_over(tile.k, BOX), warp = threadIdx.x / WARP;
   const int row = warp / 2 * 32, column = warp % 2 * BOX;
   const auto box = [&](int step, int i) {
     return memory + step % STAGES * STAGE_BYTES + i * BOX_BYTES;

@@ -14,12 +14,12 @@ constexpr int QUEUED = 3;
 constexpr int BLOCKS = 2, COPYING_WARPS = 2, MULTIPLYING_WARPS = 8, THREADS = 3 * WARPGROUP;
 
 struct Maps {
-  BoxMap<BOX> a, b;
-  BoxMap<STRIP_ROWS> result;
+  TensorMap<BOX> a, b;
+  TensorMap<STRIP_ROWS> result;
 };
 
-using Stages = Ring<STAGES>;
-using Queue = Ring<QUEUED>;
+using Stages = Pipeline<STAGES>;
+using Queue = Pipeline<QUEUED>;
 
 struct Shared {
   char boxes[STAGES][A_BOXES + B_BOXES][BOX_BYTES];
@@ -64,19 +64,19 @@ DEVICE void schedule(const Job& job, Shared& shared) {
 // One warp starts the copies of each factor. Its lanes stay together: idle ones would spin, and
 // take turns from the warps that multiply.
 template <bool IS_A, bool TRANSPOSED>
-DEVICE void copy(const BoxMap<BOX>& map, size_t stride, Shared& shared) {
+DEVICE void copy(const TensorMap<BOX>& map, size_t stride, Shared& shared) {
   constexpr int BOXES = IS_A ? A_BOXES : B_BOXES;
   Stages::Turn stage;
   for (Queue::Turn turn;; ++turn) {
     const Tile& tile = shared.await_tile(turn);
     if (tile.rows == 0) return;
-    const Factor<TRANSPOSED> factor{IS_A ? tile.a : tile.b, stride, IS_A ? tile.rows : tile.columns,
-                                    tile.depth};
+    const Operand<TRANSPOSED> factor{IS_A ? tile.a : tile.b, stride,
+                                     IS_A ? tile.rows : tile.columns, tile.k};
     const bool is_common = tile.side_by_side == IS_A;
     // Other boxes keep their old values, which only reach products that are never written.
     const int needed = tiles_over(max(factor.extent, 0), BOX);
 #pragma unroll 1
-    for (int step = 0; step * BOX < factor.depth; ++step, ++stage) {
+    for (int step = 0; step * BOX < factor.k; ++step, ++stage) {
       shared.stages.await_free(stage);
       Barrier& full = shared.stages.full[stage.slot()];
       const auto load = [&](int box, uint16_t blocks) {
@@ -98,12 +98,12 @@ DEVICE void copy(const BoxMap<BOX>& map, size_t stride, Shared& shared) {
   }
 }
 
-enum Epilogue { AT_ONCE, DEFERRED, POWERS };
+enum Epilogue { AT_ONCE, DEFERRED, EXP };
 
 template <bool A_TRANSPOSED, bool B_TRANSPOSED, Epilogue EPILOGUE>
 DEVICE void multiply(const Job& job, const Maps& maps, Shared& shared, int warp) {
   constexpr bool DEFERS = EPILOGUE != AT_ONCE;
-  using Later = Deferred<EPILOGUE == POWERS>;
+  using Later = Deferred<EPILOGUE == EXP>;
   const int lane = threadIdx.x % WARP;
   const int row = warp * STRIP_ROWS, half = warp / 4;
   SharedBias& bias = shared.biases[half];
@@ -118,14 +118,14 @@ DEVICE void multiply(const Job& job, const Maps& maps, Shared& shared, int warp)
     if (turn.count > 0) shared.release_tile(turn.previous());
     const Tile& tile = shared.await_tile(turn);
     // Votes and shuffles tell the compiler that all lanes agree.
-    const int steps = __shfl_sync(~0u, tiles_over(tile.depth, BOX), 0);
+    const int steps = __shfl_sync(~0u, tiles_over(tile.k, BOX), 0);
     const bool idle = __any_sync(~0u, tile.rows <= half * BOX || tile.columns <= 0);
     const bool has_bias = EPILOGUE == DEFERRED && !A_TRANSPOSED && job.bias.exists() &&
                           __any_sync(~0u, tile.bias != nullptr);
     const bool takes_sums = A_TRANSPOSED && __any_sync(~0u, tile.sums != nullptr);
     LineSums sums;
     if (idle || steps <= 0) {
-      if (DEFERS) deferred.work_up_to(Later::CHORES);
+      if (DEFERS) deferred.work_up_to(Later::SLICES);
       if (__any_sync(~0u, tile.rows == 0)) return deferred.finish();
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, ++stage) {
@@ -139,19 +139,19 @@ DEVICE void multiply(const Job& job, const Maps& maps, Shared& shared, int warp)
     } else {
       if (has_bias) prefetch(tile.bias + min(8 * lane, tile.columns - 1) * bytes_of(job.bias.kind));
       // The last tile's chores are spread over this one's steps.
-      const unsigned pace = tiles_over(Later::CHORES << 16, steps);
+      const unsigned pace = tiles_over(Later::SLICES << 16, steps);
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, ++stage) {
         shared.stages.await_full(stage);
         const char *a = shared.boxes[stage.slot()][half], *b = shared.boxes[stage.slot()][A_BOXES];
-        start_box_products<A_TRANSPOSED, B_TRANSPOSED>(products, a, b, step > 0);
+        start_box_wgmma<A_TRANSPOSED, B_TRANSPOSED>(products, a, b, step > 0);
         if (takes_sums) {
           repeat<BOX / 16>([&](int i) { sums.add(load_fragment<true>(a, row % BOX, 16 * i)); });
         }
         if (DEFERS) deferred.work_up_to((step + 1) * pace >> 16);
         if (has_bias && step == steps / 2) bias.fetch(job, tile, 1 + half);
         if (!DEFERS && step == max(steps - STAGES, 0)) prefetch_epilogue(job, tile, row);
-        await_products(products);
+        wgmma_wait_for(products);
         release(stage);
       }
     }
@@ -183,7 +183,7 @@ DEVICE void prepare(const Maps& maps) {
 
 template <bool A_TRANSPOSED, bool B_TRANSPOSED, Epilogue EPILOGUE>
 DEVICE void run(const Job& job, const Maps& maps) {
-  if (job.powers.gate && *job.powers.gate == 0) return;
+  if (job.exp_epilogue.gate && *job.exp_epilogue.gate == 0) return;
   Shared& shared = shared_memory();
   const int warp = __shfl_sync(~0u, threadIdx.x / WARP, 0);
   if (warp < 4) {
@@ -212,6 +212,6 @@ PRODUCT(neither_transposed, false, false)
 PRODUCT(b_transposed, false, true)
 PRODUCT(both_transposed, true, true)
 #ifdef DTYPE_BF16
-CLUSTER_KERNEL(powers, THREADS, BLOCKS, prepare, (run<false, false, POWERS>), Job, Maps)
+CLUSTER_KERNEL(powers, THREADS, BLOCKS, prepare, (run<false, false, EXP>), Job, Maps)
 #endif
 #endif

@@ -9,7 +9,7 @@
 #include "values.cuh"
 
 // A matrix for each group. Strides count elements. Both pointers are null when it is absent.
-struct Operand {
+struct Matrices {
   char* data;
   char* const* table;  // each group's address, if they are listed
   size_t group_stride, start_stride, stride;
@@ -54,13 +54,13 @@ struct alignas(16) Tile {
   char *result, *before_gelu;
   const char* bias;
   char* sums;
-  int rows, columns, depth;
+  int rows, columns, k;
   bool vacant;  // it belongs to no rows, or to no group
   bool side_by_side;
 };
 
 // For a loss, on Hopper, with one group. All are null otherwise.
-struct Powers {
+struct ExpEpilogue {
   const float* shifts;  // the result is e^(product - shift), with a shift for each row
   float* sums;          // of that, [tiles across, rows]
   const int* gate;      // nothing happens while it is 0
@@ -68,16 +68,16 @@ struct Powers {
 
 struct Job {
   Plan* plan;
-  Operand a, b, result;
-  Operand before_gelu;  // written, or with `differentiates` read
-  Operand bias;
+  Matrices a, b, result;
+  Matrices before_gelu;  // written, or with `differentiates` read
+  Matrices bias;
   // Where the groups divide the depth, the sums of `a` along it. Otherwise the result's sums over
   // each strip of rows, in f32.
-  Operand sums;
-  Powers powers;
+  Matrices sums;
+  ExpEpilogue exp_epilogue;
   int groups;
-  int rows, columns, depth;  // of each product, but for the one that the groups divide
-  int a_transposed;          // and so the groups divide the depth
+  int rows, columns, k;  // of each product, but for the one that the groups divide
+  int a_transposed;      // and so the groups divide the depth
   int b_transposed;
   Gelu gelu;
   int differentiates, accumulates;
@@ -87,7 +87,7 @@ struct Job {
   DEVICE Tile tile(const Slot& slot, unsigned item, int half) const {
     const int height = a_transposed ? rows : slot.rows;
     const Grid grid{tiles_over(height, TILE_ROWS), tiles_over(columns, TILE_COLUMNS)};
-    const Grid::Place place = grid.place(item - slot.first_item, half);
+    const Grid::TileIndex place = grid.place(item - slot.first_item, half);
     const int row = place.row * TILE_ROWS, column = place.column * TILE_COLUMNS;
 
     Tile tile{};
@@ -98,15 +98,15 @@ struct Job {
     if (a_transposed && column == 0) tile.sums = sums.at(slot, 0, row);
     if (tile.vacant) return tile;
 
-    tile.depth = a_transposed ? slot.rows : depth;
+    tile.k = a_transposed ? slot.rows : k;
     tile.a = reinterpret_cast<Element*>(a_transposed ? a.at(slot, 0, row) : a.at(slot, row, 0));
     tile.b =
         reinterpret_cast<Element*>(b_transposed ? b.at(slot, 0, column) : b.at(slot, column, 0));
     tile.bias = bias.at(slot, 0, column);
     if (!a_transposed) tile.sums = sums.at({}, first_strip(slot) + row / STRIP_ROWS, column);
-    if (powers.shifts) {
-      tile.bias = reinterpret_cast<const char*>(powers.shifts + row);
-      tile.sums = reinterpret_cast<char*>(powers.sums + size_t(place.column) * height + row);
+    if (exp_epilogue.shifts) {
+      tile.bias = reinterpret_cast<const char*>(exp_epilogue.shifts + row);
+      tile.sums = reinterpret_cast<char*>(exp_epilogue.sums + size_t(place.column) * height + row);
     }
     return tile;
   }

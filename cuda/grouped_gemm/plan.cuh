@@ -42,7 +42,7 @@ struct Grid {
   // Items that run at once cover a square of about this side, so that the L2 cache serves most.
   static constexpr unsigned BAND = 8;
 
-  struct Place {
+  struct TileIndex {
     unsigned row, column;
     bool side_by_side;
   };
@@ -51,7 +51,7 @@ struct Grid {
   DEVICE unsigned items() const { return stacked_items() + rows % 2 * tiles_over(columns, 2); }
 
   // The second tile of the last item may lie outside.
-  DEVICE Place place(unsigned item, int half) const {
+  DEVICE TileIndex place(unsigned item, int half) const {
     if (item >= stacked_items()) return {rows - 1, 2 * (item - stacked_items()) + half, true};
     const unsigned above = item / (BAND * columns) * BAND, within = item - above * columns;
     const unsigned height = min(BAND, rows / 2 - above);

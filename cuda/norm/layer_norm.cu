@@ -3,5 +3,5 @@
 using Forward = NormForward</*CENTERED=*/true, /*RESIDUAL=*/false>;
 using Backward = NormBackward</*CENTERED=*/true, /*RESIDUAL=*/false>;
 
-REDUCE_ROWS(layer_norm_forward, Forward)
-REDUCE_ROWS_AND_COLUMNS(layer_norm_backward, Backward)
+ROW_REDUCE(layer_norm_forward, Forward)
+ROW_AND_COLUMN_REDUCE(layer_norm_backward, Backward)

@@ -16,7 +16,7 @@ struct NormForward {
   float eps, weight_offset;
 
   static constexpr int INPUTS = 1 + RESIDUAL;
-  using Summary = std::conditional_t<CENTERED, Moments, Sums<1>>;
+  using Accumulator = std::conditional_t<CENTERED, Moments, Sums<1>>;
   struct Row {
     float mean, inv_std;
   };
@@ -32,22 +32,22 @@ struct NormForward {
 
   template <class Span>
   DEVICE void gather(const Row&, const Span& span, const Pack (&in)[INPUTS],
-                     Summary& summary) const {
+                     Accumulator& acc) const {
     const Pack x = source(in);
     if constexpr (CENTERED) {
-      summary.merge(Moments::of(span, x));
+      acc.merge(Moments::of(span, x));
     } else {
-      summary[0] += sum_of([&](int i) { return x[i] * x[i]; });
+      acc[0] += sum_of([&](int i) { return x[i] * x[i]; });
     }
   }
 
-  DEVICE void close(Row& state, const Summary& summary, size_t row, float per_width) const {
+  DEVICE void close(Row& state, const Accumulator& acc, size_t row, float per_width) const {
     const bool saves = stats && threadIdx.x == 0;
     if constexpr (CENTERED) {
-      state = {summary.mean, inverse_sqrt(summary.squares * per_width + eps)};
+      state = {acc.mean, inverse_sqrt(acc.squares * per_width + eps)};
       if (saves) stats[2 * row] = state.mean, stats[2 * row + 1] = state.inv_std;
     } else {
-      state = {0.f, inverse_sqrt(summary[0] * per_width + eps)};
+      state = {0.f, inverse_sqrt(acc[0] * per_width + eps)};
       if (saves) stats[row] = state.inv_std;
     }
   }
@@ -82,7 +82,7 @@ struct NormBackward {
 
   static constexpr int INPUTS = 2 + RESIDUAL;
   static constexpr int COLUMN_SUMS = 1 + CENTERED;
-  using Summary = Sums<1 + CENTERED>;
+  using Accumulator = Sums<1 + CENTERED>;
   struct Row {
     float mean, inv_std, mean_gn, mean_g;
 
@@ -109,10 +109,10 @@ struct NormBackward {
 
   template <class Span>
   DEVICE void gather(const Row& state, const Span& span, const Pack (&in)[INPUTS],
-                     Summary& summary) const {
+                     Accumulator& acc) const {
     const Pack g = weighted(span, in[1]);
-    summary[0] += sum_of([&](int i) { return g[i] * state.normalised(in[0][i]); });
-    if constexpr (CENTERED) summary[1] += sum_of([&](int i) { return g[i]; });
+    acc[0] += sum_of([&](int i) { return g[i] * state.normalised(in[0][i]); });
+    if constexpr (CENTERED) acc[1] += sum_of([&](int i) { return g[i]; });
   }
 
   template <class Span>
@@ -124,9 +124,9 @@ struct NormBackward {
     });
   }
 
-  DEVICE void close(Row& state, const Summary& summary, size_t, float per_width) const {
-    state.mean_gn = summary[0] * per_width;
-    if constexpr (CENTERED) state.mean_g = summary[1] * per_width;
+  DEVICE void close(Row& state, const Accumulator& acc, size_t, float per_width) const {
+    state.mean_gn = acc[0] * per_width;
+    if constexpr (CENTERED) state.mean_g = acc[1] * per_width;
   }
 
   template <class Span>

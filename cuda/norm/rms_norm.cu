@@ -5,7 +5,7 @@ using Backward = NormBackward</*CENTERED=*/false, /*RESIDUAL=*/false>;
 using AddForward = NormForward</*CENTERED=*/false, /*RESIDUAL=*/true>;
 using AddBackward = NormBackward</*CENTERED=*/false, /*RESIDUAL=*/true>;
 
-REDUCE_ROWS(rms_norm_forward, Forward)
-REDUCE_ROWS_AND_COLUMNS(rms_norm_backward, Backward)
-REDUCE_ROWS(add_rms_norm_forward, AddForward)
-REDUCE_ROWS_AND_COLUMNS(add_rms_norm_backward, AddBackward)
+ROW_REDUCE(rms_norm_forward, Forward)
+ROW_AND_COLUMN_REDUCE(rms_norm_backward, Backward)
+ROW_REDUCE(add_rms_norm_forward, AddForward)
+ROW_AND_COLUMN_REDUCE(add_rms_norm_backward, AddBackward)

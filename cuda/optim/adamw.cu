@@ -48,7 +48,7 @@ struct Table {
 template <int N>
 using Length = std::integral_constant<int, N>;
 
-// Calls `body(Length<N>, first element)` on this thread's runs of the block's chunk. Only a
+// Calls `body(Length<N>, exp_avg element)` on this thread's runs of the block's chunk. Only a
 // gradient can be misaligned.
 template <int UNROLL, class Body>
 DEVICE void for_runs(const Gradient& gradient, Body body) {
@@ -64,10 +64,10 @@ DEVICE void for_runs(const Gradient& gradient, Body body) {
     body(Length<1>(), start + i);
 }
 
-struct Slot {
+struct ParamState {
   Gradient gradient;  // of the variable's dtype, or f32
   void* variable;
-  float *first, *second, *master;
+  float *exp_avg, *exp_avg_sq, *master;
   unsigned* steps;
   double lr, beta1, beta2;
   float decay, eps;  // `decay` has the learning rate in it
@@ -91,7 +91,7 @@ struct Control {
 };
 
 // Integers add up exactly, so the norm depends on the order of neither blocks nor tensors.
-DEVICE void add_squares(const Table<Slot>& table, const Control& control) {
+DEVICE void add_squares(const Table<ParamState>& table, const Control& control) {
   const Gradient gradient = table.of_block().gradient;
   const float unscale = 1.f / control.before->loss_scale;
   Sums<1> squares{};
@@ -127,7 +127,7 @@ DEVICE float norm_of(const unsigned long long* bins) {
 }
 
 // Blocks of BINS threads, one for each slot. All of them reach the same status.
-DEVICE void decide_step(const Table<Slot>& table, const Control& control) {
+DEVICE void decide_step(const Table<ParamState>& table, const Control& control) {
   Status status = *control.before;
   status.norm = control.bins ? norm_of(control.bins) : 0.f;
   const bool is_skipped = !isfinite(status.norm);
@@ -145,50 +145,50 @@ DEVICE void decide_step(const Table<Slot>& table, const Control& control) {
   if (index == 0) *control.after = status;
   if (is_skipped || index >= table.count) return;
 
-  Slot& slot = table.entries[index];
-  const double steps = *slot.steps = max(*slot.steps, *slot.steps + 1);
-  slot.step_size = slot.lr / (1. - pow(slot.beta1, steps));
-  slot.correction = 1. / sqrt(1. - pow(slot.beta2, steps));
-  slot.kept[0] = slot.beta1, slot.taken[0] = 1. - slot.beta1;
-  slot.kept[1] = slot.beta2, slot.taken[1] = 1. - slot.beta2;
+  ParamState& param = table.entries[index];
+  const double steps = *param.steps = max(*param.steps, *param.steps + 1);
+  param.step_size = param.lr / (1. - pow(param.beta1, steps));
+  param.correction = 1. / sqrt(1. - pow(param.beta2, steps));
+  param.kept[0] = param.beta1, param.taken[0] = 1. - param.beta1;
+  param.kept[1] = param.beta2, param.taken[1] = 1. - param.beta2;
 }
 
 template <class Value, class Stored>
-DEVICE void update_as(const Slot& slot, float factor) {
+DEVICE void update_as(const ParamState& param, float factor) {
   constexpr bool HAS_MASTER = !std::is_same_v<Value, float>;
-  for_runs<1>(slot.gradient, [&](auto n, size_t at) {
-    Value* variable = static_cast<Value*>(slot.variable) + at;
+  for_runs<1>(param.gradient, [&](auto n, size_t at) {
+    Value* variable = static_cast<Value*>(param.variable) + at;
     const Run<n.value> gradient =
-        load_run<n.value>(static_cast<const Stored*>(slot.gradient.data) + at);
+        load_run<n.value>(static_cast<const Stored*>(param.gradient.data) + at);
     const Run<n.value> seen = load_run<n.value>(variable);
-    Run<n.value> first = load_run<n.value>(slot.first + at),
-                 second = load_run<n.value>(slot.second + at);
-    Run<n.value> value = HAS_MASTER ? load_run<n.value>(slot.master + at) : seen;
+    Run<n.value> exp_avg = load_run<n.value>(param.exp_avg + at),
+                 exp_avg_sq = load_run<n.value>(param.exp_avg_sq + at);
+    Run<n.value> value = HAS_MASTER ? load_run<n.value>(param.master + at) : seen;
 #pragma unroll
     for (int i = 0; i < n.value; ++i) {
       // Someone else has set the variable.
       if (HAS_MASTER && float(Value(value[i])) != seen[i]) value[i] = seen[i];
       const float g = gradient[i] * factor;
-      first[i] = fmaf(first[i], slot.kept[0], g * slot.taken[0]);
-      second[i] = fmaf(second[i], slot.kept[1], g * slot.taken[1] * g);
-      const float direction = first[i] / fmaf(sqrtf(second[i]), slot.correction, slot.eps);
-      value[i] -= fmaf(slot.step_size, direction, slot.decay * value[i]);
+      exp_avg[i] = fmaf(exp_avg[i], param.kept[0], g * param.taken[0]);
+      exp_avg_sq[i] = fmaf(exp_avg_sq[i], param.kept[1], g * param.taken[1] * g);
+      const float direction = exp_avg[i] / fmaf(sqrtf(exp_avg_sq[i]), param.correction, param.eps);
+      value[i] -= fmaf(param.step_size, direction, param.decay * value[i]);
     }
-    store_run(slot.first + at, first), store_run(slot.second + at, second);
-    if (HAS_MASTER) store_run(slot.master + at, value);
+    store_run(param.exp_avg + at, exp_avg), store_run(param.exp_avg_sq + at, exp_avg_sq);
+    if (HAS_MASTER) store_run(param.master + at, value);
     store_run(variable, value);
   });
 }
 
-DEVICE void update_chunk(const Table<Slot>& table, const Control& control) {
+DEVICE void update_chunk(const Table<ParamState>& table, const Control& control) {
   const Status status = *control.after;
   if (blockIdx.x == 0 && threadIdx.x == 0) *control.before = status;
   if (status.skipped != 0.f) return;
-  const Slot slot = table.of_block();
-  with_type(slot.kind, [&](auto zero) {
+  const ParamState param = table.of_block();
+  with_type(param.kind, [&](auto zero) {
     using Value = decltype(zero);
-    if (slot.gradient.kind == F32) return update_as<Value, float>(slot, status.factor);
-    if constexpr (!std::is_same_v<Value, float>) update_as<Value, Value>(slot, status.factor);
+    if (param.gradient.kind == F32) return update_as<Value, float>(param, status.factor);
+    if constexpr (!std::is_same_v<Value, float>) update_as<Value, Value>(param, status.factor);
   });
 }
 
@@ -212,7 +212,7 @@ DEVICE void add_chunk(const Table<Term>& table, const float& weight) {
   });
 }
 
-KERNEL(squares, 1024, add_squares, Table<Slot>, Control)
-KERNEL(decide, BINS, decide_step, Table<Slot>, Control)
-KERNEL(update, 1024, update_chunk, Table<Slot>, Control)
+KERNEL(squares, 1024, add_squares, Table<ParamState>, Control)
+KERNEL(decide, BINS, decide_step, Table<ParamState>, Control)
+KERNEL(update, 1024, update_chunk, Table<ParamState>, Control)
 KERNEL(accumulate, 1024, add_chunk, Table<Term>, float)

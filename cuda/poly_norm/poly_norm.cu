@@ -19,14 +19,15 @@ struct PolyForward {
   float eps;
 
   static constexpr int INPUTS = 1 + GATED;
-  using Summary = Sums<3>;
+  using Accumulator = Sums<3>;
   using Row = Cubic;
 
   DEVICE const Rows& input(int i) const { return i == 0 ? x : up; }
   DEVICE Row open(size_t) const { return {{weight[0], weight[1], weight[2]}, bias[0]}; }
 
   template <class Span>
-  DEVICE void gather(const Row&, const Span&, const Pack (&in)[INPUTS], Summary& squares) const {
+  DEVICE void gather(const Row&, const Span&, const Pack (&in)[INPUTS],
+                     Accumulator& squares) const {
     const Pack square = pack_of([&](int i) { return in[0][i] * in[0][i]; });
     const Pack cube = pack_of([&](int i) { return square[i] * in[0][i]; });
     squares[0] += sum_of([&](int i) { return cube[i] * cube[i]; });
@@ -34,7 +35,7 @@ struct PolyForward {
     squares[2] += sum_of([&](int i) { return square[i]; });
   }
 
-  DEVICE void close(Row& cubic, const Summary& squares, size_t row, float per_width) const {
+  DEVICE void close(Row& cubic, const Accumulator& squares, size_t row, float per_width) const {
 #pragma unroll
     for (int k = 0; k < 3; ++k) {
       const float inverse = inverse_sqrt(squares[k] * per_width + eps);
@@ -64,7 +65,7 @@ struct PolyBackward {
   float* partials;         // [rows, (dweight, dbias)], or null
 
   static constexpr int INPUTS = 2 + GATED;
-  using Summary = Sums<4>;  // of g x^3, g x^2, g x and g
+  using Accumulator = Sums<4>;  // of g x^3, g x^2, g x and g
   struct Row {
     Cubic cubic;
     float inv_rms[3], projection[3];
@@ -82,7 +83,7 @@ struct PolyBackward {
   }
 
   template <class Span>
-  DEVICE void gather(const Row&, const Span&, const Pack (&in)[INPUTS], Summary& sums) const {
+  DEVICE void gather(const Row&, const Span&, const Pack (&in)[INPUTS], Accumulator& sums) const {
     Pack term = pack_of([&](int i) { return gated(in, i); });
 #pragma unroll
     for (int k = 3; k >= 0; --k) {
@@ -91,7 +92,7 @@ struct PolyBackward {
     }
   }
 
-  DEVICE void close(Row& state, const Summary& sums, size_t row, float per_width) const {
+  DEVICE void close(Row& state, const Accumulator& sums, size_t row, float per_width) const {
     const bool saves = partials && threadIdx.x == 0;
 #pragma unroll
     for (int k = 0; k < 3; ++k) {
@@ -121,7 +122,7 @@ struct PolyBackward {
   }
 };
 
-REDUCE_ROWS(poly_norm_forward, PolyForward<false>)
-REDUCE_ROWS(poly_norm_backward, PolyBackward<false>)
-REDUCE_ROWS(poly_norm_mul_forward, PolyForward<true>)
-REDUCE_ROWS(poly_norm_mul_backward, PolyBackward<true>)
+ROW_REDUCE(poly_norm_forward, PolyForward<false>)
+ROW_REDUCE(poly_norm_backward, PolyBackward<false>)
+ROW_REDUCE(poly_norm_mul_forward, PolyForward<true>)
+ROW_REDUCE(poly_norm_mul_backward, PolyBackward<true>)

@@ -52,15 +52,15 @@ struct BackwardByRow : Prelu {
 // For the skeleton of column_reduce.cuh, of which it needs no summary of a row.
 struct BackwardByColumn : Prelu {
   static constexpr int INPUTS = 2, COLUMN_SUMS = 1;
-  using Summary = Sums<1>;
+  using Accumulator = Sums<1>;
   struct Row {};
 
   DEVICE const Rows& input(int i) const { return inputs[i]; }
   DEVICE Row open(size_t) const { return {}; }
-  DEVICE void close(Row&, const Summary&, size_t, float) const {}
+  DEVICE void close(Row&, const Accumulator&, size_t, float) const {}
 
   template <class Span>
-  DEVICE void gather(const Row&, const Span&, const Pack (&)[2], Summary&) const {}
+  DEVICE void gather(const Row&, const Span&, const Pack (&)[2], Accumulator&) const {}
 
   template <class Span>
   DEVICE Pack load_weights(const Span& span) const {
@@ -148,8 +148,8 @@ DEVICE void by_sample(const Prelu& op, const Samples& samples) {
 }
 
 KERNEL(forward_by_sample, 256, by_sample<false>, Prelu, Samples)
-CROWDED_KERNEL(backward_by_sample, 256, 3, by_sample<true>, Prelu, Samples)
-MAP_AND_SUM(forward_by_row, Forward<false>)
-MAP_AND_SUM(forward_by_column, Forward<true>)
-MAP_AND_SUM(backward_by_row, BackwardByRow)
-REDUCE_ROWS_AND_COLUMNS(backward_by_column, BackwardByColumn)
+MIN_BLOCKS_KERNEL(backward_by_sample, 256, 3, by_sample<true>, Prelu, Samples)
+ELEMENTWISE_SUM(forward_by_row, Forward<false>)
+ELEMENTWISE_SUM(forward_by_column, Forward<true>)
+ELEMENTWISE_SUM(backward_by_row, BackwardByRow)
+ROW_AND_COLUMN_REDUCE(backward_by_column, BackwardByColumn)

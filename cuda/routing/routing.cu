@@ -19,7 +19,7 @@ DEVICE float sum_across_warp(float value) { return reduce_lanes(Sums<1>{value}, 
 struct Choose {
   const float* probabilities;  // [tokens, experts]
   unsigned* experts;           // [tokens, top_k]
-  float* shares;               // the same; in the backward, their gradient
+  float* routing_weights;      // the same; in the backward, their gradient
   float* dprobabilities;
   int normalises;
 };
@@ -47,7 +47,8 @@ DEVICE void choose(const Choose& op, const Sizes& sizes) {
     if (choice % WARP == threadIdx.x) op.experts[first + choice] = sizes.width - unsigned(last);
   }
   for (unsigned choice = threadIdx.x; choice < sizes.top_k; choice += WARP) {
-    op.shares[first + choice] = row[op.experts[first + choice]] / (op.normalises ? total : 1.f);
+    op.routing_weights[first + choice] =
+        row[op.experts[first + choice]] / (op.normalises ? total : 1.f);
   }
 }
 
@@ -55,7 +56,7 @@ DEVICE void choose_backward(const Choose& op, const Sizes& sizes) {
   const size_t token = item_of_warp();
   if (token >= sizes.tokens) return;
   const float *row = op.probabilities + token * sizes.width,
-              *dshares = op.shares + token * sizes.top_k;
+              *drouting_weights = op.routing_weights + token * sizes.top_k;
   const unsigned* experts = op.experts + token * sizes.top_k;
   const auto sum_over_choices = [&](auto term) {
     float sum = 0.f;
@@ -65,21 +66,21 @@ DEVICE void choose_backward(const Choose& op, const Sizes& sizes) {
   float total = 1.f, mean = 0.f;
   if (op.normalises) {
     total = sum_over_choices([&](int i) { return row[experts[i]]; });
-    mean = sum_over_choices([&](int i) { return row[experts[i]] / total * dshares[i]; });
+    mean = sum_over_choices([&](int i) { return row[experts[i]] / total * drouting_weights[i]; });
   }
   float* to = op.dprobabilities + token * sizes.width;
   for (unsigned expert = threadIdx.x; expert < sizes.width; expert += WARP) to[expert] = 0.f;
   __syncwarp();
   for (unsigned i = threadIdx.x; i < sizes.top_k; i += WARP)
-    to[experts[i]] = (dshares[i] - mean) / total;
+    to[experts[i]] = (drouting_weights[i] - mean) / total;
 }
 
-struct Place {
+struct PlaceRows {
   const Entry* sorted;  // by row
   unsigned *rows, *tokens;
 };
 
-DEVICE void place(const Place& op, const Sizes& sizes) {
+DEVICE void place(const PlaceRows& op, const Sizes& sizes) {
   const size_t row = item_of_warp() * WARP + threadIdx.x;
   if (row >= sizes.tokens * sizes.top_k) return;
   const unsigned position = op.sorted[row].position;
@@ -102,9 +103,9 @@ DEVICE void store_pack(Element* to, size_t left, const Pack& pack) {
 }
 
 struct Combine {
-  const unsigned* rows;  // [tokens, top_k]
-  const float* shares;   // the same, or null for ones
-  Rows values, more;     // the second may be absent
+  const unsigned* rows;          // [tokens, top_k]
+  const float* routing_weights;  // the same, or null for ones
+  Rows values, more;             // the second may be absent
   Element* y;
 };
 
@@ -119,10 +120,10 @@ DEVICE void combine(const Combine& op, const Sizes& sizes) {
   Pack sums = {};
 #pragma unroll 4
   for (size_t at = token * sizes.top_k; at < (token + 1) * sizes.top_k; ++at) {
-    const float share = op.shares ? op.shares[at] : 1.f;
+    const float routing_weight = op.routing_weights ? op.routing_weights[at] : 1.f;
     const auto add = [&](const Rows& values) {
       const Pack terms = load_pack<ALIGNED>(values[op.rows[at]] + column, left);
-      for_pack([&](int i) { sums[i] = fmaf(terms[i], share, sums[i]); });
+      for_pack([&](int i) { sums[i] = fmaf(terms[i], routing_weight, sums[i]); });
     };
     add(op.values);
     if (op.more.data) add(op.more);
@@ -132,10 +133,10 @@ DEVICE void combine(const Combine& op, const Sizes& sizes) {
 
 struct Spread {
   const unsigned* rows;
-  const float* shares;
+  const float* routing_weights;
   Rows dy, values;
   Element* dvalues;
-  float* dshares;
+  float* drouting_weights;
 };
 
 // An item is one of a token's rows, so that neighbouring warps read the same `dy`.
@@ -145,7 +146,7 @@ DEVICE void spread(const Spread& op, const Sizes& sizes) {
   if (at >= sizes.tokens * sizes.top_k) return;
   const size_t row = op.rows[at];
   const Element *dy = op.dy[unsigned(at) / unsigned(sizes.top_k)], *values = op.values[row];
-  const float share = op.shares[at];
+  const float routing_weight = op.routing_weights[at];
   float dot = 0.f;
 #pragma unroll 4
   for (size_t column = threadIdx.x * PACK; column < sizes.width; column += WARP * PACK) {
@@ -154,15 +155,15 @@ DEVICE void spread(const Spread& op, const Sizes& sizes) {
                value = load_pack<ALIGNED>(values + column, left);
     dot += sum_of([&](int i) { return gradient[i] * value[i]; });
     store_pack<ALIGNED>(op.dvalues + row * sizes.width + column, left,
-                        pack_of([&](int i) { return gradient[i] * share; }));
+                        pack_of([&](int i) { return gradient[i] * routing_weight; }));
   }
   dot = sum_across_warp(dot);
-  if (threadIdx.x == 0) op.dshares[at] = dot;
+  if (threadIdx.x == 0) op.drouting_weights[at] = dot;
 }
 
 KERNEL(choose_experts, THREADS, choose, Choose, Sizes)
 KERNEL(choose_experts_backward, THREADS, choose_backward, Choose, Sizes)
-KERNEL(place_rows, THREADS, place, Place, Sizes)
+KERNEL(place_rows, THREADS, place, PlaceRows, Sizes)
 KERNEL(combine_rows_aligned, THREADS, combine<true>, Combine, Sizes)
 KERNEL(combine_rows_unaligned, THREADS, combine<false>, Combine, Sizes)
 KERNEL(spread_rows_aligned, THREADS, spread<true>, Spread, Sizes)

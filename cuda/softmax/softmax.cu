@@ -19,32 +19,32 @@ struct Exponentials {
 };
 
 template <bool LOG>
-struct Forward : SetOperator {
-  Sets inputs[1], output;
+struct Forward : StridedOperator {
+  GroupView inputs[1], output;
   Format format;
 
   static constexpr int INPUTS = 1;
   static constexpr bool CONVERTS = true;
-  using Summary = Exponentials;
+  using Accumulator = Exponentials;
   struct State {
     float shift, normaliser;
   };
 
-  DEVICE State open(size_t, const SetGeometry&) const { return {}; }
+  DEVICE State open(size_t, const StridedGeometry&) const { return {}; }
 
   template <class Span>
   DEVICE void gather(const State&, const Span& span, const Pack (&in)[INPUTS],
-                     Summary& summary) const {
+                     Accumulator& acc) const {
     const Pack x = pack_of([&](int i) { return span.has(i) ? in[0][i] : -INFINITY; });
-    const float before = summary.shift();
+    const float before = acc.shift();
     float largest = before;
     for_pack([&](int i) { largest = fmaxf(largest, x[i]); });
     const float sum = sum_of([&](int i) { return exponential(x[i] - largest); });
-    summary = {largest, fmaf(summary.sum, exponential(before - largest), sum)};
+    acc = {largest, fmaf(acc.sum, exponential(before - largest), sum)};
   }
 
-  DEVICE void close(State& state, const Summary& summary, const Closing&) const {
-    state = {summary.shift(), LOG ? logf(summary.sum) : reciprocal(summary.sum)};
+  DEVICE void close(State& state, const Accumulator& acc, const Closing&) const {
+    state = {acc.shift(), LOG ? logf(acc.sum) : reciprocal(acc.sum)};
   }
 
   template <class Span>
@@ -58,23 +58,23 @@ struct Forward : SetOperator {
 
 // dx = y * (dy - sum(dy * y)), or for the logarithm, dy - e^y * sum(dy).
 template <bool LOG>
-struct Backward : SetOperator {
-  Sets inputs[2], output;  // dy and y; dx
+struct Backward : StridedOperator {
+  GroupView inputs[2], output;  // dy and y; dx
   Format format;
 
   static constexpr int INPUTS = 2;
   static constexpr bool CONVERTS = sizeof(Element) == sizeof(float);
-  using Summary = Sums<1>;
+  using Accumulator = Sums<1>;
   using State = float;
 
-  DEVICE State open(size_t, const SetGeometry&) const { return 0.f; }
+  DEVICE State open(size_t, const StridedGeometry&) const { return 0.f; }
 
   template <class Span>
-  DEVICE void gather(State, const Span&, const Pack (&in)[INPUTS], Summary& summary) const {
-    summary[0] += sum_of([&](int i) { return LOG ? in[0][i] : in[0][i] * in[1][i]; });
+  DEVICE void gather(State, const Span&, const Pack (&in)[INPUTS], Accumulator& acc) const {
+    acc[0] += sum_of([&](int i) { return LOG ? in[0][i] : in[0][i] * in[1][i]; });
   }
 
-  DEVICE void close(State& sum, const Summary& summary, const Closing&) const { sum = summary[0]; }
+  DEVICE void close(State& sum, const Accumulator& acc, const Closing&) const { sum = acc[0]; }
 
   template <class Span>
   DEVICE Pack result(State sum, const Span&, const Pack (&in)[INPUTS]) const {
@@ -84,7 +84,7 @@ struct Backward : SetOperator {
   }
 };
 
-REDUCE_SETS(softmax_forward, Forward<false>)
-REDUCE_SETS(softmax_backward, Backward<false>)
-REDUCE_SETS(log_softmax_forward, Forward<true>)
-REDUCE_SETS(log_softmax_backward, Backward<true>)
+STRIDED_REDUCE(softmax_forward, Forward<false>)
+STRIDED_REDUCE(softmax_backward, Backward<false>)
+STRIDED_REDUCE(log_softmax_forward, Forward<true>)
+STRIDED_REDUCE(log_softmax_backward, Backward<true>)

@@ -23,18 +23,17 @@ struct Window {
   int rows, columns;
 };
 
-// A matrix that is multiplied along its `depth`: its rows if TRANSPOSED, and otherwise its columns.
+// A matrix that is multiplied along its `k`: its rows if TRANSPOSED, and otherwise its columns.
 template <bool TRANSPOSED>
-struct Factor {
+struct Operand {
   const Element* first;
   size_t stride;
-  int extent, depth;
+  int extent, k;
 
   DEVICE Window window(int box, int step) const {
     const int across = box * BOX, along = step * BOX;
-    if (TRANSPOSED)
-      return {first + along * stride + across, stride, depth - along, extent - across};
-    return {first + across * stride + along, stride, extent - across, depth - along};
+    if (TRANSPOSED) return {first + along * stride + across, stride, k - along, extent - across};
+    return {first + across * stride + along, stride, extent - across, k - along};
   }
 };
 
@@ -56,12 +55,12 @@ struct Fragment {
   unsigned words[4];
 };
 
-// `line` and `depth` are multiples of 16, so a lane's own part of the address has only four values.
+// `line` and `k` are multiples of 16, so a lane's own part of the address has only four values.
 // A RIGHT factor has its middle words swapped, so that those of one line are neighbours.
 template <bool TRANSPOSED, bool RIGHT = false>
-DEVICE Fragment load_fragment(const char* box, int line, int depth) {
-  const unsigned lane = threadIdx.x % WARP, row = TRANSPOSED ? depth : line,
-                 column = TRANSPOSED ? line : depth;
+DEVICE Fragment load_fragment(const char* box, int line, int k) {
+  const unsigned lane = threadIdx.x % WARP, row = TRANSPOSED ? k : line,
+                 column = TRANSPOSED ? line : k;
   const unsigned own = TRANSPOSED != RIGHT ? chunk_offset(lane / 16 * 8 + lane % 8, lane / 8 % 2)
                                            : chunk_offset(lane % 16, lane / 16);
   const unsigned address =

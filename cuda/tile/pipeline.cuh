@@ -85,7 +85,7 @@ struct Barrier {
 
 // Writers wait for a slot to be `free`, and readers for it to be `full`. Each counts its own turns.
 template <int SLOTS>
-struct Ring {
+struct Pipeline {
   Barrier full[SLOTS], free[SLOTS];
 
   struct Turn {

@@ -7,7 +7,7 @@
 // moved towards the far corner of the first two, until the part that must not be touched hangs
 // over. src/backend/cuda/tensor_map.rs builds it.
 template <int ROWS>
-struct alignas(128) BoxMap {
+struct alignas(128) TensorMap {
   char opaque[128];
   size_t origin;  // what the address axes count from, modulo 2^64
 
@@ -32,7 +32,7 @@ struct alignas(128) BoxMap {
 #undef LOAD_BOX
   }
 
-  // Whoever wrote the box must have called `hand_to_copy_engine`.
+  // Whoever wrote the box must have called `fence_shared_for_tma`.
   DEVICE void start_store(const char* box, const Window& to) const {
     const int4 at = locate(to);
     asm volatile(
@@ -78,10 +78,10 @@ DEVICE void start_floats_store(float* to, const void* from, int bytes, bool adds
 }
 
 // Orders this thread's accesses to global memory and those that it has the copy engine make.
-DEVICE void order_with_copy_engine() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+DEVICE void fence_global_for_tma() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 // Makes what the warp has written to shared memory visible to the stores that it starts next.
-DEVICE void hand_to_copy_engine() {
+DEVICE void fence_shared_for_tma() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   __syncwarp();
 }

@@ -14,12 +14,12 @@ DEVICE void sync_warpgroup(int barrier) { sync_threads<WARPGROUP>(barrier); }
 
 // How the tensor cores find 16 steps of the depth in adjacent boxes of ROWS.
 template <bool TRANSPOSED, int ROWS = BOX>
-DEVICE uint64_t describe(const char* boxes, int depth) {
+DEVICE uint64_t smem_descriptor(const char* boxes, int k) {
   constexpr unsigned NEXT_BOX = ROWS * BOX_ROW_BYTES / 16;
   constexpr uint64_t NEXT_EIGHT_ROWS = BOX_ALIGNMENT / 16, SWIZZLED = 1;
   const unsigned start = shared_address(boxes) % (1 << 18) / 16;
-  const unsigned skipped = TRANSPOSED ? depth * BOX_ROW_BYTES / 16
-                                      : depth / BOX * NEXT_BOX + depth % BOX * sizeof(Element) / 16;
+  const unsigned skipped =
+      TRANSPOSED ? k * BOX_ROW_BYTES / 16 : k / BOX * NEXT_BOX + k % BOX * sizeof(Element) / 16;
   return (start + (NEXT_BOX << 16) + skipped) | NEXT_EIGHT_ROWS << 32 | SWIZZLED << 62;
 }
 
@@ -45,7 +45,7 @@ DEVICE uint64_t describe(const char* boxes, int depth) {
 // takes `a` from registers. The last six arguments number the operands that follow `d`.
 #define DEFINE_PRODUCTS(columns, N, n0, n1, n2, n3, n4, n5)                                  \
   template <bool A_TRANSPOSED, bool B_TRANSPOSED>                                            \
-  DEVICE void start_product(float (&d)[N], uint64_t a, uint64_t b, bool adds) {              \
+  DEVICE void start_wgmma(float (&d)[N], uint64_t a, uint64_t b, bool adds) {              \
     asm volatile(                                                                            \
         "{ .reg .pred adds; setp.ne.b32 adds, %" #n2 ", 0;"                                  \
         "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32" TENSOR_TYPES                  \
@@ -54,7 +54,7 @@ DEVICE uint64_t describe(const char* boxes, int depth) {
         : "l"(a), "l"(b), "r"(int(adds)), "n"(int(A_TRANSPOSED)), "n"(int(B_TRANSPOSED)));   \
   }                                                                                          \
   template <bool B_TRANSPOSED>                                                               \
-  DEVICE void start_product(float (&d)[N], const Fragment& a, uint64_t b) {                  \
+  DEVICE void start_wgmma(float (&d)[N], const Fragment& a, uint64_t b) {                  \
     const auto& w = a.words;                                                                 \
     asm volatile(                                                                            \
         "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32" TENSOR_TYPES " {" NAMES_##N   \
@@ -68,43 +68,43 @@ DEFINE_PRODUCTS(64, 32, 32, 33, 34, 35, 36, 37)
 DEFINE_PRODUCTS(128, 64, 64, 65, 66, 67, 68, 69)
 DEFINE_PRODUCTS(256, 128, 128, 129, 130, 131, 132, 133)
 
-DEVICE void open_batch() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void close_batch() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Starts the products of one box of `a` and four of `b`, as one batch.
 template <bool A_TRANSPOSED, bool B_TRANSPOSED>
-DEVICE void start_box_products(float (&d)[128], const char* a, const char* b, bool adds) {
-  open_batch();
+DEVICE void start_box_wgmma(float (&d)[128], const char* a, const char* b, bool adds) {
+  wgmma_fence();
 #pragma unroll
-  for (int depth = 0; depth < BOX; depth += 16) {
-    start_product<A_TRANSPOSED, B_TRANSPOSED>(d, describe<A_TRANSPOSED>(a, depth),
-                                              describe<B_TRANSPOSED>(b, depth), adds || depth > 0);
+  for (int k = 0; k < BOX; k += 16) {
+    start_wgmma<A_TRANSPOSED, B_TRANSPOSED>(d, smem_descriptor<A_TRANSPOSED>(a, k),
+                                            smem_descriptor<B_TRANSPOSED>(b, k), adds || k > 0);
   }
-  close_batch();
+  wgmma_commit();
 }
 
 // Keeps the compiler from moving work on these registers past this point, either way.
 template <int N>
-DEVICE void settle(float (&values)[N]) {
+DEVICE void fence_registers(float (&values)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
-DEVICE void settle(unsigned (&words)[4]) {
+DEVICE void fence_registers(unsigned (&words)[4]) {
   asm volatile("" : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])::"memory");
 }
 
 // Waits for all batches but the latest few.
 template <int UNFINISHED>
-DEVICE void await_batches() {
+DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(UNFINISHED) : "memory");
 }
 
 // The same, after which `d` may be read.
 template <int UNFINISHED = 0, int N>
-DEVICE void await_products(float (&d)[N]) {
-  await_batches<UNFINISHED>();
-  settle(d);
+DEVICE void wgmma_wait_for(float (&d)[N]) {
+  wgmma_wait<UNFINISHED>();
+  fence_registers(d);
 }
 
 // Warpgroups that only copy hand their registers to those that multiply.

@@ -46,12 +46,12 @@ pub(crate) fn wants_second_order(inputs: &[Option<&Tensor>]) -> bool {
 /// The gradients of an operator on an empty input.
 pub(crate) fn zero_gradients<const N: usize>(
     inputs: [Option<&Tensor>; N],
-    wanted: [bool; N],
+    needs_grad: [bool; N],
 ) -> Result<[Option<Tensor>; N]> {
     let mut gradients = [const { None }; N];
     for (i, input) in inputs.into_iter().enumerate() {
         gradients[i] = input
-            .filter(|_| wanted[i])
+            .filter(|_| needs_grad[i])
             .map(Tensor::zeros_like)
             .transpose()?;
     }

@@ -24,8 +24,8 @@ pub(crate) fn attach<const N: usize>(
     inputs: [Option<&Tensor>; N],
     backward: impl Fn(&Tensor, [bool; N]) -> Result<[Option<Tensor>; N]> + Send + Sync + 'static,
 ) -> Result<Tensor> {
-    attach_with_output(name, output, inputs, move |dy, _, wanted| {
-        backward(dy, wanted)
+    attach_with_output(name, output, inputs, move |dy, _, needs_grad| {
+        backward(dy, needs_grad)
     })
 }
 
@@ -41,10 +41,10 @@ pub(crate) fn attach_with_output<const N: usize>(
 ) -> Result<Tensor> {
     let present = inputs.map(|input| input.is_some());
     let given: Vec<&Tensor> = inputs.into_iter().flatten().collect();
-    attach_many(name, output, &given, move |dy, y, wanted| {
-        let mut wanted = wanted.iter();
-        let wanted = present.map(|present| present && wanted.next() == Some(&true));
-        let gradients = backward(dy, y, wanted)?.into_iter().zip(present);
+    attach_many(name, output, &given, move |dy, y, needs_grad| {
+        let mut needs_grad = needs_grad.iter();
+        let needs_grad = present.map(|present| present && needs_grad.next() == Some(&true));
+        let gradients = backward(dy, y, needs_grad)?.into_iter().zip(present);
         Ok(gradients
             .filter_map(|(gradient, present)| present.then_some(gradient))
             .collect())
@@ -75,11 +75,11 @@ fn attach_boxed(
         .copied()
         .filter(|input| carries_gradient(input))
         .collect();
-    let wanted: Vec<bool> = inputs.iter().map(|input| carries_gradient(input)).collect();
+    let needs_grad: Vec<bool> = inputs.iter().map(|input| carries_gradient(input)).collect();
     let per_edge = move |dy: &Tensor, y: &Tensor| {
-        let gradients = backward(dy, y, &wanted)?.into_iter().zip(&wanted);
+        let gradients = backward(dy, y, &needs_grad)?.into_iter().zip(&needs_grad);
         gradients
-            .filter(|(_, wanted)| **wanted)
+            .filter(|(_, needs_grad)| **needs_grad)
             .map(|(gradient, _)| {
                 gradient
                     .with_context(|| format!("{name}: a gradient is missing"))
@@ -259,8 +259,8 @@ mod tests {
             let x = Var::new(&[1f32, 2.0], &device)?;
             let ids = x.argmax_keepdim(0)?;
             let inputs = [Some(x.as_tensor()), Some(&ids)];
-            let y = attach("test", Output::zeros_like(&x)?, inputs, |dy, wanted| {
-                assert_eq!(wanted, [true, false]);
+            let y = attach("test", Output::zeros_like(&x)?, inputs, |dy, needs_grad| {
+                assert_eq!(needs_grad, [true, false]);
                 Ok([Some(dy.clone()), None])
             })?;
             assert_eq!(y.backward()?.get(&x).unwrap().to_vec1::<f32>()?, [1.0, 1.0]);

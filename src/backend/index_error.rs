@@ -6,7 +6,7 @@ use candle_core::{Device, Error, Result, Tensor};
 
 use super::check::fail;
 
-pub(crate) struct BadIndex {
+pub(crate) struct IndexError {
     pub operator: &'static str,
     pub argument: &'static str,
     pub index: i64,
@@ -15,9 +15,9 @@ pub(crate) struct BadIndex {
     pub allowed: Range<usize>,
 }
 
-impl From<BadIndex> for Error {
-    fn from(bad: BadIndex) -> Self {
-        let BadIndex {
+impl From<IndexError> for Error {
+    fn from(bad: IndexError) -> Self {
+        let IndexError {
             operator,
             argument,
             index,
@@ -45,7 +45,7 @@ pub(crate) fn read_ends(
         if allowed.contains(&lowest) {
             return Ok(lowest);
         }
-        Err(BadIndex {
+        Err(IndexError {
             operator,
             argument,
             index: end.into(),
@@ -79,7 +79,7 @@ pub(crate) fn read_ends(
 pub fn check_indices(device: &Device) -> Result<()> {
     match device {
         #[cfg(feature = "cuda")]
-        Device::Cuda(device) => match super::cuda::take_fault(device)? {
+        Device::Cuda(device) => match super::cuda::take_index_error(device)? {
             Some(bad) if [bad.operator, bad.argument] == CHANGED_OUTPUT => changed_output(),
             bad => bad.map_or(Ok(()), |bad| Err(bad.into())),
         },

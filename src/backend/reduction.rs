@@ -11,12 +11,12 @@ pub(crate) enum Grouping {
     Groups(usize),
 }
 
-/// The tensor as rows of its last `axes` axes, indexed by `[outer, lines, interleaved]`.
+/// The tensor as rows of its last `axes` axes, indexed by `[outer, segments, interleaved]`.
 #[derive(Clone, Copy)]
-pub(crate) struct SetShape {
+pub(crate) struct ReductionShape {
     pub outer: usize,
     /// The rows that a set runs through.
-    pub lines: usize,
+    pub segments: usize,
     pub interleaved: usize,
     pub width: usize,
     pub axes: usize,
@@ -24,7 +24,7 @@ pub(crate) struct SetShape {
     pub across: bool,
 }
 
-impl SetShape {
+impl ReductionShape {
     pub fn of(dims: &[usize], grouping: Grouping) -> Self {
         let product = |dims: &[usize]| dims.iter().product::<usize>();
         let (indices, leading, across) = match grouping {
@@ -36,12 +36,14 @@ impl SetShape {
                 ([1, product(&dims[..axis]), 1], axis, true)
             }
             Grouping::Channel(axis) => ([1, product(&dims[..axis]), dims[axis]], axis + 1, false),
-            Grouping::Groups(groups) => ([dims[0] * groups, dims[1] / groups, 1], 2, false),
+            Grouping::Groups(num_groups) => {
+                ([dims[0] * num_groups, dims[1] / num_groups, 1], 2, false)
+            }
         };
-        let [outer, lines, interleaved] = indices;
+        let [outer, segments, interleaved] = indices;
         Self {
             outer,
-            lines,
+            segments,
             interleaved,
             width: product(&dims[leading..]),
             axes: dims.len() - leading,
@@ -49,12 +51,12 @@ impl SetShape {
         }
     }
 
-    pub fn sets(self) -> usize {
+    pub fn groups(self) -> usize {
         self.outer * self.interleaved * if self.across { self.width } else { 1 }
     }
 
     /// The elements of one set.
-    pub fn set_len(self) -> usize {
-        self.lines * if self.across { 1 } else { self.width }
+    pub fn group_len(self) -> usize {
+        self.segments * if self.across { 1 } else { self.width }
     }
 }

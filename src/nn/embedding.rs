@@ -25,7 +25,7 @@ pub struct Embedding {
 }
 
 impl Embedding {
-    /// A layer from its `[words, hidden_size]` table.
+    /// A layer from its `[vocab_size, hidden_size]` table.
     pub fn new(embeddings: Tensor, hidden_size: usize) -> Self {
         Self {
             embeddings,
@@ -59,8 +59,8 @@ impl Module for Embedding {
             [_, columns] if columns == width => {
                 index_select::embedding(table, indexes, self.options)
             }
-            [words, ref row @ ..] if row.iter().product::<usize>() == width => {
-                index_select::embedding(&table.reshape((words, width))?, indexes, self.options)
+            [vocab_size, ref row @ ..] if row.iter().product::<usize>() == width => {
+                index_select::embedding(&table.reshape((vocab_size, width))?, indexes, self.options)
             }
             _ => fail(
                 "embedding",

@@ -6,7 +6,7 @@ use candle_nn::VarBuilder;
 use crate::autograd::mode::detach_under_no_grad;
 use crate::autograd::operator::Operator;
 use crate::kernels::linear::Lora;
-use crate::kernels::linear::gemms::Map;
+use crate::kernels::linear::gemms::LinearParams;
 use crate::kernels::linear::op::LinearOp;
 use crate::nn::builder::offered_adapter;
 
@@ -70,8 +70,8 @@ impl Linear {
         Ok(Self::new(weight, self.bias.as_ref().map(Tensor::detach)))
     }
 
-    pub(crate) fn map(&self) -> Map<'_> {
-        Map {
+    pub(crate) fn params(&self) -> LinearParams<'_> {
+        LinearParams {
             weight: &self.weight,
             bias: self.bias(),
             lora: self.lora(),

@@ -8,7 +8,7 @@ use crate::autograd::operator::Operator;
 use crate::backend::check::{Check, fail};
 use crate::backend::dtype::compute_dtype;
 use crate::kernels::attention::call::AttentionOp;
-use crate::kernels::attention::layout::Form;
+use crate::kernels::attention::layout::QkvLayout;
 use crate::kernels::attention::mask::Sequence;
 use crate::kernels::attention::options::AttentionOptions;
 
@@ -58,7 +58,7 @@ pub fn sdpa(
     let mut options = AttentionOptions::new(scale).with_causal(do_causal);
     options.soft_cap = (softcapping != 1.0).then_some(softcapping.into());
     options.additive_mask = mask.cloned();
-    AttentionOp::new("sdpa", Form::HeadsFirst, &inputs, &options)?.apply()
+    AttentionOp::new("sdpa", QkvLayout::HeadsFirst, &inputs, &options)?.apply()
 }
 
 /// candle-nn has other code for a batch of one, whose quirks this keeps: only there does `kv_offset`
@@ -77,11 +77,11 @@ pub(in crate::api) fn flash_attn(
     options.soft_cap = softcap
         .filter(|&cap| cap != 0.0)
         .map(|cap| cap.abs().into());
-    let mut call = AttentionOp::new(name, Form::TokensFirst, &inputs, &options)?;
+    let mut call = AttentionOp::new(name, QkvLayout::TokensFirst, &inputs, &options)?;
     let (sizes, q) = (call.sizes, inputs[0]);
     let is_alone = sizes.batch == 1;
     if is_alone && mask.is_causal() && sizes.queries > 1 {
-        call.band.after =
+        call.window.after =
             (mask.kv_offset().min(sizes.keys) + sizes.queries) as i64 - sizes.keys as i64;
     }
 
@@ -103,7 +103,11 @@ pub(in crate::api) fn flash_attn(
             Some(slopes.map_or(Ok(mask.clone()), |slopes| for_each_head(&slopes, &mask))?)
         }
         (_, Some(slopes)) if mask.is_causal() || !is_alone => {
-            let ahead = if mask.is_causal() { call.band.after } else { 0 };
+            let ahead = if mask.is_causal() {
+                call.window.after
+            } else {
+                0
+            };
             Some(alibi(&call, &slopes, ahead)?)
         }
         _ => None,
@@ -142,7 +146,7 @@ pub(in crate::api) fn varlen(
     };
     let inputs = with_equal_kv_heads([&q.unsqueeze(0)?, &k.unsqueeze(0)?, &v.unsqueeze(0)?])?;
     let inputs = inputs.each_ref();
-    let mut call = AttentionOp::new(name, Form::TokensFirst, &inputs, &options)?;
+    let mut call = AttentionOp::new(name, QkvLayout::TokensFirst, &inputs, &options)?;
     if let Some(slopes) = alibi_slopes {
         let slopes = slopes.to_device(q.device())?;
         check.tensor(

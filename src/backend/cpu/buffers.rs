@@ -138,7 +138,7 @@ impl<T: WithDType> Buffer<T> {
     }
 
     /// Its size, if stores to it may bypass the cache.
-    pub fn bypassable_bytes(&self) -> usize {
+    pub fn non_temporal_bytes(&self) -> usize {
         if self.written_slowly {
             0
         } else {

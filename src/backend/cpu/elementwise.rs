@@ -12,13 +12,13 @@ use crate::backend::rows::RowShape;
 
 const PIECE: usize = 2048;
 
-pub(crate) trait MapKernel: Sync {
+pub(crate) trait ElementwiseKernel: Sync {
     /// Writes one piece of every output. `scratch` has a place for each of its columns.
     fn piece<S: Simd>(&self, piece: Row<S>, scratch: &mut [f32]);
 }
 
 /// Runs `kernel` on every element. The shape must not be empty.
-pub(crate) fn map<K: MapKernel>(kernel: &K, shape: RowShape) -> Result<()> {
+pub(crate) fn elementwise<K: ElementwiseKernel>(kernel: &K, shape: RowShape) -> Result<()> {
     let instructions = InstructionSet::chosen()?;
     let RowShape { rows, width } = shape;
     for_ranges(rows * width.div_ceil(PIECE), width.min(PIECE), &|pieces| {
@@ -31,20 +31,23 @@ pub(crate) fn map<K: MapKernel>(kernel: &K, shape: RowShape) -> Result<()> {
     Ok(())
 }
 
-pub(crate) trait SumKernel: Sync {
+pub(crate) trait ElementwiseSumKernel: Sync {
     /// Writes one piece of any outputs, and returns its term of the row's sum.
     fn piece<S: Simd>(&self, piece: Row<S>) -> f64;
 }
 
-/// [`map`], which returns each row's sum.
-pub(crate) fn map_and_sum<K: SumKernel>(kernel: &K, shape: RowShape) -> Result<Vec<f64>> {
+/// [`elementwise`], which returns each row's sum.
+pub(crate) fn elementwise_sum<K: ElementwiseSumKernel>(
+    kernel: &K,
+    shape: RowShape,
+) -> Result<Vec<f64>> {
     let per_row = shape.width.div_ceil(PIECE);
     let summing = Summing {
         kernel,
         width: shape.width,
         terms: (0..shape.rows * per_row).map(|_| 0.into()).collect(),
     };
-    map(&summing, shape)?;
+    elementwise(&summing, shape)?;
     let value = |bits: &AtomicU64| f64::from_bits(bits.load(Relaxed));
     let rows = summing.terms.chunks(per_row);
     Ok(rows.map(|terms| terms.iter().map(value).sum()).collect())
@@ -57,7 +60,7 @@ struct Summing<'a, K> {
     terms: Vec<AtomicU64>,
 }
 
-impl<K: SumKernel> MapKernel for Summing<'_, K> {
+impl<K: ElementwiseSumKernel> ElementwiseKernel for Summing<'_, K> {
     #[inline(always)]
     fn piece<S: Simd>(&self, piece: Row<S>, _: &mut [f32]) {
         let (row, term) = (piece.index(), self.kernel.piece(piece));
@@ -72,7 +75,7 @@ struct Pieces<'a, K> {
     width: usize,
 }
 
-impl<K: MapKernel> WithSimd for Pieces<'_, K> {
+impl<K: ElementwiseKernel> WithSimd for Pieces<'_, K> {
     type Output = ();
 
     #[inline(always)]

@@ -21,15 +21,17 @@ mod widen;
 
 pub(crate) use macerator::Simd;
 
-pub(crate) use elementwise::{MapKernel, SumKernel, map, map_and_sum};
+pub(crate) use elementwise::{
+    ElementwiseKernel, ElementwiseSumKernel, elementwise, elementwise_sum,
+};
 use instruction_set::{InstructionSet, is_fallback, is_scalar, primitive};
 pub(crate) use lanes::{Element, Lanes};
 pub(crate) use math::Curve;
 pub(crate) use row::{Row, inverse_sqrt};
-pub(crate) use row_reduce::{RowKernel, reduce_rows};
-pub(crate) use slice::{LineKernel, convert, on_line};
+pub(crate) use row_reduce::{RowReduceKernel, row_reduce};
+pub(crate) use slice::{SliceKernel, convert, on_slice};
 pub(crate) use span::Span;
-pub(crate) use strided_reduce::{SetKernel, Sets, reduce_sets};
+pub(crate) use strided_reduce::{ReductionGroups, StridedReduceKernel, strided_reduce};
 pub(crate) use threads::{Grain, for_ranges, parallel_consume, parallel_for, parallel_map};
 pub(crate) use widen::widened;
 

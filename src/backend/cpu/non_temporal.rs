@@ -14,7 +14,7 @@ pub(super) const CACHE_LINE: usize = 64;
 
 /// What a pass does between its stores.
 #[derive(Clone, Copy)]
-pub(super) enum Pass {
+pub(super) enum StoreKind {
     Computes,
     Copies,
 }
@@ -28,14 +28,14 @@ pub(super) fn suits<S: Simd, T>(
     row: *mut T,
     output_bytes: usize,
     stream: usize,
-    pass: Pass,
+    pass: StoreKind,
 ) -> bool {
     let span_bytes = Lanes::<S>::count() * size_of::<T>();
     // Smaller outputs may still be in the cache for their reader.
     let gains = match pass {
         // With less than a line for each span, lines would go to memory half written.
-        Pass::Computes => output_bytes >= 32 << 20 && span_bytes >= CACHE_LINE,
-        Pass::Copies => output_bytes >= 16 << 20,
+        StoreKind::Computes => output_bytes >= 32 << 20 && span_bytes >= CACHE_LINE,
+        StoreKind::Copies => output_bytes >= 16 << 20,
     };
     cfg!(target_arch = "x86_64")
         && gains

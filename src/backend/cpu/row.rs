@@ -8,7 +8,7 @@ use macerator::Simd;
 use super::buffers::{Buffer, Rows};
 use super::is_fallback;
 use super::lanes::{Element, Lanes, MAX_LANES};
-use super::non_temporal::{self, CACHE_LINE, Pass};
+use super::non_temporal::{self, CACHE_LINE, StoreKind};
 use super::span::{Span, Target};
 
 /// Sums restart in f32 after this many columns and go on in f64, so that their error does not grow
@@ -113,11 +113,16 @@ impl<S: Simd> Row<S> {
         parts: usize,
     ) -> Target<'_, T> {
         let offset = (self.index * parts + part) * self.whole_width + self.first;
-        self.target_at(output, offset, Pass::Computes)
+        self.target_at(output, offset, StoreKind::Computes)
     }
 
     #[inline(always)]
-    fn target_at<T: Element>(self, output: &Buffer<T>, offset: usize, pass: Pass) -> Target<'_, T> {
+    fn target_at<T: Element>(
+        self,
+        output: &Buffer<T>,
+        offset: usize,
+        pass: StoreKind,
+    ) -> Target<'_, T> {
         let start = output.part(offset, self.width);
         let is_one_stream = !self.scattered && self.width.is_multiple_of(Lanes::<S>::count());
         let stream = if is_one_stream {
@@ -127,9 +132,9 @@ impl<S: Simd> Row<S> {
         };
         Target {
             start,
-            bypasses_cache: non_temporal::suits::<S, T>(
+            is_non_temporal: non_temporal::suits::<S, T>(
                 start,
-                output.bypassable_bytes(),
+                output.non_temporal_bytes(),
                 stream,
                 pass,
             ),
@@ -147,7 +152,7 @@ impl<S: Simd> Row<S> {
     /// whole lines.
     #[inline(always)]
     pub fn for_each_onto<T: Element>(self, target: Target<T>, mut body: impl FnMut(Span<S>)) {
-        let lead = match target.bypasses_cache {
+        let lead = match target.is_non_temporal {
             true => target.start.align_offset(CACHE_LINE).min(self.width),
             false => 0,
         };
@@ -157,7 +162,7 @@ impl<S: Simd> Row<S> {
                 columns.clone(),
                 #[inline(always)]
                 |span| {
-                    if !target.bypasses_cache {
+                    if !target.is_non_temporal {
                         span.prefetch(target.start.wrapping_byte_add(OUTPUT_AHEAD));
                     }
                     body(span)
@@ -199,9 +204,9 @@ impl<S: Simd> Row<S> {
         next: Option<&[T]>,
         output: &Buffer<T>,
     ) {
-        let target = self.target_at(output, self.offset(), Pass::Copies);
+        let target = self.target_at(output, self.offset(), StoreKind::Copies);
         let values = source.map(|row| self.columns_of(row));
-        if !target.bypasses_cache {
+        if !target.is_non_temporal {
             // SAFETY: the target has the row's width and is this thread's, and zero bits are zero.
             return unsafe {
                 match values {

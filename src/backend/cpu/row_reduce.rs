@@ -10,13 +10,13 @@ use super::threads::{ELEMENTS_PER_TASK, Grain, parallel_map};
 use super::{InstructionSet, Row};
 use crate::backend::rows::RowShape;
 
-pub(crate) trait RowKernel: Sync {
+pub(crate) trait RowReduceKernel: Sync {
     /// Writes one row of every output, and adds its terms to `partials`, the sums over its group.
     fn row<S: Simd>(&self, row: Row<S>, partials: &mut [f32]);
 }
 
 /// Runs `kernel` on every row, and returns the totals of its `sums` sums over the rows.
-pub(crate) fn reduce_rows<K: RowKernel>(
+pub(crate) fn row_reduce<K: RowReduceKernel>(
     kernel: &K,
     shape: RowShape,
     sums: usize,
@@ -73,7 +73,7 @@ struct Group<'a, K> {
     partials: &'a mut [f32],
 }
 
-impl<K: RowKernel> WithSimd for Group<'_, K> {
+impl<K: RowReduceKernel> WithSimd for Group<'_, K> {
     type Output = ();
 
     #[inline(always)]

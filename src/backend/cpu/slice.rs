@@ -5,25 +5,25 @@ use macerator::{Simd, WithSimd};
 
 use super::{Element, InstructionSet, Row};
 
-pub(crate) trait LineKernel {
+pub(crate) trait SliceKernel {
     /// Writes only to slices of its own.
-    fn line<S: Simd>(self, line: Row<S>);
+    fn run<S: Simd>(self, row: Row<S>);
 }
 
-pub(crate) fn on_line<K: LineKernel>(kernel: K, len: usize) -> Result<()> {
-    InstructionSet::chosen()?.run::<K, _>(Line(kernel, len));
+pub(crate) fn on_slice<K: SliceKernel>(kernel: K, len: usize) -> Result<()> {
+    InstructionSet::chosen()?.run::<K, _>(Slice(kernel, len));
     Ok(())
 }
 
-struct Line<K>(K, usize);
+struct Slice<K>(K, usize);
 
-impl<K: LineKernel> WithSimd for Line<K> {
+impl<K: SliceKernel> WithSimd for Slice<K> {
     type Output = ();
 
     #[inline(always)]
     fn with_simd<S: Simd>(self) {
         // SAFETY: this row writes to no buffer.
-        self.0.line(unsafe { Row::<S>::new(0, self.1) });
+        self.0.run(unsafe { Row::<S>::new(0, self.1) });
     }
 }
 
@@ -32,15 +32,15 @@ impl<K: LineKernel> WithSimd for Line<K> {
 /// # Safety
 /// `to` must be writable for as many elements.
 pub(crate) unsafe fn convert<A: Element, B: Element>(from: &[A], to: *mut B) -> Result<()> {
-    on_line(Convert(from, to), from.len())
+    on_slice(Convert(from, to), from.len())
 }
 
 struct Convert<'a, A, B>(&'a [A], *mut B);
 
-impl<A: Element, B: Element> LineKernel for Convert<'_, A, B> {
+impl<A: Element, B: Element> SliceKernel for Convert<'_, A, B> {
     #[inline(always)]
-    fn line<S: Simd>(self, line: Row<S>) {
-        line.for_each(
+    fn run<S: Simd>(self, row: Row<S>) {
+        row.for_each(
             // SAFETY: the caller of `convert` vouches for the line.
             #[inline(always)]
             |span| unsafe { span.write(self.1.add(span.column), span.load(self.0)) },

@@ -16,7 +16,7 @@ use super::{Row, is_fallback, is_scalar, primitive};
 pub(crate) struct Target<'a, T> {
     pub(super) start: *mut T,
     pub(super) width: usize,
-    pub(super) bypasses_cache: bool,
+    pub(super) is_non_temporal: bool,
     pub(super) output: PhantomData<&'a Buffer<T>>,
 }
 
@@ -119,7 +119,7 @@ impl<S: Simd> Span<S> {
         // flushes at the end of its group.
         unsafe {
             let at = target.start.add(self.column);
-            if const { !is_fallback::<S>() } && target.bypasses_cache && self.is_full() {
+            if const { !is_fallback::<S>() } && target.is_non_temporal && self.is_full() {
                 non_temporal::store(at, lanes);
             } else {
                 self.write(at, lanes);

@@ -12,22 +12,22 @@ use macerator::{Simd, WithSimd};
 use super::buffers::{Buffer, Rows};
 use super::lanes::MAX_LANES;
 use super::{Element, InstructionSet, Lanes, Row, Span, for_ranges};
-use crate::backend::reduction::SetShape;
+use crate::backend::reduction::ReductionShape;
 
 /// The most columns in a strip.
 const STRIP: usize = 512;
 /// Column sums restart in f32 after this many lines, and go on in f64.
-const LINES_PER_RUN: usize = 16;
+const SEGMENTS_PER_RUN: usize = 16;
 const MOST_SCRATCH: usize = 1 << 18;
 
 thread_local! {
     static SCRATCH: Cell<Vec<f32>> = const { Cell::new(Vec::new()) };
 }
 
-pub(crate) trait SetKernel: Sync {
+pub(crate) trait StridedReduceKernel: Sync {
     /// Writes these sets of every output. `scratch` has a place for each column of a line, or none
     /// if the kernel does not want it or it would not stay in the cache.
-    fn sets<S: Simd, const W: usize>(&self, sets: Sets<S, W>, scratch: &mut [f32]);
+    fn groups<S: Simd, const W: usize>(&self, groups: ReductionGroups<S, W>, scratch: &mut [f32]);
 
     fn wants_scratch(&self) -> bool {
         false
@@ -35,10 +35,13 @@ pub(crate) trait SetKernel: Sync {
 }
 
 /// Runs `kernel` on every set. The shape must not be empty.
-pub(crate) fn reduce_sets<K: SetKernel>(kernel: &K, shape: SetShape) -> Result<()> {
+pub(crate) fn strided_reduce<K: StridedReduceKernel>(
+    kernel: &K,
+    shape: ReductionShape,
+) -> Result<()> {
     let instructions = InstructionSet::chosen()?;
     if !shape.across {
-        for_ranges(shape.sets(), shape.set_len(), &|items| {
+        for_ranges(shape.groups(), shape.group_len(), &|items| {
             let mut scratch = SCRATCH.take();
             let wanted = kernel.wants_scratch() && shape.width <= MOST_SCRATCH;
             let len = if wanted { shape.width } else { 0 };
@@ -59,7 +62,7 @@ pub(crate) fn reduce_sets<K: SetKernel>(kernel: &K, shape: SetShape) -> Result<(
     let strip = shape.width.div_ceil(strips).next_multiple_of(MAX_LANES);
     let strip = strip.min(STRIP).min(shape.width);
     let items = shape.outer * shape.width.div_ceil(strip);
-    for_ranges(items, shape.lines * strip, &|items| {
+    for_ranges(items, shape.segments * strip, &|items| {
         instructions.run::<K, _>(Task::<_, STRIP> {
             kernel,
             shape,
@@ -73,14 +76,14 @@ pub(crate) fn reduce_sets<K: SetKernel>(kernel: &K, shape: SetShape) -> Result<(
 
 struct Task<'a, K, const W: usize> {
     kernel: &'a K,
-    shape: SetShape,
+    shape: ReductionShape,
     /// The columns of an item.
     strip: usize,
     items: Range<usize>,
     scratch: &'a mut [f32],
 }
 
-impl<K: SetKernel, const W: usize> WithSimd for Task<'_, K, W> {
+impl<K: StridedReduceKernel, const W: usize> WithSimd for Task<'_, K, W> {
     type Output = ();
 
     #[inline(always)]
@@ -96,16 +99,16 @@ impl<K: SetKernel, const W: usize> WithSimd for Task<'_, K, W> {
         for item in items {
             let (rows, first_column) = (item / strips, item % strips * strip);
             let (outer, inner) = (rows / shape.interleaved, rows % shape.interleaved);
-            kernel.sets(
-                Sets::<S, W> {
-                    first_set: if W == 1 {
+            kernel.groups(
+                ReductionGroups::<S, W> {
+                    first_group: if W == 1 {
                         item
                     } else {
                         rows * shape.width + first_column
                     },
-                    first_row: outer * shape.lines * shape.interleaved + inner,
+                    first_row: outer * shape.segments * shape.interleaved + inner,
                     row_step: shape.interleaved,
-                    lines: shape.lines,
+                    segments: shape.segments,
                     first_column,
                     columns: strip.min(shape.width - first_column),
                     width: shape.width,
@@ -119,22 +122,22 @@ impl<K: SetKernel, const W: usize> WithSimd for Task<'_, K, W> {
 }
 
 /// Up to `W` sets. While it exists, its thread alone writes them in the outputs.
-pub(crate) struct Sets<S: Simd, const W: usize> {
-    first_set: usize,
+pub(crate) struct ReductionGroups<S: Simd, const W: usize> {
+    first_group: usize,
     first_row: usize,
     row_step: usize,
-    lines: usize,
+    segments: usize,
     first_column: usize,
     columns: usize,
     width: usize,
     owner: PhantomData<*const S>,
 }
 
-impl<S: Simd, const W: usize> Sets<S, W> {
+impl<S: Simd, const W: usize> ReductionGroups<S, W> {
     /// Their numbers among all sets.
     #[inline(always)]
     pub fn indices(&self) -> Range<usize> {
-        self.first_set..self.first_set + if W == 1 { 1 } else { self.columns }
+        self.first_group..self.first_group + if W == 1 { 1 } else { self.columns }
     }
 
     /// A value for each set, from its place in the arrays.
@@ -158,38 +161,44 @@ impl<S: Simd, const W: usize> Sets<S, W> {
     }
 
     #[inline(always)]
-    pub fn line_count(&self) -> usize {
-        self.lines
+    pub fn segment_count(&self) -> usize {
+        self.segments
     }
 
     #[inline(always)]
-    pub fn line(&self, line: usize) -> Row<S> {
-        assert!(line < self.lines);
+    pub fn segment(&self, segment: usize) -> Row<S> {
+        assert!(segment < self.segments);
         let columns = self.first_column..self.first_column + self.columns;
         // SAFETY: items do not overlap.
-        unsafe { Row::part(self.first_row + line * self.row_step, columns, self.width) }
-            .scattered(self.row_step > 1 || self.columns < self.width)
+        unsafe {
+            Row::part(
+                self.first_row + segment * self.row_step,
+                columns,
+                self.width,
+            )
+        }
+        .scattered(self.row_step > 1 || self.columns < self.width)
     }
 
-    /// What to prefetch while the last pass is at `line` of `x`, if that is contiguous: the same
+    /// What to prefetch while the last pass is at `segment` of `x`, if that is contiguous: the same
     /// line of the next set, or for a strip, which may not fit the cache, a later line.
     #[inline(always)]
-    pub fn ahead<T>(&self, line: &[T]) -> *const T {
+    pub fn ahead<T>(&self, segment: &[T]) -> *const T {
         let rows = match (W, self.row_step) {
-            (1, 1) => self.lines,
+            (1, 1) => self.segments,
             (1, _) => 1,
             _ => 2,
         };
-        line.as_ptr().wrapping_add(rows * self.width)
+        segment.as_ptr().wrapping_add(rows * self.width)
     }
 
-    /// The sets' parts in `lines`.
+    /// The sets' parts in `segments`.
     #[inline(always)]
-    pub fn within(&self, lines: Range<usize>) -> Self {
-        assert!(lines.end <= self.lines);
+    pub fn within(&self, segments: Range<usize>) -> Self {
+        assert!(segments.end <= self.segments);
         Self {
-            first_row: self.first_row + lines.start * self.row_step,
-            lines: lines.len(),
+            first_row: self.first_row + segments.start * self.row_step,
+            segments: segments.len(),
             ..*self
         }
     }
@@ -204,9 +213,9 @@ impl<S: Simd, const W: usize> Sets<S, W> {
     ) {
         let Some(buffer) = buffer else { return };
         assert!(k < len);
-        for (set, &value) in self.indices().zip(values) {
+        for (group, &value) in self.indices().zip(values) {
             // SAFETY: `part` checks the bounds, and the set is this thread's.
-            unsafe { buffer.part(set * len + k, 1).write(value) };
+            unsafe { buffer.part(group * len + k, 1).write(value) };
         }
     }
 
@@ -219,21 +228,21 @@ impl<S: Simd, const W: usize> Sets<S, W> {
     ) -> [[f64; W]; N] {
         let mut totals = [[0.0; W]; N];
         let mut runs = [[0.0; W]; N];
-        for index in 0..self.lines {
-            let line = self.line(index);
+        for index in 0..self.segments {
+            let segment = self.segment(index);
             let mut slices = [&[][..]; I];
             for (slice, input) in slices.iter_mut().zip(inputs) {
-                *slice = line.of(input);
+                *slice = segment.of(input);
             }
             if W == 1 {
-                let sums = line.sums(
+                let sums = segment.sums(
                     #[inline(always)]
                     |span, running| body(span, slices, running),
                 );
                 (0..N).for_each(|k| totals[k][0] += sums[k]);
                 continue;
             }
-            line.for_each(
+            segment.for_each(
                 #[inline(always)]
                 |span| {
                     let mut terms = [Lanes::splat(0.0); N];
@@ -246,7 +255,7 @@ impl<S: Simd, const W: usize> Sets<S, W> {
                     }
                 },
             );
-            if (index + 1) % LINES_PER_RUN == 0 || index + 1 == self.lines {
+            if (index + 1) % SEGMENTS_PER_RUN == 0 || index + 1 == self.segments {
                 for (totals, run) in totals.iter_mut().zip(&mut runs) {
                     for (total, run) in totals.iter_mut().zip(&mut run[..self.columns]) {
                         *total += f64::from(std::mem::take(run));
@@ -261,10 +270,10 @@ impl<S: Simd, const W: usize> Sets<S, W> {
     #[inline(always)]
     pub fn largest<T: Element>(&self, x: &Rows<T>) -> [f32; W] {
         let (mut largest, mut running) = ([f32::MIN; W], Lanes::<S>::splat(f32::MIN));
-        for index in 0..self.lines {
-            let line = self.line(index);
-            let x = line.of(x);
-            line.for_each(
+        for index in 0..self.segments {
+            let segment = self.segment(index);
+            let x = segment.of(x);
+            segment.for_each(
                 #[inline(always)]
                 |span| {
                     if W == 1 {
@@ -290,24 +299,24 @@ impl<S: Simd, const W: usize> Sets<S, W> {
     pub fn moments<T: Element>(&self, x: &Rows<T>) -> [[f64; W]; 2] {
         const SAMPLE: usize = 64;
         // Offsets from the first element are exactly zero in a constant set.
-        let first = self.line(0).of(x);
+        let first = self.segment(0).of(x);
         let mut center = self.each(|place| first[place].widen());
         let columns = if W == 1 {
             self.columns.min(SAMPLE)
         } else {
             self.columns
         };
-        let lines = self
-            .lines
+        let segments = self
+            .segments
             .min(if W == 1 { SAMPLE / columns } else { SAMPLE / 2 });
-        let mut sets = &Self {
-            lines,
+        let mut groups = &Self {
+            segments,
             columns,
             ..*self
         };
         let mut moments = [[0.0; W]; 2];
         for attempt in 0..3 {
-            let [offsets, squares] = sets.sums(
+            let [offsets, squares] = groups.sums(
                 [x],
                 #[inline(always)]
                 |span, [x], [sum, squares]| {
@@ -316,7 +325,7 @@ impl<S: Simd, const W: usize> Sets<S, W> {
                     *squares = offset.mul_add(offset, *squares);
                 },
             );
-            let count = (sets.lines * if W == 1 { sets.columns } else { 1 }) as f64;
+            let count = (groups.segments * if W == 1 { groups.columns } else { 1 }) as f64;
             let mut cancels = attempt == 0;
             for place in 0..self.indices().len() {
                 let (shift, mean_square) = (offsets[place] / count, squares[place] / count);
@@ -330,7 +339,7 @@ impl<S: Simd, const W: usize> Sets<S, W> {
             if !cancels {
                 break;
             }
-            sets = self;
+            groups = self;
         }
         moments
     }

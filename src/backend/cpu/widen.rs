@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use candle_core::{DType, Result, Tensor};
 
-use super::{Element, LineKernel, Row, Simd, on_line};
+use super::{Element, Row, Simd, SliceKernel, on_slice};
 use crate::backend::operands::Operands;
 
 /// `parameter + offset` in f32. The parameter's dtype is `T` or f32.
@@ -22,17 +22,17 @@ pub(crate) fn widened<'a, T: Element>(
 
 fn widen<T: Element>(values: &[T], offset: f32) -> Result<Vec<f32>> {
     let mut wide = vec![offset; values.len()];
-    on_line(AddTo(values, &mut wide), values.len())?;
+    on_slice(AddTo(values, &mut wide), values.len())?;
     Ok(wide)
 }
 
 struct AddTo<'a, T>(&'a [T], &'a mut [f32]);
 
-impl<T: Element> LineKernel for AddTo<'_, T> {
+impl<T: Element> SliceKernel for AddTo<'_, T> {
     #[inline(always)]
-    fn line<S: Simd>(self, line: Row<S>) {
+    fn run<S: Simd>(self, row: Row<S>) {
         let Self(values, sums) = self;
-        line.for_each(
+        row.for_each(
             #[inline(always)]
             |span| span.add_to(sums, span.load(values)),
         );

@@ -104,7 +104,7 @@ impl Plan {
         use sys::cudaDataType::{CUDA_R_16BF, CUDA_R_16F, CUDA_R_32F};
 
         let Problem {
-            shape: [rows, columns, depth],
+            shape: [rows, columns, k],
             strides,
             transposed,
             dtypes,
@@ -152,8 +152,8 @@ impl Plan {
                 .map(|layout| Owned(layout, lt::destroy_matrix_layout))
         };
         let layouts = [
-            layout(dtypes[0], rows, depth, strides[0], transposed[0])?,
-            layout(dtypes[0], depth, columns, strides[1], transposed[1])?,
+            layout(dtypes[0], rows, k, strides[0], transposed[0])?,
+            layout(dtypes[0], k, columns, strides[1], transposed[1])?,
             layout(dtypes[1], rows, columns, strides[2], false)?,
         ];
 
@@ -230,9 +230,9 @@ impl Gpu<'_> {
     /// `gemm` must describe live memory, and `result` have its rows.
     pub unsafe fn gemm(&self, gemm: &Gemm, result: &Buffer) -> Result<()> {
         let fail = |error: CublasError| {
-            let [rows, columns, depth] = gemm.shape;
+            let [rows, columns, k] = gemm.shape;
             Error::msg(format!(
-                "cuBLAS failed on {rows} x {depth} by {depth} x {columns}: {:?}",
+                "cuBLAS failed on {rows} x {k} by {k} x {columns}: {:?}",
                 error.0
             ))
         };

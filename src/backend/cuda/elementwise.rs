@@ -2,11 +2,11 @@
 
 use candle_core::Result;
 
-use super::{Address, Buffer, Gpu, Module, Rows, config, variant};
+use super::{Address, Buffer, Gpu, PtxModule, Rows, config, variant};
 use crate::backend::rows::RowShape;
 
 #[repr(C)]
-struct Geometry {
+struct ElementwiseGeometry {
     count: usize,
     width: usize,
 }
@@ -35,9 +35,9 @@ impl Gpu<'_> {
 
     /// # Safety
     /// `op` must mirror the kernel's struct, with operands of `shape` from this `Gpu`.
-    pub unsafe fn map<Op>(
+    pub unsafe fn elementwise<Op>(
         &self,
-        module: &Module,
+        module: &PtxModule,
         name: &str,
         shape: RowShape,
         op: &Op,
@@ -53,6 +53,13 @@ impl Gpu<'_> {
         let config = config(count.div_ceil(threads * self.pack()), (threads, 1))?;
         let name = [name, variant(aligned)].concat();
         // SAFETY: the caller vouches for `op`, and the blocks cover the shape.
-        unsafe { self.launch(module, &name, config, (op, &Geometry { count, width })) }
+        unsafe {
+            self.launch(
+                module,
+                &name,
+                config,
+                (op, &ElementwiseGeometry { count, width }),
+            )
+        }
     }
 }

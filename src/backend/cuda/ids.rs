@@ -8,7 +8,7 @@ use candle_core::cuda::{DeviceId, WrapErr};
 use candle_core::{CudaDevice, Result, Tensor};
 
 use super::{Address, Gpu};
-use crate::backend::index_error::BadIndex;
+use crate::backend::index_error::IndexError;
 use crate::backend::lock;
 
 /// Mirrors `Ids` in cuda/common/ids.cuh.
@@ -16,26 +16,26 @@ use crate::backend::lock;
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Ids {
     data: Address,
-    fault: Address,
+    error_record: Address,
     pub limit: usize,
     bytes: i32,
     caller: i32,
 }
 
-/// The words of `Fault` there.
-const FAULT_WORDS: usize = 5;
+/// The words of `IndexErrorRecord` there.
+const RECORD_WORDS: usize = 5;
 
 #[derive(Default)]
-struct Faults {
+struct Records {
     /// A record, and its address, lasts as long as the process.
     records: HashMap<DeviceId, (CudaSlice<i64>, Address)>,
     /// Operators and their arguments. A fault's `caller` counts these from 1.
     callers: Vec<[&'static str; 2]>,
 }
 
-fn faults() -> MutexGuard<'static, Faults> {
-    static FAULTS: LazyLock<Mutex<Faults>> = LazyLock::new(Mutex::default);
-    lock(&FAULTS)
+fn records() -> MutexGuard<'static, Records> {
+    static RECORDS: LazyLock<Mutex<Records>> = LazyLock::new(Mutex::default);
+    lock(&RECORDS)
 }
 
 impl Gpu<'_> {
@@ -58,26 +58,26 @@ impl Gpu<'_> {
         bytes: usize,
         limit: usize,
     ) -> Result<Ids> {
-        let mut faults = faults();
-        let fault = match faults.records.get(&self.device.id()) {
+        let mut records = records();
+        let error_record = match records.records.get(&self.device.id()) {
             Some(&(_, address)) => address,
             None => {
-                let record = self.device.alloc_zeros(FAULT_WORDS)?;
+                let record = self.device.alloc_zeros(RECORD_WORDS)?;
                 // Once, because other threads' streams may use it next.
                 self.stream.synchronize().w()?;
                 let address = record.device_ptr(&self.stream).0;
-                faults.records.insert(self.device.id(), (record, address));
+                records.records.insert(self.device.id(), (record, address));
                 address
             }
         };
-        let known = faults.callers.iter().position(|&known| known == caller);
+        let known = records.callers.iter().position(|&known| known == caller);
         let place = known.unwrap_or_else(|| {
-            faults.callers.push(caller);
-            faults.callers.len() - 1
+            records.callers.push(caller);
+            records.callers.len() - 1
         });
         Ok(Ids {
             data,
-            fault,
+            error_record,
             limit,
             bytes: bytes as i32,
             caller: place as i32 + 1,
@@ -86,9 +86,9 @@ impl Gpu<'_> {
 }
 
 /// Waits for the GPU, then returns and clears the device's fault.
-pub(crate) fn take_fault(device: &CudaDevice) -> Result<Option<BadIndex>> {
-    let (mut faults, stream) = (faults(), device.cuda_stream());
-    let Some((record, _)) = faults.records.get_mut(&device.id()) else {
+pub(crate) fn take_index_error(device: &CudaDevice) -> Result<Option<IndexError>> {
+    let (mut records, stream) = (records(), device.cuda_stream());
+    let Some((record, _)) = records.records.get_mut(&device.id()) else {
         return Ok(None);
     };
     stream.context().synchronize().w()?;
@@ -99,8 +99,8 @@ pub(crate) fn take_fault(device: &CudaDevice) -> Result<Option<BadIndex>> {
     };
     stream.memset_zeros(record).w()?;
     stream.synchronize().w()?;
-    let [operator, argument] = faults.callers[caller as usize - 1];
-    Ok(Some(BadIndex {
+    let [operator, argument] = records.callers[caller as usize - 1];
+    Ok(Some(IndexError {
         operator,
         argument,
         index,

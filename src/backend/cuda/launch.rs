@@ -10,7 +10,7 @@ use candle_core::cuda::cudarc::driver::{CudaFunction, LaunchConfig};
 use candle_core::{DType, Result, bail};
 
 use super::matrices::mark_updated;
-use super::{Gpu, Module};
+use super::{Gpu, PtxModule};
 
 /// What every GPU gives a block without being asked.
 const DEFAULT_SHARED_MEMORY: usize = 48 << 10;
@@ -87,7 +87,7 @@ impl Gpu<'_> {
     /// `kernel`, allowed at least `shared_bytes` of dynamic shared memory.
     pub(super) fn function(
         &self,
-        module: &Module,
+        module: &PtxModule,
         kernel: &str,
         shared_bytes: usize,
     ) -> Result<CudaFunction> {
@@ -111,7 +111,7 @@ impl Gpu<'_> {
     /// `arguments` must mirror the kernel's two, and describe live memory.
     pub unsafe fn launch<First, Second>(
         &self,
-        module: &Module,
+        module: &PtxModule,
         kernel: &str,
         config: LaunchConfig,
         arguments: (&First, &Second),

@@ -30,16 +30,16 @@ use super::operands::Operands;
 use super::output::Output;
 use super::rows::RowLayout;
 pub(crate) use cublas::{Gemm, Matrix};
-pub(crate) use ids::{Ids, take_fault};
+pub(crate) use ids::{Ids, take_index_error};
 pub(crate) use instruction::Instruction;
 use launch::CAPABILITY;
 pub(crate) use launch::{config, variant};
 pub(crate) use matrices::{Matrices, kind};
-pub(crate) use row_reduce::{ChannelSums, RowKernel};
+pub(crate) use row_reduce::{ChannelSums, RowReduceKernel};
 pub(crate) use segment::Cut;
-pub(crate) use strided_reduce::{Format, SetKernel, Sets, Summary};
+pub(crate) use strided_reduce::{Accumulation, Format, GroupView, StridedReduceKernel};
 #[cfg(hopper)]
-pub(crate) use tensor_map::BoxMap;
+pub(crate) use tensor_map::TensorMap;
 
 /// The widest access of one thread.
 const PACK_BYTES: usize = 16;
@@ -52,7 +52,7 @@ pub(crate) const ORIGIN_WORDS: usize = 64;
 pub(crate) type Address = u64;
 
 /// One `.cu` file's PTX, by dtype, each with a name for candle's module cache.
-pub(crate) struct Module {
+pub(crate) struct PtxModule {
     pub f32: (&'static str, &'static str),
     pub f16: (&'static str, &'static str),
     pub bf16: (&'static str, &'static str),
@@ -60,7 +60,7 @@ pub(crate) struct Module {
 
 macro_rules! include_module {
     ($file:literal) => {
-        $crate::backend::cuda::Module {
+        $crate::backend::cuda::PtxModule {
             f32: include_module!($file, "f32"),
             f16: include_module!($file, "f16"),
             bf16: include_module!($file, "bf16"),

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use candle_core::{DType, Result};
 
-use super::{Address, Buffer, Gpu, Module, PACK_BYTES, WARP, config, variant};
+use super::{Address, Buffer, Gpu, PACK_BYTES, PtxModule, WARP, config, variant};
 use crate::backend::rows::RowShape;
 
 /// Room for the scratch of `reduce_row` in cuda/common/reduce.cuh.
@@ -26,8 +26,8 @@ const IDEAL_IN_FLIGHT: RangeInclusive<usize> = 30 << 10..=34 << 10;
 const TOO_MUCH_IN_FLIGHT: usize = 44 << 10;
 
 /// A family of kernels that one of the skeletons' macros defines.
-pub(crate) struct RowKernel<'a> {
-    pub module: &'a Module,
+pub(crate) struct RowReduceKernel<'a> {
+    pub module: &'a PtxModule,
     pub name: &'a str,
     /// The operator's `INPUTS`.
     pub inputs: usize,
@@ -43,9 +43,9 @@ enum Prefetch {
     AfterRow,
 }
 
-/// Mirrors `Geometry` in cuda/common/row_reduce.cuh.
+/// Mirrors `RowGeometry` in cuda/common/row_reduce.cuh.
 #[repr(C)]
-struct Geometry {
+struct RowGeometry {
     rows: usize,
     width: usize,
     spans: usize,
@@ -107,17 +107,17 @@ impl Plan {
     }
 
     /// The shared memory of one stage of a block.
-    fn block_stage_bytes(&self, kernel: &RowKernel) -> usize {
+    fn block_stage_bytes(&self, kernel: &RowReduceKernel) -> usize {
         self.block_rows * kernel.inputs * self.stage_bytes
     }
 }
 
 impl Gpu<'_> {
-    /// Runs `reduce_rows`.
+    /// Runs `row_reduce`.
     ///
     /// # Safety
     /// `op` must mirror the kernel's struct, with operands of `kernel.shape` from this `Gpu`.
-    pub unsafe fn reduce_rows<Op>(&self, kernel: &RowKernel, op: &Op) -> Result<()> {
+    pub unsafe fn row_reduce<Op>(&self, kernel: &RowReduceKernel, op: &Op) -> Result<()> {
         let mut plan = Plan::new(self, kernel.shape.width);
         plan.row_threads = plan.threads_for(SPANS_PER_THREAD).min(MAX_ROW_THREADS);
         plan.block_rows = (MIN_BLOCK_THREADS / plan.row_threads).max(1);
@@ -132,10 +132,10 @@ impl Gpu<'_> {
     /// shape `[groups, column_sums * width]`. `op` builds its struct from their address.
     ///
     /// # Safety
-    /// As for [`Self::reduce_rows`].
-    pub unsafe fn reduce_rows_and_columns<Op>(
+    /// As for [`Self::row_reduce`].
+    pub unsafe fn row_and_column_reduce<Op>(
         &self,
-        kernel: &RowKernel,
+        kernel: &RowReduceKernel,
         column_sums: usize,
         writes_rows: bool,
         op: impl FnOnce(Address) -> Op,
@@ -155,14 +155,18 @@ impl Gpu<'_> {
         unsafe {
             self.launch_plan(kernel, &plan, &op)?;
             if rows_apart {
-                self.reduce_rows(kernel, &op)?;
+                self.row_reduce(kernel, &op)?;
             }
         }
         Ok(partials)
     }
 
     /// One block for each SM. `None` if a row does not fit its registers and shared memory.
-    fn plan_persistent(&self, kernel: &RowKernel, column_sums: usize) -> Result<Option<Plan>> {
+    fn plan_persistent(
+        &self,
+        kernel: &RowReduceKernel,
+        column_sums: usize,
+    ) -> Result<Option<Plan>> {
         let mut plan = Plan::new(self, kernel.shape.width);
         plan.variant = "_persistent";
         let slots = COLUMNS_PER_THREAD * self.dtype.size_in_bytes() / PACK_BYTES;
@@ -229,13 +233,13 @@ impl Gpu<'_> {
         Ok(plan)
     }
 
-    unsafe fn launch_plan<Op>(&self, kernel: &RowKernel, plan: &Plan, op: &Op) -> Result<()> {
+    unsafe fn launch_plan<Op>(&self, kernel: &RowReduceKernel, plan: &Plan, op: &Op) -> Result<()> {
         let RowShape { rows, width } = kernel.shape;
         let mut config = config(plan.grid.0, (plan.row_threads, plan.block_rows))?;
         config.grid_dim.1 = plan.grid.1 as u32;
         config.shared_mem_bytes =
             (plan.stages * plan.block_stage_bytes(kernel) + plan.weight_bytes) as u32;
-        let geometry = Geometry {
+        let geometry = RowGeometry {
             rows,
             width,
             spans: plan.spans,
@@ -263,7 +267,7 @@ struct Chunks {
     scale: f32,
 }
 
-/// What `map_and_sum` adds up: `scale` times the terms of every `channels`-th row.
+/// What `elementwise_sum` adds up: `scale` times the terms of every `channels`-th row.
 #[derive(Clone, Copy)]
 pub(crate) struct ChannelSums {
     pub channels: usize,
@@ -271,13 +275,13 @@ pub(crate) struct ChannelSums {
 }
 
 impl Gpu<'_> {
-    /// Runs `map_and_sum`. With `sums` it returns their partials, of shape `[groups, channels]`.
+    /// Runs `elementwise_sum`. With `sums` it returns their partials, of shape `[groups, channels]`.
     ///
     /// # Safety
-    /// As for [`Self::reduce_rows`].
-    pub unsafe fn map_and_sum<Op>(
+    /// As for [`Self::row_reduce`].
+    pub unsafe fn elementwise_sum<Op>(
         &self,
-        kernel: &RowKernel,
+        kernel: &RowReduceKernel,
         sums: Option<ChannelSums>,
         op: &Op,
     ) -> Result<Option<Buffer>> {

@@ -2,9 +2,9 @@
 
 use candle_core::{DType, Result};
 
-use super::{Address, Buffer, Gpu, Ids, Module, config, include_module};
+use super::{Address, Buffer, Gpu, Ids, PtxModule, config, include_module};
 
-static MODULE: Module = include_module!("sort_ids");
+static MODULE: PtxModule = include_module!("sort_ids");
 
 const THREADS: usize = 1024;
 const DIGIT_BITS: usize = 8;
@@ -20,7 +20,7 @@ struct Source {
 }
 
 #[repr(C)]
-struct Pass {
+struct RadixPass {
     counts: Address,
     sorted: Address,
     block_entries: usize,
@@ -59,7 +59,7 @@ impl Gpu<'_> {
         };
         for shift in (0..=ids.limit.ilog2() as i32).step_by(DIGIT_BITS) {
             std::mem::swap(&mut entries, &mut spare);
-            let pass = Pass {
+            let pass = RadixPass {
                 counts: counts.address,
                 sorted: entries.address,
                 block_entries,

@@ -1,4 +1,4 @@
-//! Builds the copy engine's `BoxMap`, which cuda/tile/tma.cuh explains.
+//! Builds the copy engine's `TensorMap`, which cuda/tile/tma.cuh explains.
 
 use std::mem::MaybeUninit;
 
@@ -12,7 +12,7 @@ const BOX: u32 = 64;
 const LOW_BITS: u32 = 34;
 
 #[repr(C, align(128))]
-pub(crate) struct BoxMap {
+pub(crate) struct TensorMap {
     opaque: MaybeUninit<sys::CUtensorMap>,
     origin: Address,
 }
@@ -23,13 +23,13 @@ impl Gpu<'_> {
     ///
     /// The engine visits `origin` for whatever it fills with zeros. So 256 bytes there must be
     /// allocated, and it is slow if a kernel writes them.
-    pub fn box_map(
+    pub fn tensor_map(
         &self,
         stride: usize,
         rows: u32,
         read_along_rows: bool,
         origin: Address,
-    ) -> Result<BoxMap> {
+    ) -> Result<TensorMap> {
         use sys::CUtensorMapL2promotion::{
             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
         };
@@ -50,7 +50,7 @@ impl Gpu<'_> {
             PACK_BYTES as u64,
             1 << LOW_BITS,
         ];
-        let mut map = BoxMap {
+        let mut map = TensorMap {
             opaque: MaybeUninit::zeroed(),
             origin,
         };

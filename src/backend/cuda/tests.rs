@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use candle_core::{DType, Device, Result, Tensor};
 
-use super::{Gpu, Module};
+use super::{Gpu, PtxModule};
 use crate::{BatchNormOptions, GroupNormOptions, backward, forward, ops};
 
 thread_local! {
@@ -12,7 +12,7 @@ thread_local! {
 }
 
 /// The shared memory to launch a planned kernel with. When crowded, an SM has room for one block.
-pub(super) fn crowd(gpu: &Gpu, module: &Module, name: &str, planned: usize) -> Result<usize> {
+pub(super) fn crowd(gpu: &Gpu, module: &PtxModule, name: &str, planned: usize) -> Result<usize> {
     if !IS_CROWDED.get() {
         return Ok(planned);
     }

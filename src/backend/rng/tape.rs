@@ -15,7 +15,7 @@ pub(crate) struct Tape(Vec<RandomKey>);
 enum Frame {
     Recording(Vec<RandomKey>),
     /// The keys, how many have been asked for, and when the replay began.
-    Replaying(Vec<RandomKey>, usize, Time),
+    Recomputing(Vec<RandomKey>, usize, Time),
 }
 
 thread_local! {
@@ -48,20 +48,20 @@ impl Tape {
     }
 
     /// Also says whether `function` drew as many keys as before.
-    pub fn replay<R>(&self, function: impl FnOnce() -> R) -> (R, bool) {
-        let (result, frame) = within(Frame::Replaying(self.0.clone(), 0, now()), function);
+    pub fn recompute<R>(&self, function: impl FnOnce() -> R) -> (R, bool) {
+        let (result, frame) = within(Frame::Recomputing(self.0.clone(), 0, now()), function);
         (
             result,
-            matches!(frame, Some(Frame::Replaying(keys, asked, _)) if asked == keys.len()),
+            matches!(frame, Some(Frame::Recomputing(keys, asked, _)) if asked == keys.len()),
         )
     }
 }
 
-pub(crate) fn is_replaying() -> bool {
+pub(crate) fn is_recomputing() -> bool {
     FRAMES.with_borrow(|frames| {
         frames
             .iter()
-            .any(|frame| matches!(frame, Frame::Replaying(..)))
+            .any(|frame| matches!(frame, Frame::Recomputing(..)))
     })
 }
 
@@ -72,7 +72,7 @@ pub(crate) fn next_key(fresh: impl FnOnce() -> RandomKey) -> RandomKey {
         for frame in frames.iter_mut().rev() {
             match frame {
                 Frame::Recording(keys) => recordings.push(keys),
-                Frame::Replaying(keys, asked, _) => {
+                Frame::Recomputing(keys, asked, _) => {
                     // Any key will do past the end, because the replay then fails.
                     replayed = Some(keys.get(*asked).copied().unwrap_or(RandomKey::new(0, 0)));
                     *asked += 1;
@@ -95,7 +95,7 @@ impl LastAppend {
     pub fn note(&mut self) -> Result<()> {
         FRAMES.with_borrow(|frames| {
             let is_repeated = |frame: &Frame| {
-                matches!((frame, self.0), (Frame::Replaying(.., began), Some(last)) if last < *began)
+                matches!((frame, self.0), (Frame::Recomputing(.., began), Some(last)) if last < *began)
             };
             if frames.iter().any(is_repeated) {
                                 let got = "a second append of the same entries to a KV cache";

@@ -9,24 +9,26 @@ use super::formulas::{
 use super::function::Function;
 use super::op::{ActivationInputs, ActivationOp};
 use crate::backend::cpu::buffers::{Buffer, Rows};
-use crate::backend::cpu::{Element, LineKernel, MapKernel, Row, Simd, map, on_line};
+use crate::backend::cpu::{
+    Element, ElementwiseKernel, Row, Simd, SliceKernel, elementwise, on_slice,
+};
 use crate::backend::operands::Operands;
 use crate::backend::output::Output;
 use crate::backend::rows::RowShape;
 
 /// Maps `kernel`, paired with the function's formula.
-macro_rules! map_with_formula {
+macro_rules! run_with_formula {
     ($function:expr, $kernel:expr, $shape:expr) => {{
         let [first, second] = $function.constants();
         match $function {
-            Function::Gelu => map(&($kernel, GeluTanh), $shape),
-            Function::GeluErf => map(&($kernel, GeluErf), $shape),
-            Function::Silu => map(&($kernel, Silu), $shape),
-            Function::Sigmoid => map(&($kernel, Sigmoid), $shape),
-            Function::Tanh => map(&($kernel, Tanh), $shape),
+            Function::Gelu => elementwise(&($kernel, GeluTanh), $shape),
+            Function::GeluErf => elementwise(&($kernel, GeluErf), $shape),
+            Function::Silu => elementwise(&($kernel, Silu), $shape),
+            Function::Sigmoid => elementwise(&($kernel, Sigmoid), $shape),
+            Function::Tanh => elementwise(&($kernel, Tanh), $shape),
             Function::Relu | Function::Threshold { .. } => {
                 let (threshold, replacement) = (first, second);
-                map(
+                elementwise(
                     &(
                         $kernel,
                         Threshold {
@@ -37,17 +39,19 @@ macro_rules! map_with_formula {
                     $shape,
                 )
             }
-            Function::SquaredRelu => map(&($kernel, SquaredRelu), $shape),
-            Function::Relu6 => map(&($kernel, Relu6), $shape),
-            Function::HardSigmoid => map(&($kernel, HardSigmoid), $shape),
-            Function::HardSwish => map(&($kernel, HardSwish), $shape),
-            Function::Mish => map(&($kernel, Mish), $shape),
+            Function::SquaredRelu => elementwise(&($kernel, SquaredRelu), $shape),
+            Function::Relu6 => elementwise(&($kernel, Relu6), $shape),
+            Function::HardSigmoid => elementwise(&($kernel, HardSigmoid), $shape),
+            Function::HardSwish => elementwise(&($kernel, HardSwish), $shape),
+            Function::Mish => elementwise(&($kernel, Mish), $shape),
             Function::Elu { .. } | Function::Selu { .. } => {
                 let (below, above) = (first, second);
-                map(&($kernel, Elu { below, above }), $shape)
+                elementwise(&($kernel, Elu { below, above }), $shape)
             }
-            Function::LeakyRelu { .. } => map(&($kernel, LeakyRelu(first)), $shape),
-            Function::Softplus | Function::LogSigmoid => map(&($kernel, Softplus(first)), $shape),
+            Function::LeakyRelu { .. } => elementwise(&($kernel, LeakyRelu(first)), $shape),
+            Function::Softplus | Function::LogSigmoid => {
+                elementwise(&($kernel, Softplus(first)), $shape)
+            }
         }
     }};
 }
@@ -59,7 +63,7 @@ pub(super) fn forward<T: Element>(op: &ActivationOp) -> Result<Output> {
         up: operands.optional_rows(op.up.as_ref(), axes)?,
         y: Buffer::new(op.x.dims())?.written_slowly(op.function.has_exponential()),
     };
-    map_with_formula!(op.function, &kernel, RowShape::of(&op.x, axes))?;
+    run_with_formula!(op.function, &kernel, RowShape::of(&op.x, axes))?;
     // SAFETY: every piece has been written.
     Ok(unsafe { kernel.y.finish() })
 }
@@ -70,7 +74,7 @@ struct Forward<'a, T> {
     y: Buffer<T>,
 }
 
-impl<T: Element, F: Formula> MapKernel for (&Forward<'_, T>, F) {
+impl<T: Element, F: Formula> ElementwiseKernel for (&Forward<'_, T>, F) {
     #[inline(always)]
     fn piece<S: Simd>(&self, piece: Row<S>, _: &mut [f32]) {
         let (kernel, formula) = *self;
@@ -112,7 +116,7 @@ pub(super) fn backward<T: Element>(
         dup: Buffer::when(needs_grad.up && !op.packed, op.x.dims())?,
         packed: op.packed,
     };
-    map_with_formula!(op.function, &kernel, RowShape::of(&op.x, axes))?;
+    run_with_formula!(op.function, &kernel, RowShape::of(&op.x, axes))?;
     // SAFETY: every piece has written its part of both.
     let [x, up] =
         [kernel.dx, kernel.dup].map(|buffer| buffer.map(|buffer| unsafe { buffer.finish() }));
@@ -128,7 +132,7 @@ struct Backward<'a, T> {
     packed: bool,
 }
 
-impl<T: Element, F: Formula> MapKernel for (&Backward<'_, T>, F) {
+impl<T: Element, F: Formula> ElementwiseKernel for (&Backward<'_, T>, F) {
     #[inline(always)]
     fn piece<S: Simd>(&self, piece: Row<S>, scratch: &mut [f32]) {
         let (kernel, formula) = *self;
@@ -186,19 +190,19 @@ pub(super) fn in_slice(
 ) -> Result<()> {
     let len = values.len();
     match function {
-        Function::Gelu => on_line(InSlice(GeluTanh, values, saved), len),
-        Function::GeluErf => on_line(InSlice(GeluErf, values, saved), len),
+        Function::Gelu => on_slice(InSlice(GeluTanh, values, saved), len),
+        Function::GeluErf => on_slice(InSlice(GeluErf, values, saved), len),
         _ => bail!("{} is not an epilogue", function.name()),
     }
 }
 
 struct InSlice<'a, F>(F, &'a mut [f32], Option<&'a [f32]>);
 
-impl<F: Formula> LineKernel for InSlice<'_, F> {
+impl<F: Formula> SliceKernel for InSlice<'_, F> {
     #[inline(always)]
-    fn line<S: Simd>(self, line: Row<S>) {
+    fn run<S: Simd>(self, row: Row<S>) {
         let Self(formula, values, saved) = self;
-        line.for_each(
+        row.for_each(
             #[inline(always)]
             |span| {
                 let result = match saved {

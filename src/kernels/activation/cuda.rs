@@ -3,15 +3,15 @@
 use candle_core::{Result, Tensor};
 
 use super::op::{ActivationInputs, ActivationOp, Function};
-use crate::backend::cuda::{Buffer, Gpu, Module, Rows, include_module};
+use crate::backend::cuda::{Buffer, Gpu, PtxModule, Rows, include_module};
 use crate::backend::output::Output;
 use crate::backend::rows::RowShape;
 
-static USUAL: Module = include_module!("activation");
-static RARE: Module = include_module!("activation_rare");
+static USUAL: PtxModule = include_module!("activation");
+static RARE: PtxModule = include_module!("activation_rare");
 
 /// Some functions share their kernels.
-fn kernels_of(function: Function) -> (&'static Module, &'static str) {
+fn kernels_of(function: Function) -> (&'static PtxModule, &'static str) {
     use Function::{Gelu, GeluErf, LogSigmoid, Relu, Selu, Sigmoid, Silu, Tanh, Threshold};
     match function {
         Gelu | GeluErf | Silu | Sigmoid | Tanh => (&USUAL, function.name()),
@@ -42,7 +42,7 @@ unsafe fn launch<const TENSORS: usize>(
     let ((module, formula), constants) = (kernels_of(op.function), op.function.constants());
     let name = [formula, op.up.as_ref().map_or("_", |_| "_mul_"), pass].concat();
     // SAFETY: the caller vouches for the tensors.
-    unsafe { gpu.map(module, &name, shape, &Op { tensors, constants }) }
+    unsafe { gpu.elementwise(module, &name, shape, &Op { tensors, constants }) }
 }
 
 pub(super) fn forward(op: &ActivationOp) -> Result<Output> {

@@ -37,9 +37,9 @@ pub fn silu_mul_backward(
     dy: &Tensor,
     gate: &Tensor,
     up: &Tensor,
-    wanted: [bool; 2],
+    needs_grad: [bool; 2],
 ) -> Result<[Option<Tensor>; 2]> {
-    Ok(Gate::SILU.backward(dy, gate, up, wanted.into())?.into())
+    Ok(Gate::SILU.backward(dy, gate, up, needs_grad.into())?.into())
 }
 
 /// `gelu(gate) * up`, rounded once.
@@ -90,10 +90,10 @@ pub fn gelu_mul_backward(
     gate: &Tensor,
     up: &Tensor,
     options: GeluOptions,
-    wanted: [bool; 2],
+    needs_grad: [bool; 2],
 ) -> Result<[Option<Tensor>; 2]> {
     Ok(Gate::gelu(options)
-        .backward(dy, gate, up, wanted.into())?
+        .backward(dy, gate, up, needs_grad.into())?
         .into())
 }
 

@@ -2,8 +2,8 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::layout::{Form, Place};
-use super::mask::{Band, OFFSETS_NAMES, Sequence};
+use super::layout::{OutputView, QkvLayout};
+use super::mask::{OFFSETS_NAMES, Sequence, SlidingWindow};
 use super::options::AttentionOptions;
 use crate::autograd::dispatch::has_kernel;
 use crate::backend::check::Check;
@@ -37,7 +37,7 @@ impl Sizes {
 #[derive(Clone)]
 pub(crate) struct AttentionOp {
     pub(crate) name: &'static str,
-    pub(crate) form: Form,
+    pub(crate) layout: QkvLayout,
     /// q, k and v, or the packed tensor alone.
     pub(crate) inputs: Vec<Tensor>,
     /// q, k and v, detached, as `[batch, tokens, heads, head size]`.
@@ -45,7 +45,7 @@ pub(crate) struct AttentionOp {
     pub(crate) sizes: Sizes,
     /// Its key mask is u8.
     pub(crate) options: AttentionOptions,
-    pub(crate) band: Band,
+    pub(crate) window: SlidingWindow,
 }
 
 /// What a kernel's backward pass reads beside the inputs. `dy` and `y` are views.
@@ -58,18 +58,18 @@ pub(crate) struct Saved<'a> {
 impl AttentionOp {
     pub fn new(
         name: &'static str,
-        form: Form,
+        layout: QkvLayout,
         inputs: &[&Tensor],
         options: &AttentionOptions,
     ) -> Result<Self> {
         let inputs: Vec<Tensor> = inputs.iter().copied().cloned().collect();
-        form.check(name, &inputs)?;
-        let views = form.views(&inputs.iter().map(Tensor::detach).collect::<Vec<_>>())?;
+        layout.check(name, &inputs)?;
+        let views = layout.views(&inputs.iter().map(Tensor::detach).collect::<Vec<_>>())?;
         let (batch, queries, heads, head_size) = views[0].dims4()?;
         let (_, keys, kv_heads, _) = views[1].dims4()?;
         let mut call = Self {
             name,
-            form,
+            layout,
             sizes: Sizes {
                 batch,
                 queries,
@@ -82,7 +82,7 @@ impl AttentionOp {
             inputs,
             views,
             options: options.clone(),
-            band: Band::of(options),
+            window: SlidingWindow::of(options),
         };
         call.check_inputs()?;
         call.check_options()?;
@@ -105,7 +105,7 @@ impl AttentionOp {
         let others = [("k", sizes.head_size), ("v", sizes.value_size)];
         for (input, (name, size)) in self.inputs[1..].iter().zip(others) {
             let dims = self
-                .form
+                .layout
                 .dims(4, [sizes.batch, sizes.keys, sizes.kv_heads, size]);
             check.like_x_but_shaped(name, input, &dims)?;
         }
@@ -172,16 +172,17 @@ impl AttentionOp {
         Sequence::all(self.name, tokens, self.options.offsets.as_ref())
     }
 
-    pub(crate) fn output_place(&self) -> Result<Place> {
-        self.form.place(self.inputs[0].rank(), self.sizes.output())
+    pub(crate) fn output_place(&self) -> Result<OutputView> {
+        self.layout
+            .place(self.inputs[0].rank(), self.sizes.output())
     }
 
     /// For the gradient of q, k or v: the input that it belongs to, and its place in that.
-    pub(crate) fn gradient_place(&self, view: usize) -> Result<(usize, Place)> {
+    pub(crate) fn gradient_place(&self, view: usize) -> Result<(usize, OutputView)> {
         let dims = self.views[view].dims4()?.into();
         let place = self
-            .form
+            .layout
             .gradient_place(self.inputs[0].rank(), view, dims)?;
-        Ok((self.form.input_of(view), place))
+        Ok((self.layout.input_of(view), place))
     }
 }

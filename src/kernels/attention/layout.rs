@@ -6,7 +6,7 @@ use candle_core::{Layout, Result, Tensor};
 use crate::backend::check::Check;
 
 #[derive(Clone, Copy)]
-pub(crate) enum Form {
+pub(crate) enum QkvLayout {
     TokensFirst,
     /// `[batch, heads, tokens, head size]`.
     HeadsFirst,
@@ -18,13 +18,13 @@ pub(crate) enum Form {
 }
 
 /// Where a kernel writes a result.
-pub(crate) struct Place {
+pub(crate) struct OutputView {
     /// Of the whole tensor that holds it.
     pub dims: Vec<usize>,
     pub view: Layout,
 }
 
-impl Form {
+impl QkvLayout {
     /// Checks what `views` relies on.
     pub(crate) fn check(self, name: &'static str, inputs: &[Tensor]) -> Result<()> {
         let Self::Packed { heads, kv_heads } = self else {
@@ -91,13 +91,13 @@ impl Form {
     }
 
     /// Of a result that fills its tensor.
-    pub(crate) fn place(self, rank: usize, view: [usize; 4]) -> Result<Place> {
+    pub(crate) fn place(self, rank: usize, view: [usize; 4]) -> Result<OutputView> {
         let dims = self.dims(rank, view);
         let view = match self {
             Self::HeadsFirst => Layout::contiguous(dims.as_slice()).transpose(1, 2)?,
             _ => Layout::contiguous(&view),
         };
-        Ok(Place { dims, view })
+        Ok(OutputView { dims, view })
     }
 
     /// Of the gradient of view `i`, which has `dims`.
@@ -106,13 +106,13 @@ impl Form {
         rank: usize,
         i: usize,
         mut dims: [usize; 4],
-    ) -> Result<Place> {
+    ) -> Result<OutputView> {
         let Self::Packed { heads, kv_heads } = self else {
             return self.place(rank, dims);
         };
         dims[2] = heads + 2 * kv_heads;
         let (whole, (first, count)) = (self.place(rank, dims)?, packed_heads(heads, kv_heads)[i]);
-        Ok(Place {
+        Ok(OutputView {
             view: whole.view.narrow(2, first, count)?,
             ..whole
         })

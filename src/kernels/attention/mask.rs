@@ -11,12 +11,12 @@ pub(crate) const OFFSETS_NAMES: [&str; 2] = ["the queries' offsets", "the keys' 
 
 /// How far a query sees from the key that it is aligned with.
 #[derive(Clone, Copy)]
-pub(crate) struct Band {
+pub(crate) struct SlidingWindow {
     pub before: i64,
     pub after: i64,
 }
 
-impl Band {
+impl SlidingWindow {
     pub fn of(options: &AttentionOptions) -> Self {
         const UNLIMITED: i64 = i64::MAX / 4;
         let limit = |keys: usize| i64::try_from(keys).map_or(UNLIMITED, |keys| keys.min(UNLIMITED));
@@ -58,9 +58,9 @@ impl Sequence {
     }
 
     /// Neither end decreases from one query to the next.
-    pub fn seen_by(&self, query: usize, band: Band) -> Range<usize> {
+    pub fn seen_by(&self, query: usize, window: SlidingWindow) -> Range<usize> {
         let aligned = self.keys.end as i64 - (self.queries.end - query) as i64;
         let clip = |key: i64| key.clamp(self.keys.start as i64, self.keys.end as i64) as usize;
-        clip(aligned - band.before)..clip(aligned + band.after + 1)
+        clip(aligned - window.before)..clip(aligned + window.after + 1)
     }
 }

@@ -14,7 +14,7 @@ use candle_core::{Context, Result, Tensor};
 
 use crate::autograd::operator::Operator;
 use call::AttentionOp;
-use layout::Form;
+use layout::QkvLayout;
 use op::AttentionInputs;
 use options::AttentionOptions;
 
@@ -59,7 +59,7 @@ pub fn attention_with(
     v: &Tensor,
     options: &AttentionOptions,
 ) -> Result<Tensor> {
-    AttentionOp::new("attention", Form::TokensFirst, &[q, k, v], options)?.apply()
+    AttentionOp::new("attention", QkvLayout::TokensFirst, &[q, k, v], options)?.apply()
 }
 
 /// `(y, lse)` of [`ops::attention_with`](crate::ops::attention_with). `lse` is
@@ -81,7 +81,7 @@ pub fn attention_forward(
     v: &Tensor,
     options: &AttentionOptions,
 ) -> Result<(Tensor, Tensor)> {
-    AttentionOp::new("attention", Form::TokensFirst, &[q, k, v], options)?.forward()
+    AttentionOp::new("attention", QkvLayout::TokensFirst, &[q, k, v], options)?.forward()
 }
 
 /// `[dq, dk, dv]` of [`ops::attention_with`](crate::ops::attention_with). An additive mask gets its
@@ -114,10 +114,10 @@ pub fn attention_backward(
     y: &Tensor,
     lse: &Tensor,
     options: &AttentionOptions,
-    wanted: [bool; 3],
+    needs_grad: [bool; 3],
 ) -> Result<[Option<Tensor>; 3]> {
-    let op = AttentionOp::new("attention", Form::TokensFirst, &[q, k, v], options)?;
-    let [q, k, v] = wanted;
+    let op = AttentionOp::new("attention", QkvLayout::TokensFirst, &[q, k, v], options)?;
+    let [q, k, v] = needs_grad;
     let gradients = op.backward(
         dy,
         y,
@@ -152,8 +152,8 @@ pub fn attention_qkv(
     kv_heads: usize,
     options: &AttentionOptions,
 ) -> Result<Tensor> {
-    let form = Form::Packed { heads, kv_heads };
-    AttentionOp::new("attention_qkv", form, &[qkv], options)?.apply()
+    let layout = QkvLayout::Packed { heads, kv_heads };
+    AttentionOp::new("attention_qkv", layout, &[qkv], options)?.apply()
 }
 
 /// `(y, lse)` of [`ops::attention_qkv`](crate::ops::attention_qkv), as for [`attention`](crate::forward::attention).
@@ -173,8 +173,8 @@ pub fn attention_qkv_forward(
     kv_heads: usize,
     options: &AttentionOptions,
 ) -> Result<(Tensor, Tensor)> {
-    let form = Form::Packed { heads, kv_heads };
-    AttentionOp::new("attention_qkv", form, &[qkv], options)?.forward()
+    let layout = QkvLayout::Packed { heads, kv_heads };
+    AttentionOp::new("attention_qkv", layout, &[qkv], options)?.forward()
 }
 
 /// `dqkv` of [`ops::attention_qkv`](crate::ops::attention_qkv).
@@ -200,8 +200,8 @@ pub fn attention_qkv_backward(
     kv_heads: usize,
     options: &AttentionOptions,
 ) -> Result<Tensor> {
-    let form = Form::Packed { heads, kv_heads };
-    let op = AttentionOp::new("attention_qkv", form, &[qkv], options)?;
+    let layout = QkvLayout::Packed { heads, kv_heads };
+    let op = AttentionOp::new("attention_qkv", layout, &[qkv], options)?;
     let needs_grad = AttentionInputs {
         q: true,
         ..Default::default()

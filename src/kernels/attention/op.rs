@@ -31,8 +31,8 @@ impl AttentionOp {
         check.tensor("lse", Some(lse), &self.sizes.lse(), dtypes)?;
         self.dispatch_backward(dy, needs_grad, |AttentionInputs { q, k, v, .. }| {
             let saved = Saved {
-                dy: self.form.view_of_output(&dy.detach())?,
-                y: self.form.view_of_output(&y.detach())?,
+                dy: self.layout.view_of_output(&dy.detach())?,
+                y: self.layout.view_of_output(&y.detach())?,
                 lse,
             };
             let mut gradients = run_kernel!(y, backward(self, &saved, &[q, k, v]))?.into_iter();

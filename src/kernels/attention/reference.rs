@@ -3,12 +3,12 @@
 use candle_core::{D, Result, Tensor};
 
 use super::call::AttentionOp;
-use super::layout::Form;
+use super::layout::QkvLayout;
 use crate::backend::dtype::compute_dtype;
 
 /// The output, and its rows' log-sum-exp.
 pub(super) fn forward(call: &AttentionOp) -> Result<(Tensor, Tensor)> {
-    let (sizes, [q, k, v]) = (call.sizes, call.form.views(&call.inputs)?);
+    let (sizes, [q, k, v]) = (call.sizes, call.layout.views(&call.inputs)?);
     let dtype = compute_dtype(q.dtype());
     // A group's heads are stacked, so k and v are not repeated.
     let matrices = |heads_first: Tensor| {
@@ -44,8 +44,8 @@ pub(super) fn forward(call: &AttentionOp) -> Result<(Tensor, Tensor)> {
 
     let y = matrices(powers.broadcast_div(&sum)?)?.matmul(&matrices(v.transpose(1, 2)?)?)?;
     let y = y.reshape((sizes.batch, sizes.heads, sizes.queries, sizes.value_size))?;
-    let y = match call.form {
-        Form::HeadsFirst => y,
+    let y = match call.layout {
+        QkvLayout::HeadsFirst => y,
         _ => y
             .transpose(1, 2)?
             .contiguous()?
@@ -60,7 +60,7 @@ fn seen(call: &AttentionOp) -> Result<Tensor> {
     let mut ends = Vec::with_capacity(2 * sizes.queries);
     for sequence in call.sequences()? {
         for query in sequence.queries.clone() {
-            let keys = sequence.seen_by(query, call.band);
+            let keys = sequence.seen_by(query, call.window);
             ends.extend([keys.start as u32, keys.end as u32]);
         }
     }

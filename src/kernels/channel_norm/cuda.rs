@@ -4,18 +4,19 @@ use candle_core::{DType, Result, Tensor};
 
 use super::op::{Blend, ChannelNormInputs, ChannelNormOp};
 use crate::backend::cuda::{
-    Address, Buffer, Gpu, Module, Parameter, SetKernel, Sets, Summary, config, include_module,
+    Accumulation, Address, Buffer, Gpu, GroupView, Parameter, PtxModule, StridedReduceKernel,
+    config, include_module,
 };
 use crate::backend::in_place::{Writable, update_in_place};
 use crate::backend::output::Output;
 
-static MODULE: Module = include_module!("channel_norm");
+static MODULE: PtxModule = include_module!("channel_norm");
 
 #[repr(C)]
 struct Formula {
     weight: Parameter,
     channels: usize,
-    groups: usize,
+    num_groups: usize,
     group_channels: usize,
     per_count: f32,
     centered: i32,
@@ -26,9 +27,11 @@ impl Formula {
     fn new(gpu: &Gpu, op: &ChannelNormOp) -> Result<Self> {
         Ok(Self {
             weight: gpu.optional_scalars(op.weight.as_ref())?,
-            channels: op.groups().map_or(op.shape.sets(), |_| op.x.dims()[1]),
-            groups: op.groups().unwrap_or(1),
-            group_channels: op.shape.lines,
+            channels: op
+                .num_groups()
+                .map_or(op.shape.groups(), |_| op.x.dims()[1]),
+            num_groups: op.num_groups().unwrap_or(1),
+            group_channels: op.shape.segments,
             per_count: op.per_count() as f32,
             centered: op.norm.centered.into(),
             has_mean: (!op.norm.by_norm).into(),
@@ -38,8 +41,8 @@ impl Formula {
 
 #[repr(C)]
 struct Forward {
-    x: Sets,
-    y: Sets,
+    x: GroupView,
+    y: GroupView,
     formula: Formula,
     bias: Parameter,
     given_mean: Parameter,
@@ -54,10 +57,10 @@ pub(super) fn forward(op: &ChannelNormOp, keep_stats: bool) -> Result<(Output, O
     let gpu = Gpu::of(x)?;
     let y = gpu.buffer(x.dims(), x.dtype())?;
     let stats = gpu.buffer_when(keep_stats, &op.stats_dims(), DType::F32)?;
-    let moments = gpu.buffer_when(update.is_some(), &[op.shape.sets(), 2], DType::F32)?;
+    let moments = gpu.buffer_when(update.is_some(), &[op.shape.groups(), 2], DType::F32)?;
     let args = Forward {
-        x: gpu.sets(x, op.norm.grouping)?,
-        y: gpu.target_sets(Some(&y), op.norm.grouping)?,
+        x: gpu.groups(x, op.norm.grouping)?,
+        y: gpu.target_groups(Some(&y), op.norm.grouping)?,
         formula: Formula::new(&gpu, op)?,
         bias: gpu.optional_scalars(op.bias.as_ref())?,
         given_mean: gpu.optional_scalars(given.map(|stats| &stats.0))?,
@@ -66,18 +69,18 @@ pub(super) fn forward(op: &ChannelNormOp, keep_stats: bool) -> Result<(Output, O
         moments: Buffer::address_of(&moments),
         eps: op.norm.eps as f32,
     };
-    let plan = gpu.plan_sets(&SetKernel {
+    let plan = gpu.plan_strided_reduce(&StridedReduceKernel {
         module: &MODULE,
         name: op
-            .groups()
+            .num_groups()
             .map_or("channel_norm_forward", |_| "group_norm_forward"),
         inputs: 1,
         span_bytes: 0,
-        summary: given.map_or(Summary::OfSet, |_| Summary::None),
+        accumulation: given.map_or(Accumulation::PerGroup, |_| Accumulation::None),
         shape: op.shape,
     })?;
     // SAFETY: the operands were checked against `x`, and the buffers sized from it.
-    unsafe { gpu.reduce_sets(plan, &args)? };
+    unsafe { gpu.strided_reduce(plan, &args)? };
     // The running statistics may share storage with an input.
     drop(gpu);
     if let (Some((running, blend)), Some(moments)) = (update, moments) {
@@ -105,7 +108,7 @@ fn update_running(
     let mut running = RunningStats {
         stats: Default::default(),
         moments: moments.address,
-        channels: op.shape.sets(),
+        channels: op.shape.groups(),
     };
     for (stat, tensor) in running.stats.iter_mut().rev().zip(held.iter_mut().rev()) {
         *stat = Parameter::to_update(tensor)?;
@@ -123,9 +126,9 @@ fn update_running(
 
 #[repr(C)]
 struct Backward {
-    x: Sets,
-    dy: Sets,
-    dx: Sets,
+    x: GroupView,
+    dy: GroupView,
+    dx: GroupView,
     formula: Formula,
     stats: Address,
     partials: Address,
@@ -140,7 +143,7 @@ pub(super) fn backward(
     stats: &Tensor,
     needs_grad: ChannelNormInputs<bool>,
 ) -> Result<ChannelNormInputs<Option<Output>>> {
-    let (x, grouping, grouped) = (&op.x, op.norm.grouping, op.groups().is_some());
+    let (x, grouping, grouped) = (&op.x, op.norm.grouping, op.num_groups().is_some());
     let gpu = Gpu::of(x)?;
     let parameters = [
         op.weight.as_ref().filter(|_| needs_grad.weight),
@@ -149,9 +152,9 @@ pub(super) fn backward(
     let wants_parameters = needs_grad.weight || needs_grad.bias;
     let dx = gpu.buffer_when(needs_grad.x, x.dims(), x.dtype())?;
     let mut args = Backward {
-        x: gpu.sets(x, grouping)?,
-        dy: gpu.sets(dy, grouping)?,
-        dx: gpu.target_sets(dx.as_ref(), grouping)?,
+        x: gpu.groups(x, grouping)?,
+        dy: gpu.groups(dy, grouping)?,
+        dx: gpu.target_groups(dx.as_ref(), grouping)?,
         formula: Formula::new(&gpu, op)?,
         stats: gpu.contiguous(stats)?,
         partials: 0,
@@ -159,7 +162,7 @@ pub(super) fn backward(
         dbias: Parameter::default(),
         given_stats: op.norm.given_stats.into(),
     };
-    let plan = gpu.plan_sets(&SetKernel {
+    let plan = gpu.plan_strided_reduce(&StridedReduceKernel {
         module: &MODULE,
         name: if grouped {
             "group_norm_backward"
@@ -168,10 +171,10 @@ pub(super) fn backward(
         },
         inputs: 2,
         span_bytes: if grouped { size_of::<[f32; 2]>() } else { 0 },
-        summary: match (op.norm.given_stats, wants_parameters) {
-            (false, _) => Summary::OfSet,
-            (true, true) => Summary::OfChunk,
-            (true, false) => Summary::None,
+        accumulation: match (op.norm.given_stats, wants_parameters) {
+            (false, _) => Accumulation::PerGroup,
+            (true, true) => Accumulation::PerChunk,
+            (true, false) => Accumulation::None,
         },
         shape: op.shape,
     })?;
@@ -179,12 +182,12 @@ pub(super) fn backward(
         let rows = if grouped {
             x.dims()[0] * plan.parts()
         } else {
-            plan.team()
+            plan.block_group_size()
         };
         let partials = gpu.buffer(&[rows, 2 * args.formula.channels], DType::F32)?;
         args.partials = partials.address;
         // SAFETY: the operands were checked against `x`, and the buffers sized from it and the plan.
-        unsafe { gpu.reduce_sets(plan, &args)? };
+        unsafe { gpu.strided_reduce(plan, &args)? };
         gpu.parameter_gradients(partials, args.formula.channels, parameters)?
     } else {
         let [dweight, dbias] = [
@@ -194,7 +197,7 @@ pub(super) fn backward(
         [args.dweight, args.dbias] =
             [&dweight, &dbias].map(|buffer| Parameter::to_buffer(buffer.as_ref()));
         // SAFETY: as above.
-        unsafe { gpu.reduce_sets(plan, &args)? };
+        unsafe { gpu.strided_reduce(plan, &args)? };
         [
             Buffer::finish_optional(dweight)?,
             Buffer::finish_optional(dbias)?,

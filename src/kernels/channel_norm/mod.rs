@@ -83,10 +83,10 @@ pub fn group_norm_backward(
     bias: Option<&Tensor>,
     stats: &Tensor,
     options: GroupNormOptions,
-    wanted: [bool; 3],
+    needs_grad: [bool; 3],
 ) -> Result<[Option<Tensor>; 3]> {
     let op = ChannelNorm::group(options).of(x, weight, bias)?;
-    Ok(op.backward(dy, stats, wanted.into())?.into())
+    Ok(op.backward(dy, stats, needs_grad.into())?.into())
 }
 
 /// Normalises each channel of `x`, `[batch, channels, ...]`, then applies its weight and bias.
@@ -168,10 +168,10 @@ pub fn batch_norm_backward(
     bias: Option<&Tensor>,
     stats: &Tensor,
     options: BatchNormOptions,
-    wanted: [bool; 3],
+    needs_grad: [bool; 3],
 ) -> Result<[Option<Tensor>; 3]> {
     let op = ChannelNorm::batch(options)?.of(x, weight, bias)?;
-    Ok(op.backward(dy, stats, wanted.into())?.into())
+    Ok(op.backward(dy, stats, needs_grad.into())?.into())
 }
 
 /// `g * v / |v|`, with a norm for each index along `dim`. `g` has size 1 along every other axis.
@@ -225,10 +225,10 @@ pub fn weight_norm_backward(
     g: &Tensor,
     stats: &Tensor,
     dim: impl Dim,
-    wanted: [bool; 2],
+    needs_grad: [bool; 2],
 ) -> Result<[Option<Tensor>; 2]> {
     let op = ChannelNorm::weight(v, dim)?.of(v, Some(g), None)?;
-    let [x, weight] = wanted;
+    let [x, weight] = needs_grad;
     let gradients = op.backward(
         dy,
         stats,

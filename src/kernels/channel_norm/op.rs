@@ -12,8 +12,8 @@ use crate::autograd::dispatch::{lacks_kernel, run_kernel};
 use crate::autograd::operator::{Operator, per_input, saved_tensor};
 use crate::backend::check::Check;
 use crate::backend::output::Output;
-use crate::backend::reduction::{Grouping, SetShape};
-use crate::backend::rng::tape::is_replaying;
+use crate::backend::reduction::{Grouping, ReductionShape};
+use crate::backend::rng::tape::is_recomputing;
 
 /// One member of the family.
 #[derive(Clone, Copy, Debug)]
@@ -42,7 +42,7 @@ pub(super) struct ChannelNormOp {
     running: Option<(Tensor, Tensor)>,
     /// What the forward pass saved, where the reference's backward pass has no running statistics.
     saved_stats: Option<Tensor>,
-    pub shape: SetShape,
+    pub shape: ReductionShape,
 }
 
 /// A running statistic becomes `old * kept + moment * taken`.
@@ -100,8 +100,8 @@ impl ChannelNorm {
         bias: Option<&Tensor>,
     ) -> Result<ChannelNormOp> {
         let check = self.check(x)?;
-        if let Grouping::Groups(groups) = self.grouping {
-            GroupNormOptions::new(groups, self.eps).check(x.dims()[1])?;
+        if let Grouping::Groups(num_groups) = self.grouping {
+            GroupNormOptions::new(num_groups, self.eps).check(x.dims()[1])?;
         }
         let parameter_dims = match self.grouping {
             Grouping::Channel(axis) if self.by_norm => broadcast_dims(x, axis),
@@ -120,7 +120,7 @@ impl ChannelNorm {
             bias: bias.cloned(),
             running: None,
             saved_stats: None,
-            shape: SetShape::of(x.dims(), self.grouping),
+            shape: ReductionShape::of(x.dims(), self.grouping),
         })
     }
 
@@ -154,7 +154,7 @@ impl ChannelNormOp {
     /// Prepares BatchNorm's forward pass, which reads or updates the `running` mean and variance.
     pub fn with_running(self, running: Option<(&Tensor, &Tensor)>) -> Result<Self> {
         let (check, is_training) = (self.norm.check(&self.x)?, !self.norm.given_stats);
-        if is_training && self.shape.set_len() == 1 {
+        if is_training && self.shape.group_len() == 1 {
             let got = format!("shape {:?}", self.x.dims());
             return check.fail("x", "have more than one value per channel in training", got);
         }
@@ -165,14 +165,15 @@ impl ChannelNormOp {
             };
         };
         for (name, stat) in [("running_mean", mean), ("running_var", variance)] {
-            check.parameter(name, Some(stat), &[self.shape.sets()])?;
+            check.parameter(name, Some(stat), &[self.shape.groups()])?;
             if is_training && !stat.is_contiguous() {
                 let got = format!("strides {:?}", stat.stride());
                 return check.fail(name, "be contiguous in training", got);
             }
         }
         // A checkpoint's recomputation must not move the statistics again.
-        let running = (!(is_training && is_replaying())).then(|| (mean.clone(), variance.clone()));
+        let running =
+            (!(is_training && is_recomputing())).then(|| (mean.clone(), variance.clone()));
         Ok(Self { running, ..self })
     }
 
@@ -193,19 +194,19 @@ impl ChannelNormOp {
 
     pub fn stats_dims(&self) -> Vec<usize> {
         match self.norm.grouping {
-            Grouping::Groups(groups) => vec![self.x.dims()[0], groups, 2],
-            _ => vec![self.shape.sets(), self.stats_per_set()],
+            Grouping::Groups(num_groups) => vec![self.x.dims()[0], num_groups, 2],
+            _ => vec![self.shape.groups(), self.stats_per_group()],
         }
     }
 
-    pub fn stats_per_set(&self) -> usize {
+    pub fn stats_per_group(&self) -> usize {
         2 - usize::from(self.norm.by_norm)
     }
 
     /// The groups, if a set's lines are its channels. Otherwise a set is one channel.
-    pub fn groups(&self) -> Option<usize> {
+    pub fn num_groups(&self) -> Option<usize> {
         match self.norm.grouping {
-            Grouping::Groups(groups) => Some(groups),
+            Grouping::Groups(num_groups) => Some(num_groups),
             _ => None,
         }
     }
@@ -215,7 +216,7 @@ impl ChannelNormOp {
         if self.norm.by_norm {
             1.0
         } else {
-            (self.shape.set_len() as f64).recip()
+            (self.shape.group_len() as f64).recip()
         }
     }
 
@@ -226,7 +227,7 @@ impl ChannelNormOp {
     /// The running statistics that this call updates, mean first, and how.
     pub fn update(&self) -> Option<(Vec<&Tensor>, Blend<f64>)> {
         let (mean, variance) = self.running.as_ref().filter(|_| !self.norm.given_stats)?;
-        let (momentum, count) = (self.norm.momentum, self.shape.set_len() as f64);
+        let (momentum, count) = (self.norm.momentum, self.shape.group_len() as f64);
         let blend = Blend {
             kept: 1.0 - momentum,
             taken: [momentum, momentum * count / (count - 1.0)],

@@ -3,11 +3,11 @@
 use candle_core::{DType, Result, Tensor};
 
 use crate::autograd::dispatch::has_kernel;
-use crate::backend::cuda::{Gpu, Ids, Module, Rows, include_module};
+use crate::backend::cuda::{Gpu, Ids, PtxModule, Rows, include_module};
 use crate::backend::index_error::CHANGED_OUTPUT;
 use crate::backend::rows::{RowShape, adjacent_axes};
 
-static MODULE: Module = include_module!("compare");
+static MODULE: PtxModule = include_module!("compare");
 
 /// Mirrors `Compare` in cuda/compare/compare.cu.
 #[repr(C)]
@@ -32,6 +32,6 @@ pub(super) fn unless_changed(first: &Tensor, second: &Tensor, dy: &Tensor) -> Re
         reporter: gpu.indices(CHANGED_OUTPUT, 0, 0, 0)?,
     };
     // SAFETY: all four have one shape and dtype.
-    unsafe { gpu.map(&MODULE, "compare", shape, &op)? };
+    unsafe { gpu.elementwise(&MODULE, "compare", shape, &op)? };
     Ok(result.finish()?.into_tensor())
 }

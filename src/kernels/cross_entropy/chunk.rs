@@ -10,17 +10,17 @@ use super::cuda;
 use super::targets::{Incoming, Objective};
 use crate::autograd::dispatch::run_kernel;
 use crate::backend::output::Output;
-use crate::kernels::matmul::{Factor, Place};
+use crate::kernels::matmul::{Dest, Operand};
 
 pub(super) struct Chunk<'a> {
     pub objective: Objective<'a>,
-    pub hidden: Factor,
-    pub weight: &'a Factor,
+    pub hidden: Operand,
+    pub weight: &'a Operand,
     /// Among all targets.
     pub rows: Range<usize>,
 }
 
-pub(super) struct Slopes {
+pub(super) struct LogitGrads {
     pub stats: Tensor,
     /// The logits' gradient, once its rows have been scaled.
     pub dlogits: Tensor,
@@ -28,7 +28,7 @@ pub(super) struct Slopes {
     pub row_factors: Option<cuda::exp_epilogue::RowFactors>,
 }
 
-impl Slopes {
+impl LogitGrads {
     /// Applies what the rows of `dlogits` lack to a matrix that they are multiplied with, or gave.
     pub fn scale_rows(&self, matrix: Tensor) -> Result<Tensor> {
         #[cfg(feature = "cuda")]
@@ -43,21 +43,21 @@ impl Chunk<'_> {
     /// On a GPU their rows are padded: cuBLAS is several times slower on those that do not start on
     /// 16-byte boundaries.
     fn logits(&self) -> Result<Output> {
-        let (words, on_cpu) = (
+        let (vocab_size, on_cpu) = (
             self.objective.classes,
             self.objective.targets.device().is_cpu(),
         );
         let dims = vec![
             self.rows.len(),
             if on_cpu {
-                words
+                vocab_size
             } else {
-                words.next_multiple_of(8)
+                vocab_size.next_multiple_of(8)
             },
         ];
         self.hidden
             .times(&self.weight.t())
-            .run(Place::New(dims, self.hidden.tensor().dtype()))
+            .run(Dest::New(dims, self.hidden.tensor().dtype()))
     }
 
     pub fn stats(&self) -> Result<Tensor> {
@@ -68,17 +68,17 @@ impl Chunk<'_> {
         Ok(run_kernel!(logits, stats(self.objective, logits, self.rows.start))?.into_tensor())
     }
 
-    pub fn slopes(&self, incoming: Incoming) -> Result<Slopes> {
+    pub fn logit_grads(&self, incoming: Incoming) -> Result<LogitGrads> {
         #[cfg(feature = "cuda")]
-        if let Some(slopes) = cuda::exp_epilogue::slopes(self, incoming)? {
-            return Ok(slopes);
+        if let Some(logit_grads) = cuda::exp_epilogue::logit_grads(self, incoming)? {
+            return Ok(logit_grads);
         }
         let (objective, like) = (self.objective, self.hidden.tensor());
         let [stats, dlogits] = run_kernel!(
             like,
             stats_and_gradient(objective, self.logits()?, self.rows.start, incoming)
         )?;
-        Ok(Slopes {
+        Ok(LogitGrads {
             stats,
             dlogits: dlogits.narrow(1, 0, objective.classes)?,
             #[cfg(feature = "cuda")]

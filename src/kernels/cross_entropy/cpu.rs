@@ -7,9 +7,9 @@ use super::targets::{Incoming, Objective, Role, STATS};
 use crate::backend::cpu::buffers::{Buffer, Rows};
 use crate::backend::cpu::floats::FloatBuffer;
 use crate::backend::cpu::{
-    Curve, Element, Lanes, MapKernel, Row, RowKernel, Simd, map, reduce_rows,
+    Curve, Element, ElementwiseKernel, Lanes, Row, RowReduceKernel, Simd, elementwise, row_reduce,
 };
-use crate::backend::index_error::BadIndex;
+use crate::backend::index_error::IndexError;
 use crate::backend::operands::Operands;
 use crate::backend::output::Output;
 use crate::backend::rows::RowShape;
@@ -31,7 +31,7 @@ fn targets(objective: Objective, first: usize, rows: usize) -> Result<Vec<Target
             match usize::try_from(index) {
                 Ok(class) if class < objective.classes => Ok(Ok(class)),
                 _ if is_maximum => Ok(Err(Role::Nothing)),
-                _ => Err(BadIndex {
+                _ => Err(IndexError {
                     operator: objective.name,
                     argument: "targets",
                     index,
@@ -88,7 +88,7 @@ impl<'a, T: Element> Loss<'a, T> {
         logits: &Tensor,
         first: usize,
     ) -> Result<Self> {
-        let [hard, smooth] = objective.shares();
+        let [hard, smooth] = objective.target_weights();
         Ok(Self {
             logits: operands.rows(logits, 1)?,
             targets: targets(objective, first, logits.dim(0)?)?,
@@ -133,7 +133,7 @@ pub(super) fn stats<T: Element>(
         z_loss: objective.options.z_loss,
         stats: Buffer::when(true, &[shape.rows, STATS])?,
     };
-    reduce_rows(&kernel, shape, 0)?;
+    row_reduce(&kernel, shape, 0)?;
     // SAFETY: every row has been written.
     let stats = kernel.stats.map(|stats| unsafe { stats.finish() });
     stats.context("no statistics were saved")
@@ -146,7 +146,7 @@ struct Forward<'a, T> {
     stats: Option<Buffer<f32>>,
 }
 
-impl<T: Element> RowKernel for Forward<'_, T> {
+impl<T: Element> RowReduceKernel for Forward<'_, T> {
     #[inline(always)]
     fn row<S: Simd>(&self, row: Row<S>, _: &mut [f32]) {
         let (loss, x) = (&self.loss, row.of(&self.loss.logits));
@@ -253,7 +253,7 @@ pub(super) fn gradient<T: Element>(
         factors: factors(incoming)?,
         gradient: Buffer::new(logits.dims())?.written_slowly(true),
     };
-    map(&kernel, RowShape::of(logits, 1))?;
+    elementwise(&kernel, RowShape::of(logits, 1))?;
     // SAFETY: every piece has been written.
     Ok(unsafe { kernel.gradient.finish() })
 }
@@ -265,7 +265,7 @@ struct Backward<'a, T> {
     gradient: Buffer<T>,
 }
 
-impl<T: Element> MapKernel for Backward<'_, T> {
+impl<T: Element> ElementwiseKernel for Backward<'_, T> {
     #[inline(always)]
     fn piece<S: Simd>(&self, piece: Row<S>, _: &mut [f32]) {
         let (loss, index) = (&self.loss, piece.index());
@@ -346,7 +346,7 @@ pub(super) fn rescale<T: Element>(
             .rows
             .extend(operands.flat::<f32>(part)?.chunks_exact(width));
     }
-    map(&kernel, RowShape { rows, width })?;
+    elementwise(&kernel, RowShape { rows, width })?;
     // SAFETY: every piece has been written.
     Ok(unsafe { kernel.gradient.finish() })
 }
@@ -357,7 +357,7 @@ struct Rescale<'a, T> {
     gradient: Buffer<T>,
 }
 
-impl<T: Element> MapKernel for Rescale<'_, T> {
+impl<T: Element> ElementwiseKernel for Rescale<'_, T> {
     #[inline(always)]
     fn piece<S: Simd>(&self, piece: Row<S>, _: &mut [f32]) {
         let row = self.rows[piece.index()];

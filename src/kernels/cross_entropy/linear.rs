@@ -23,7 +23,7 @@ use crate::backend::dtype::compute_dtype;
 use crate::backend::lock;
 use crate::backend::output::Output;
 use crate::kernels::linear::linear;
-use crate::kernels::matmul::{Factor, Place};
+use crate::kernels::matmul::{Dest, Operand};
 
 const NAME: &str = "linear_cross_entropy";
 
@@ -37,12 +37,12 @@ const NAME: &str = "linear_cross_entropy";
 /// let weight = Tensor::zeros((2, 1), DType::F32, &Device::Cpu)?;
 /// let targets = Tensor::new(&[1u32], &Device::Cpu)?;
 /// let options = CrossEntropyOptions::new();
-/// let wanted = [false, true];
+/// let needs_grad = [false, true];
 /// let (loss, saved) =
-///     forward::linear_cross_entropy(&hidden, &weight, &targets, &options, wanted)?;
+///     forward::linear_cross_entropy(&hidden, &weight, &targets, &options, needs_grad)?;
 /// let dy = loss.ones_like()?;
 /// let [_, dweight] =
-///     backward::linear_cross_entropy(&dy, &hidden, &weight, &targets, &saved, &options, wanted)?;
+///     backward::linear_cross_entropy(&dy, &hidden, &weight, &targets, &saved, &options, needs_grad)?;
 /// assert_eq!(dweight.unwrap().to_vec2::<f32>()?, [[2.], [-2.]]);
 /// # Ok::<(), candle_core::Error>(())
 /// ```
@@ -316,13 +316,13 @@ impl LinearCrossEntropy {
         needs_grad: HeadInputs<bool>,
     ) -> Result<LinearCrossEntropySaved> {
         let (objective, dtype) = (self.objective(), self.hidden.dtype());
-        let weight = Factor::new(&self.weight, dtype)?;
+        let weight = Operand::new(&self.weight, dtype)?;
         let (mut stats, mut dhidden, mut dweight) = (Vec::new(), Vec::new(), None);
         for rows in self.chunks() {
             let part = |tensor: &Tensor| tensor.detach().narrow(0, rows.start, rows.len());
             let chunk = Chunk {
                 objective,
-                hidden: Factor::new(&part(&self.hidden)?, dtype)?,
+                hidden: Operand::new(&part(&self.hidden)?, dtype)?,
                 weight: &weight,
                 rows: rows.clone(),
             };
@@ -331,27 +331,29 @@ impl LinearCrossEntropy {
                 continue;
             }
             let dy = row_dy.map(part).transpose()?;
-            let slopes = chunk.slopes(Incoming {
+            let logit_grads = chunk.logit_grads(Incoming {
                 dy: dy.as_ref(),
                 scale: self.boost(),
                 ..Incoming::ONE
             })?;
-            let dlogits = Factor::new(&slopes.dlogits, dtype)?;
+            let dlogits = Operand::new(&logit_grads.dlogits, dtype)?;
             if needs_grad.hidden {
-                let place = Place::New(vec![rows.len(), self.hidden.dim(1)?], DType::F32);
-                dhidden.push(slopes.scale_rows(dlogits.times(&weight).run(place)?.into_tensor())?);
+                let place = Dest::New(vec![rows.len(), self.hidden.dim(1)?], DType::F32);
+                dhidden.push(
+                    logit_grads.scale_rows(dlogits.times(&weight).run(place)?.into_tensor())?,
+                );
             }
             if needs_grad.weight {
-                let hidden = Factor::new(&slopes.scale_rows(part(&self.hidden)?)?, dtype)?;
-                let first_place = || Place::New(self.weight.dims().to_vec(), DType::F32);
+                let hidden = Operand::new(&logit_grads.scale_rows(part(&self.hidden)?)?, dtype)?;
+                let first_place = || Dest::New(self.weight.dims().to_vec(), DType::F32);
                 dweight = Some(
                     dlogits
                         .t()
                         .times(&hidden)
-                        .run(dweight.map_or_else(first_place, Place::Onto))?,
+                        .run(dweight.map_or_else(first_place, Dest::Accumulate))?,
                 );
             }
-            stats.push(slopes.stats);
+            stats.push(logit_grads.stats);
         }
         Ok(LinearCrossEntropySaved {
             stats: Tensor::cat(&stats, 0)?,

@@ -112,7 +112,7 @@ pub fn cross_entropy_backward(
 }
 
 /// [`cross_entropy`] of `hidden weight^T`, whose rows are computed a chunk at a time. `hidden` is
-/// `[tokens, width]` and `weight` is `[words, width]`. The loss is f32, or f64 for f64 input.
+/// `[tokens, width]` and `weight` is `[vocab_size, width]`. The loss is f32, or f64 for f64 input.
 ///
 /// It computes the gradients of tracked inputs at once, so evaluate under [`no_grad`](crate::no_grad).
 ///
@@ -151,7 +151,7 @@ pub fn linear_cross_entropy_with(
 }
 
 /// `(loss, saved)` of [`loss::linear_cross_entropy_with`](crate::loss::linear_cross_entropy_with).
-/// The gradients of `[hidden, weight]` that will be `wanted` are computed now, while their logits
+/// The gradients of `[hidden, weight]` that will be `needs_grad` are computed now, while their logits
 /// are at hand, unless the loss is unreduced.
 ///
 /// ```
@@ -161,9 +161,9 @@ pub fn linear_cross_entropy_with(
 /// let weight = Tensor::zeros((2, 1), DType::F32, &Device::Cpu)?;
 /// let targets = Tensor::new(&[1u32], &Device::Cpu)?;
 /// let options = CrossEntropyOptions::new();
-/// let wanted = [false, true];
+/// let needs_grad = [false, true];
 /// let (loss, _saved) =
-///     forward::linear_cross_entropy(&hidden, &weight, &targets, &options, wanted)?;
+///     forward::linear_cross_entropy(&hidden, &weight, &targets, &options, needs_grad)?;
 /// assert_eq!(to_vec0_round(&loss, 3)?, 0.693);
 /// # Ok::<(), candle_core::Error>(())
 /// ```
@@ -172,10 +172,10 @@ pub fn linear_cross_entropy_forward(
     weight: &Tensor,
     targets: &Tensor,
     options: &CrossEntropyOptions,
-    wanted: [bool; 2],
+    needs_grad: [bool; 2],
 ) -> Result<(Tensor, LinearCrossEntropySaved)> {
-    let (loss, saved) =
-        LinearCrossEntropy::new(hidden, weight, targets, options)?.forward_for(wanted.into())?;
+    let (loss, saved) = LinearCrossEntropy::new(hidden, weight, targets, options)?
+        .forward_for(needs_grad.into())?;
     Ok((loss.into_tensor(), saved))
 }
 
@@ -192,12 +192,12 @@ pub fn linear_cross_entropy_forward(
 /// let weight = Tensor::zeros((2, 1), DType::F32, &Device::Cpu)?;
 /// let targets = Tensor::new(&[1u32], &Device::Cpu)?;
 /// let options = CrossEntropyOptions::new();
-/// let wanted = [false, true];
+/// let needs_grad = [false, true];
 /// let (loss, saved) =
-///     forward::linear_cross_entropy(&hidden, &weight, &targets, &options, wanted)?;
+///     forward::linear_cross_entropy(&hidden, &weight, &targets, &options, needs_grad)?;
 /// let dy = loss.ones_like()?;
 /// let [_, dweight] =
-///     backward::linear_cross_entropy(&dy, &hidden, &weight, &targets, &saved, &options, wanted)?;
+///     backward::linear_cross_entropy(&dy, &hidden, &weight, &targets, &saved, &options, needs_grad)?;
 /// assert_eq!(dweight.unwrap().to_vec2::<f32>()?, [[2.], [-2.]]);
 /// # Ok::<(), candle_core::Error>(())
 /// ```
@@ -208,10 +208,10 @@ pub fn linear_cross_entropy_backward(
     targets: &Tensor,
     saved: &LinearCrossEntropySaved,
     options: &CrossEntropyOptions,
-    wanted: [bool; 2],
+    needs_grad: [bool; 2],
 ) -> Result<[Option<Tensor>; 2]> {
     let op = LinearCrossEntropy::new(hidden, weight, targets, options)?;
-    Ok(op.backward(dy, saved, wanted.into())?.into())
+    Ok(op.backward(dy, saved, needs_grad.into())?.into())
 }
 
 /// The mean of `-inp[row, target]`, for log-probabilities. Targets are as for [`cross_entropy`].

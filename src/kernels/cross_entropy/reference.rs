@@ -85,7 +85,7 @@ pub(super) fn forward(
         compute_dtype(logits.dtype()),
         logits.device(),
     );
-    let (resolved, [hard, smooth]) = (Resolved::new(objective)?, objective.shares());
+    let (resolved, [hard, smooth]) = (Resolved::new(objective)?, objective.target_weights());
     let mut x = resolved.masked(&logits.to_dtype(wide)?)?;
     if let Some(cap) = options.soft_cap {
         x = ((x / cap)?.tanh()? * cap)?;

@@ -133,7 +133,7 @@ impl<'a> Objective<'a> {
     }
 
     /// The shares of the target, and of every class.
-    pub fn shares(self) -> [f64; 2] {
+    pub fn target_weights(self) -> [f64; 2] {
         let smoothing = self.options.label_smoothing;
         [1.0 - smoothing, smoothing / self.classes as f64]
     }

@@ -4,7 +4,7 @@ use candle_core::{Result, Tensor};
 
 use super::op::{Choice, Rate};
 use crate::backend::cpu::buffers::{Buffer, Rows};
-use crate::backend::cpu::{Element, MapKernel, Row, Simd, map};
+use crate::backend::cpu::{Element, ElementwiseKernel, Row, Simd, elementwise};
 use crate::backend::operands::Operands;
 use crate::backend::output::Output;
 use crate::backend::rng::{BATCH_WORDS, RandomKey};
@@ -26,7 +26,7 @@ pub(super) fn dropout<T: Element>(
         y: Buffer::new(x.dims())?,
         mask: Buffer::when(matches!(choice, Choice::Recorded(_)), x.dims())?,
     };
-    map(&kernel, RowShape::of(x, axes))?;
+    elementwise(&kernel, RowShape::of(x, axes))?;
     // SAFETY: every piece has written its part of both.
     unsafe { Ok((kernel.y.finish(), kernel.mask.map(|mask| mask.finish()))) }
 }
@@ -44,7 +44,7 @@ struct Kernel<'a, T> {
     mask: Option<Buffer<u8>>,
 }
 
-impl<T: Element> MapKernel for Kernel<'_, T> {
+impl<T: Element> ElementwiseKernel for Kernel<'_, T> {
     #[inline(always)]
     fn piece<S: Simd>(&self, piece: Row<S>, factors: &mut [f32]) {
         let (least_kept, scale) = (self.rate.least_kept(), self.rate.scale() as f32);

@@ -3,12 +3,12 @@
 use candle_core::{DType, Result, Tensor};
 
 use super::op::{Choice, Rate};
-use crate::backend::cuda::{Address, Buffer, Gpu, Module, Rows, include_module};
+use crate::backend::cuda::{Address, Buffer, Gpu, PtxModule, Rows, include_module};
 use crate::backend::output::Output;
 use crate::backend::rng::{ROUNDS, RandomKey};
 use crate::backend::rows::{RowShape, adjacent_axes};
 
-static MODULE: Module = include_module!("dropout");
+static MODULE: PtxModule = include_module!("dropout");
 
 #[repr(C)]
 struct Op {
@@ -41,6 +41,6 @@ pub(super) fn dropout(rate: Rate, x: &Tensor, choice: Choice) -> Result<(Output,
         scale: rate.scale() as f32,
     };
     // SAFETY: a given mask was checked against `x`, and the buffers sized from it.
-    unsafe { gpu.map(&MODULE, name, shape, &op)? };
+    unsafe { gpu.elementwise(&MODULE, name, shape, &op)? };
     Ok((y.finish()?, Buffer::finish_optional(recorded)?))
 }

@@ -4,7 +4,10 @@ use candle_core::{Result, Tensor};
 
 use super::op::{Criterion, LossInputs};
 use crate::backend::cpu::buffers::{Buffer, Rows};
-use crate::backend::cpu::{Element, Lanes, MapKernel, Row, Simd, SumKernel, map, map_and_sum};
+use crate::backend::cpu::{
+    Element, ElementwiseKernel, ElementwiseSumKernel, Lanes, Row, Simd, elementwise,
+    elementwise_sum,
+};
 use crate::backend::operands::Operands;
 use crate::backend::output::Output;
 use crate::backend::rows::{RowShape, adjacent_axes};
@@ -78,14 +81,14 @@ pub(super) fn forward<T: Element>(
     let operands = Operands::default();
     let pairs = &Pairs::<T>::new(&operands, inp, target)?;
     let sums = match criterion.delta() {
-        Some(delta) => map_and_sum(&(pairs, Huber(delta)), pairs.shape)?,
-        None => map_and_sum(&(pairs, BinaryCrossEntropy), pairs.shape)?,
+        Some(delta) => elementwise_sum(&(pairs, Huber(delta)), pairs.shape)?,
+        None => elementwise_sum(&(pairs, BinaryCrossEntropy), pairs.shape)?,
     };
     let loss = sums.iter().sum::<f64>() * criterion.scale(inp);
     Ok(Output::from_vec(vec![T::from_f64(loss)], &[]))
 }
 
-impl<T: Element, F: Formula> SumKernel for (&Pairs<'_, T>, F) {
+impl<T: Element, F: Formula> ElementwiseSumKernel for (&Pairs<'_, T>, F) {
     #[inline(always)]
     fn piece<S: Simd>(&self, piece: Row<S>) -> f64 {
         let (pairs, formula) = *self;
@@ -121,8 +124,8 @@ pub(super) fn backward<T: Element>(
         dtarget: dtarget?.map(|buffer| buffer.written_slowly(is_slow)),
     };
     match delta {
-        Some(delta) => map(&(&kernel, Huber(delta)), kernel.pairs.shape)?,
-        None => map(&(&kernel, BinaryCrossEntropy), kernel.pairs.shape)?,
+        Some(delta) => elementwise(&(&kernel, Huber(delta)), kernel.pairs.shape)?,
+        None => elementwise(&(&kernel, BinaryCrossEntropy), kernel.pairs.shape)?,
     }
     // SAFETY: every piece has written its part of both.
     let [inp, target] =
@@ -137,7 +140,7 @@ struct Backward<'a, T> {
     dtarget: Option<Buffer<T>>,
 }
 
-impl<T: Element, F: Formula> MapKernel for (&Backward<'_, T>, F) {
+impl<T: Element, F: Formula> ElementwiseKernel for (&Backward<'_, T>, F) {
     #[inline(always)]
     fn piece<S: Simd>(&self, piece: Row<S>, _: &mut [f32]) {
         let (kernel, formula) = *self;

@@ -4,12 +4,12 @@ use candle_core::{Context, Result, Tensor};
 
 use super::op::{Criterion, LossInputs};
 use crate::backend::cuda::{
-    Address, Buffer, ChannelSums, Gpu, Module, RowKernel, Rows, include_module,
+    Address, Buffer, ChannelSums, Gpu, PtxModule, RowReduceKernel, Rows, include_module,
 };
 use crate::backend::output::Output;
 use crate::backend::rows::{RowShape, adjacent_axes};
 
-static MODULE: Module = include_module!("elementwise_loss");
+static MODULE: PtxModule = include_module!("elementwise_loss");
 
 #[repr(C)]
 struct Forward {
@@ -42,7 +42,7 @@ fn pairs(gpu: &Gpu, inp: &Tensor, target: &Tensor) -> Result<([Rows; 2], RowShap
 pub(super) fn forward(criterion: Criterion, inp: &Tensor, target: &Tensor) -> Result<Output> {
     let gpu = Gpu::of(inp)?;
     let (inputs, shape) = pairs(&gpu, inp, target)?;
-    let kernel = RowKernel {
+    let kernel = RowReduceKernel {
         module: &MODULE,
         name: &kernel_name(criterion, "forward"),
         inputs: inputs.len(),
@@ -54,7 +54,7 @@ pub(super) fn forward(criterion: Criterion, inp: &Tensor, target: &Tensor) -> Re
     };
     let delta = criterion.delta().unwrap_or_default();
     // SAFETY: the target was checked against the input.
-    let partials = unsafe { gpu.map_and_sum(&kernel, Some(sums), &Forward { inputs, delta })? };
+    let partials = unsafe { gpu.elementwise_sum(&kernel, Some(sums), &Forward { inputs, delta })? };
     gpu.totals(&partials.context("nothing was summed")?, &[], inp.dtype())
 }
 
@@ -77,7 +77,7 @@ pub(super) fn backward(
         delta: criterion.delta().unwrap_or_default(),
     };
     // SAFETY: the operands were checked against the input, and the buffers sized from it.
-    unsafe { gpu.map(&MODULE, &kernel_name(criterion, "backward"), shape, &op)? };
+    unsafe { gpu.elementwise(&MODULE, &kernel_name(criterion, "backward"), shape, &op)? };
     Ok(LossInputs {
         inp: Buffer::finish_optional(dinp)?,
         target: Buffer::finish_optional(dtarget)?,

@@ -43,10 +43,10 @@ pub fn mse_backward(
     dy: &Tensor,
     inp: &Tensor,
     target: &Tensor,
-    wanted: [bool; 2],
+    needs_grad: [bool; 2],
 ) -> Result<[Option<Tensor>; 2]> {
     let op = Criterion::Mse.of(inp, target)?;
-    Ok(op.backward(dy, wanted.into())?.into())
+    Ok(op.backward(dy, needs_grad.into())?.into())
 }
 
 /// The mean of `d^2 / 2` where `d = |inp - target|` is at most `delta`, and of `delta (d - delta / 2)`
@@ -83,10 +83,10 @@ pub fn huber_backward(
     inp: &Tensor,
     target: &Tensor,
     delta: f64,
-    wanted: [bool; 2],
+    needs_grad: [bool; 2],
 ) -> Result<[Option<Tensor>; 2]> {
     let op = Criterion::Huber { delta }.of(inp, target)?;
-    Ok(op.backward(dy, wanted.into())?.into())
+    Ok(op.backward(dy, needs_grad.into())?.into())
 }
 
 /// The mean of `-target log_sigmoid(inp) - (1 - target) log_sigmoid(-inp)`, summed in f32. It is finite
@@ -123,8 +123,8 @@ pub fn binary_cross_entropy_with_logit_backward(
     dy: &Tensor,
     inp: &Tensor,
     target: &Tensor,
-    wanted: [bool; 2],
+    needs_grad: [bool; 2],
 ) -> Result<[Option<Tensor>; 2]> {
     let op = Criterion::BinaryCrossEntropy.of(inp, target)?;
-    Ok(op.backward(dy, wanted.into())?.into())
+    Ok(op.backward(dy, needs_grad.into())?.into())
 }

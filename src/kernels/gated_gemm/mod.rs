@@ -4,20 +4,20 @@
 
 use candle_core::{D, DType, Result, Tensor};
 
-use crate::backend::cuda::{Address, Buffer, Gpu, Instruction, Module, config, include_module};
+use crate::backend::cuda::{Address, Buffer, Gpu, Instruction, PtxModule, config, include_module};
 use crate::backend::output::Output;
 use crate::kernels::activation::op::{Gate, PackedGateGradient};
-use crate::kernels::linear::gemms::{Map, dims_with};
+use crate::kernels::linear::gemms::{LinearParams, dims_with};
 
-static MODULE: Module = include_module!("gated_gemm");
+static MODULE: PtxModule = include_module!("gated_gemm");
 const TILE_ROWS: usize = 128;
 
 #[repr(C)]
-struct Gated {
+struct GatedGemm {
     input: Address,
     weights: [Address; 2],
-    wide: Address,
-    dwide: Address,
+    gate_up: Address,
+    dgate_up: Address,
     inner: Address,
     /// Rows, width and depth.
     sizes: [u32; 3],
@@ -27,68 +27,68 @@ struct Gated {
 pub(crate) fn forward(
     gate: Gate,
     normed: &Tensor,
-    layers: [Map; 2],
+    layers: [LinearParams; 2],
 ) -> Result<Option<(Tensor, Tensor)>> {
-    let is_plain = |layer: &Map| layer.bias.is_none() && layer.lora.is_none();
+    let is_plain = |layer: &LinearParams| layer.bias.is_none() && layer.lora.is_none();
     let width = layers[0].weight.dim(0)?;
     let Some(sizes) = sizes_for(normed, width)?.filter(|_| layers.iter().all(is_plain)) else {
         return Ok(None);
     };
     let gpu = Gpu::of(normed)?;
     let result = |width| gpu.buffer(&dims_with(normed, width), normed.dtype());
-    let (wide, inner) = (result(2 * width)?, result(width)?);
+    let (gate_up, inner) = (result(2 * width)?, result(width)?);
     let weight = |i: usize| in_packs(&gpu, layers[i].weight, normed.dtype());
-    let job = Gated {
+    let job = GatedGemm {
         input: in_packs(&gpu, normed, normed.dtype())?,
         weights: [weight(0)?, weight(1)?],
-        wide: wide.address,
-        dwide: 0,
+        gate_up: gate_up.address,
+        dgate_up: 0,
         inner: inner.address,
         sizes,
     };
     // SAFETY: the sublayer has checked the shapes.
     unsafe { launch(&gpu, gate, &job)? };
     Ok(Some((
-        wide.finish()?.into_tensor(),
+        gate_up.finish()?.into_tensor(),
         inner.finish()?.into_tensor(),
     )))
 }
 
-/// The gradient of `wide`, given that of the output of `down`; and on request that layer's input.
+/// The gradient of `gate_up`, given that of the output of `down`; and on request that layer's input.
 pub(crate) fn backward(
     gate: Gate,
     dy: &Tensor,
-    down: Map,
-    wide: &Tensor,
-    wants_inner: bool,
+    down: LinearParams,
+    gate_up: &Tensor,
+    needs_inner: bool,
 ) -> Result<Option<PackedGateGradient>> {
     let (width, dtype) = (down.weight.dim(1)?, dy.dtype());
     let Some(sizes) = sizes_for(dy, width)?.filter(|_| down.lora.is_none()) else {
         return Ok(None);
     };
     let gpu = Gpu::of(dy)?;
-    let dwide = gpu.buffer(wide.dims(), dtype)?;
-    let inner = gpu.buffer_when(wants_inner, &dims_with(dy, width), dtype)?;
-    let job = Gated {
+    let dgate_up = gpu.buffer(gate_up.dims(), dtype)?;
+    let inner = gpu.buffer_when(needs_inner, &dims_with(dy, width), dtype)?;
+    let job = GatedGemm {
         input: in_packs(&gpu, dy, dtype)?,
         weights: [in_packs(&gpu, down.weight, dtype)?, 0],
-        wide: in_packs(&gpu, wide, dtype)?,
-        dwide: dwide.address,
+        gate_up: in_packs(&gpu, gate_up, dtype)?,
+        dgate_up: dgate_up.address,
         inner: Buffer::address_of(&inner),
         sizes,
     };
     // SAFETY: the sublayer has checked the shapes.
     unsafe { launch(&gpu, gate, &job)? };
     Ok(Some(PackedGateGradient {
-        dgate_up: dwide.finish()?.into_tensor(),
+        dgate_up: dgate_up.finish()?.into_tensor(),
         output: Buffer::finish_optional(inner)?.map(Output::into_tensor),
     }))
 }
 
 /// With one tile's rows or fewer, half of the blocks would have none.
 fn sizes_for(input: &Tensor, width: usize) -> Result<Option<[u32; 3]>> {
-    let depth = input.dim(D::Minus1)?;
-    let sizes = [input.elem_count() / depth, width, depth];
+    let k = input.dim(D::Minus1)?;
+    let sizes = [input.elem_count() / k, width, k];
     let applies = input.device().is_cuda()
         && input.dtype() != DType::F32
         && sizes[0] > TILE_ROWS
@@ -109,16 +109,16 @@ fn in_packs(gpu: &Gpu, tensor: &Tensor, dtype: DType) -> Result<Address> {
 
 /// # Safety
 /// `job` must describe live memory.
-unsafe fn launch(gpu: &Gpu, gate: Gate, job: &Gated) -> Result<()> {
+unsafe fn launch(gpu: &Gpu, gate: Gate, job: &GatedGemm) -> Result<()> {
     const BOX: u32 = 64;
-    let ([rows, width, depth], is_forward) = (job.sizes.map(|size| size as usize), job.dwide == 0);
+    let ([rows, width, k], is_forward) = (job.sizes.map(|size| size as usize), job.dgate_up == 0);
     let (pass, tile_columns, weight_stride) = match is_forward {
-        true => ("_forward", 128, depth),
+        true => ("_forward", 128, k),
         false => ("_backward", 256, width),
     };
     let maps = [
-        gpu.box_map(depth, BOX, true, job.input)?,
-        gpu.box_map(weight_stride, BOX, is_forward, job.input)?,
+        gpu.tensor_map(k, BOX, true, job.input)?,
+        gpu.tensor_map(weight_stride, BOX, is_forward, job.input)?,
     ];
     let items = rows.div_ceil(2 * TILE_ROWS) * width.div_ceil(tile_columns);
     let mut config = config(2 * items.min(gpu.sm_count()? / 2), (384, 1))?;

@@ -71,7 +71,7 @@ impl GemmLayout {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Call<'a> {
+pub(crate) struct GroupedGemm<'a> {
     pub(crate) name: &'static str,
     pub(crate) layout: GemmLayout,
     pub(crate) a: Groups<'a>,
@@ -96,7 +96,7 @@ pub(crate) struct Results {
     pub bias_gradient: Option<Output>,
 }
 
-impl<'a> Call<'a> {
+impl<'a> GroupedGemm<'a> {
     pub(crate) fn run(self) -> Result<Results> {
         if !has_kernel(self.first()) {
             return reference::run(self);
@@ -107,7 +107,7 @@ impl<'a> Call<'a> {
             self.layout != GemmLayout::WeightGradient && self.b.tensors().iter().all(is_transposed);
         let flipped = flips.then(|| self.b.views(|b| b.t())).transpose()?;
         let b = flipped.as_ref().map_or(self.b, |b| self.b.with(b));
-        let call = Call { b, ..self };
+        let call = GroupedGemm { b, ..self };
         let b_transposed = (self.layout != GemmLayout::Forward) != flips;
         #[cfg(feature = "cuda")]
         if self.first().device().is_cuda() {
@@ -121,7 +121,7 @@ impl<'a> Call<'a> {
         &self.a.tensors()[0]
     }
 
-    pub(crate) fn divides_depth(self) -> bool {
+    pub(crate) fn is_grouped_along_k(self) -> bool {
         self.layout == GemmLayout::WeightGradient
     }
 
@@ -130,7 +130,7 @@ impl<'a> Call<'a> {
     }
 
     pub(crate) fn dims(self) -> Vec<usize> {
-        if self.divides_depth() {
+        if self.is_grouped_along_k() {
             vec![self.groups, self.a_columns, self.columns]
         } else {
             vec![self.rows, self.columns]

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use candle_core::{DType, Result};
 
 use super::MAX_GROUPS;
-use super::call::{Call, Packing};
+use super::call::{GroupedGemm, Packing};
 use super::options::{GemmLayout, GroupedGemmOptions, Groups, Splits};
 use crate::backend::check::{Check, fail};
 use crate::backend::dtype::is_kernel_dtype;
@@ -382,9 +382,9 @@ impl<'a> Checked<'a> {
     }
 
     /// All groups at once, if they are uniform.
-    pub fn call(&self) -> Call<'_> {
+    pub fn call(&self) -> GroupedGemm<'_> {
         let ([a_columns, columns], options) = (self.widths(0), self.options);
-        Call {
+        GroupedGemm {
             name: self.name,
             layout: self.layout,
             a: self.a.groups,

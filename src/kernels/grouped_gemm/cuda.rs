@@ -3,17 +3,17 @@
 use candle_core::{DType, Result, bail};
 
 use super::MAX_GROUPS;
-use super::call::{Call, Packing, Results};
+use super::call::{GroupedGemm, Packing, Results};
 use super::options::{Groups, Splits};
 use crate::backend::cuda::{
-    Address, Buffer, Gpu, Ids, Instruction, Matrices, Module, ORIGIN_WORDS, WARP, config,
+    Address, Buffer, Gpu, Ids, Instruction, Matrices, ORIGIN_WORDS, PtxModule, WARP, config,
     include_module,
 };
 use crate::kernels::activation::op::Function;
 
-static GROUPS: Module = include_module!("gemm_groups");
-static FMA: Module = include_module!("gemm_fma");
-static MMA: Module = include_module!("gemm_mma");
+static GROUPS: PtxModule = include_module!("gemm_groups");
+static FMA: PtxModule = include_module!("gemm_fma");
+static MMA: PtxModule = include_module!("gemm_mma");
 
 const TILE_ROWS: usize = 128;
 const STRIP_ROWS: usize = 16;
@@ -43,7 +43,7 @@ struct Job {
     groups: i32,
     rows: i32,
     columns: i32,
-    depth: i32,
+    k: i32,
     a_transposed: i32,
     b_transposed: i32,
     gelu: i32,
@@ -63,7 +63,7 @@ struct GroupSums {
 /// One grouped GEMM with its operands in place, ready to run.
 pub(crate) struct Launch<'a> {
     gpu: Gpu<'a>,
-    call: Call<'a>,
+    call: GroupedGemm<'a>,
     job: Job,
     /// Where the bias gradient goes.
     sums: Matrices,
@@ -77,7 +77,7 @@ pub(crate) struct Launch<'a> {
 }
 
 impl<'a> Launch<'a> {
-    pub fn new(call: Call<'a>, b_transposed: bool) -> Result<Self> {
+    pub fn new(call: GroupedGemm<'a>, b_transposed: bool) -> Result<Self> {
         let (gpu, options) = (Gpu::of(call.first())?, call.options);
         let ([b_packing, packing], dims) = (call.layout.packings(), call.dims());
         let read = |groups: Option<Groups>, packing| match groups {
@@ -129,8 +129,8 @@ impl<'a> Launch<'a> {
             groups: call.groups as i32,
             rows: call.a_columns as i32,
             columns: call.columns as i32,
-            depth: call.a_columns as i32,
-            a_transposed: call.divides_depth().into(),
+            k: call.a_columns as i32,
+            a_transposed: call.is_grouped_along_k().into(),
             b_transposed: b_transposed.into(),
             gelu: call
                 .gelu()
@@ -195,13 +195,13 @@ impl<'a> Launch<'a> {
 }
 
 /// Whether the GEMM's own kernel sums the bias gradient.
-fn takes_sums(call: Call) -> bool {
-    call.divides_depth() && call.columns > 0
+fn takes_sums(call: GroupedGemm) -> bool {
+    call.is_grouped_along_k() && call.columns > 0
 }
 
 /// Plans the work, then does it.
 #[cfg_attr(not(hopper), expect(unused_variables))]
-fn multiply(gpu: &Gpu, call: Call, job: &Job, kernel: Option<&str>) -> Result<()> {
+fn multiply(gpu: &Gpu, call: GroupedGemm, job: &Job, kernel: Option<&str>) -> Result<()> {
     let suits_tensor_cores = call.first().dtype() != DType::F32
         && [job.a, job.b, job.result, job.before_gelu]
             .iter()
@@ -219,7 +219,7 @@ fn multiply(gpu: &Gpu, call: Call, job: &Job, kernel: Option<&str>) -> Result<()
     let row_tiles = call.a_columns.div_ceil(TILE_ROWS);
     let items_of =
         |row_tiles: usize| row_tiles / 2 * column_tiles + row_tiles % 2 * column_tiles.div_ceil(2);
-    let most_items = if call.divides_depth() {
+    let most_items = if call.is_grouped_along_k() {
         call.groups * items_of(row_tiles)
     } else {
         // Each group, and the rows past the last, may end in a tile that is not full and is alone.
@@ -244,7 +244,7 @@ fn multiply(gpu: &Gpu, call: Call, job: &Job, kernel: Option<&str>) -> Result<()
             }
         },
         groups: call.groups as u32,
-        row_tiles: if call.divides_depth() {
+        row_tiles: if call.is_grouped_along_k() {
             row_tiles.max(1) as u32
         } else {
             0
@@ -275,7 +275,7 @@ fn multiply(gpu: &Gpu, call: Call, job: &Job, kernel: Option<&str>) -> Result<()
             }
             #[cfg(hopper)]
             Instruction::Wgmma => {
-                static WGMMA: Module = include_module!("gemm_wgmma");
+                static WGMMA: PtxModule = include_module!("gemm_wgmma");
                 const BOX: u32 = 64;
                 let defers =
                     call.dtype == call.first().dtype() && job.differentiates + job.accumulates == 0;
@@ -285,9 +285,9 @@ fn multiply(gpu: &Gpu, call: Call, job: &Job, kernel: Option<&str>) -> Result<()
                 };
                 let origin = job.plan + (4 * PLAN_WORDS) as Address;
                 let maps = [
-                    gpu.box_map(job.a.stride, BOX, job.a_transposed == 0, origin)?,
-                    gpu.box_map(job.b.stride, BOX, job.b_transposed == 0, origin)?,
-                    gpu.box_map(job.result.stride, STRIP_ROWS as u32, false, origin)?,
+                    gpu.tensor_map(job.a.stride, BOX, job.a_transposed == 0, origin)?,
+                    gpu.tensor_map(job.b.stride, BOX, job.b_transposed == 0, origin)?,
+                    gpu.tensor_map(job.result.stride, STRIP_ROWS as u32, false, origin)?,
                 ];
                 (config.grid_dim.0, config.block_dim.0) = (2 * most_items.min(pairs) as u32, 384);
                 config.shared_mem_bytes = 227 << 10;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use candle_core::{Result, Tensor};
 
-use super::call::{Call, Packing, Results};
+use super::call::{GroupedGemm, Packing, Results};
 use super::options::{GemmLayout, Groups};
 use crate::backend::dtype::compute_dtype;
 use crate::backend::output::Output;
@@ -17,7 +17,7 @@ struct Part {
 }
 
 /// `None` for a group without rows.
-fn part(call: Call, group: usize, rows: &Range<usize>) -> Result<Option<Part>> {
+fn part(call: GroupedGemm, group: usize, rows: &Range<usize>) -> Result<Option<Part>> {
     if rows.is_empty() {
         return Ok(None);
     }
@@ -32,7 +32,7 @@ fn part(call: Call, group: usize, rows: &Range<usize>) -> Result<Option<Part>> {
         wide(call.a, Packing::Rows)?,
         wide(call.b, call.layout.packings()[0])?,
     );
-    let height = if call.divides_depth() {
+    let height = if call.is_grouped_along_k() {
         call.a_columns
     } else {
         rows.len()
@@ -69,7 +69,7 @@ fn part(call: Call, group: usize, rows: &Range<usize>) -> Result<Option<Part>> {
 }
 
 /// The packed result of a forward product, in the graph. `None` if no group has rows.
-pub(crate) fn forward(call: Call) -> Result<Option<Tensor>> {
+pub(crate) fn forward(call: GroupedGemm) -> Result<Option<Tensor>> {
     let (ranges, mut parts) = (call.ranges()?, Vec::new());
     for (group, rows) in ranges.iter().enumerate() {
         parts.extend(part(call, group, rows)?.map(|part| part.product));
@@ -83,7 +83,7 @@ pub(crate) fn forward(call: Call) -> Result<Option<Tensor>> {
         .map(Some)
 }
 
-pub(crate) fn run(call: Call) -> Result<Results> {
+pub(crate) fn run(call: GroupedGemm) -> Result<Results> {
     let (options, ranges, packing) = (call.options, call.ranges()?, call.layout.packings()[1]);
     let new = |wanted: bool, dims: &[usize], dtype| {
         wanted

@@ -113,8 +113,8 @@ pub fn grouped_linear_backward(
     ends: &Tensor,
     before_gelu: Option<&Tensor>,
     options: GroupedLinearOptions,
-    wanted: [bool; 3],
+    needs_grad: [bool; 3],
 ) -> Result<[Option<Tensor>; 3]> {
     let op = GroupedLinearOp::new(x, weight, bias, ends, options);
-    Ok(op.backward(dy, before_gelu, wanted.into())?.into())
+    Ok(op.backward(dy, before_gelu, needs_grad.into())?.into())
 }

@@ -7,7 +7,7 @@ use crate::autograd::operator::{Operator, per_input};
 use crate::backend::check::{Check, fail};
 use crate::backend::output::Output;
 use crate::kernels::activation::op::Function;
-use crate::kernels::grouped_gemm::call::Call;
+use crate::kernels::grouped_gemm::call::GroupedGemm;
 use crate::kernels::grouped_gemm::check::Checked;
 use crate::kernels::grouped_gemm::{GemmLayout, GroupedGemmOptions, Groups, reference};
 
@@ -88,7 +88,7 @@ impl GroupedLinearOp {
                 .with_bias_gradient(bias.is_some());
             let checked = Checked::new(NAME, layout, dy.into(), b.into(), options)?;
             let bias_gradient_dtype = bias.unwrap_or(dy.dtype());
-            Call {
+            GroupedGemm {
                 bias_gradient_dtype,
                 ..checked.call()
             }
@@ -157,7 +157,7 @@ impl Operator<3> for GroupedLinearOp {
     fn launch(&self, saves: bool) -> Result<(Output, Option<Tensor>)> {
         let checked = self.check()?;
         let keeps_before_gelu = self.options.gelu.is_some() && saves;
-        let results = Call {
+        let results = GroupedGemm {
             keeps_before_gelu,
             ..checked.call()
         }

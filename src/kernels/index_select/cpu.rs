@@ -6,8 +6,8 @@ use candle_core::{DType, IntDType, Result, Tensor};
 
 use super::op::{FAN_IN, IndexSelectOp};
 use crate::backend::cpu::buffers::{Buffer, Rows};
-use crate::backend::cpu::{Element, MapKernel, Row, Simd, map};
-use crate::backend::index_error::BadIndex;
+use crate::backend::cpu::{Element, ElementwiseKernel, Row, Simd, elementwise};
+use crate::backend::index_error::IndexError;
 use crate::backend::operands::Operands;
 use crate::backend::output::Output;
 use crate::backend::rows::RowShape;
@@ -21,7 +21,7 @@ fn checked_ids(select: &IndexSelectOp) -> Result<Vec<usize>> {
         let check = |(position, &id): (usize, &I)| match usize::try_from(id.into()) {
             Ok(index) if index < limit => Ok(index),
             _ if id == I::max_value() => Ok(NOTHING),
-            _ => Err(BadIndex {
+            _ => Err(IndexError {
                 operator: select.name,
                 argument: "ids",
                 index: id.into(),
@@ -53,7 +53,7 @@ pub(super) fn forward<T: Element>(select: &IndexSelectOp) -> Result<Output> {
         y: Buffer::new(&select.result_dims())?,
     };
     let (rows, width) = (select.outer() * select.count(), select.width());
-    map(&kernel, RowShape { rows, width })?;
+    elementwise(&kernel, RowShape { rows, width })?;
     // SAFETY: every piece has been written.
     Ok(unsafe { kernel.y.finish() })
 }
@@ -65,7 +65,7 @@ struct Forward<'a, T> {
     y: Buffer<T>,
 }
 
-impl<T: Element> MapKernel for Forward<'_, T> {
+impl<T: Element> ElementwiseKernel for Forward<'_, T> {
     #[inline(always)]
     fn piece<S: Simd>(&self, piece: Row<S>, _: &mut [f32]) {
         let (outer, position) = (
@@ -128,7 +128,7 @@ pub(super) fn backward<T: Element>(select: &IndexSelectOp, dy: &Tensor) -> Resul
             nodes: &nodes,
             sums: Buffer::new(&[rows, width])?,
         };
-        map(&kernel, RowShape { rows, width })?;
+        elementwise(&kernel, RowShape { rows, width })?;
         // SAFETY: every piece has been written.
         let sums = unsafe { kernel.sums.into_vec() };
         tree.levels.push(Level { nodes, sums });
@@ -141,7 +141,7 @@ pub(super) fn backward<T: Element>(select: &IndexSelectOp, dy: &Tensor) -> Resul
         dx: Buffer::new(select.x.dims())?,
     };
     let rows = outer * select.size();
-    map(&kernel, RowShape { rows, width })?;
+    elementwise(&kernel, RowShape { rows, width })?;
     // SAFETY: every piece has been written.
     Ok(unsafe { kernel.dx.finish() })
 }
@@ -223,7 +223,7 @@ struct SumNodes<'a, T> {
     sums: Buffer<f32>,
 }
 
-impl<T: Element> MapKernel for SumNodes<'_, T> {
+impl<T: Element> ElementwiseKernel for SumNodes<'_, T> {
     #[inline(always)]
     fn piece<S: Simd>(&self, piece: Row<S>, sums: &mut [f32]) {
         let (outer, node) = (
@@ -249,7 +249,7 @@ struct SumSelected<'a, T> {
     dx: Buffer<T>,
 }
 
-impl<T: Element> MapKernel for SumSelected<'_, T> {
+impl<T: Element> ElementwiseKernel for SumSelected<'_, T> {
     #[inline(always)]
     fn piece<S: Simd>(&self, piece: Row<S>, sums: &mut [f32]) {
         let size = self.starts.len() - 1;

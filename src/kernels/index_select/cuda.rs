@@ -4,11 +4,11 @@ use candle_core::{DType, Result, Tensor};
 
 use super::op::IndexSelectOp;
 use crate::backend::cuda::{
-    Address, Buffer, Cut, Gpu, Ids, Module, Rows, config, include_module, variant,
+    Address, Buffer, Cut, Gpu, Ids, PtxModule, Rows, config, include_module, variant,
 };
 use crate::backend::output::Output;
 
-static MODULE: Module = include_module!("index_select");
+static MODULE: PtxModule = include_module!("index_select");
 
 /// As in the kernels.
 const SPANS_PER_THREAD: usize = 2;

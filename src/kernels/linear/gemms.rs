@@ -6,7 +6,7 @@ use super::Lora;
 use crate::autograd::node::carries_gradient;
 use crate::autograd::operator::per_input;
 use crate::backend::output::Output;
-use crate::kernels::matmul::{Factor, Place, bias_gradient};
+use crate::kernels::matmul::{Dest, Operand, bias_gradient};
 
 per_input!(PerParameter {
     weight,
@@ -16,11 +16,11 @@ per_input!(PerParameter {
 });
 per_input!(
 /// The activations that a layer multiplies: its input, and its adapter's `x a^T`.
-GemmInputs { x, reduced }
+GemmInputs { x, lora_hidden }
 );
 
 #[derive(Clone, Copy)]
-pub(crate) struct Map<'a> {
+pub(crate) struct LinearParams<'a> {
     pub weight: &'a Tensor,
     pub bias: Option<&'a Tensor>,
     pub lora: Option<&'a Lora>,
@@ -28,11 +28,11 @@ pub(crate) struct Map<'a> {
 
 /// What the parameters' gradients are made of. Each is there if a wanted gradient needs it.
 #[derive(Clone, Copy)]
-pub(crate) struct Passed<'a> {
-    pub dy: &'a Factor,
+pub(crate) struct LinearGradInputs<'a> {
+    pub dy: &'a Operand,
     pub x: Option<&'a Tensor>,
-    pub reduced: Option<&'a Tensor>,
-    pub dreduced: Option<&'a Tensor>,
+    pub lora_hidden: Option<&'a Tensor>,
+    pub dlora_hidden: Option<&'a Tensor>,
 }
 
 /// The shape of `x`, with another last axis.
@@ -41,14 +41,14 @@ pub(crate) fn dims_with(x: &Tensor, columns: usize) -> Vec<usize> {
 }
 
 /// An adapter's term of `dx`, from the gradient of its `x a^T`.
-pub(crate) fn adapter_input_gradient(lora: &Lora, dreduced: &Tensor) -> Result<Tensor> {
-    let dtype = dreduced.dtype();
-    let product = Factor::new(dreduced, dtype)?.times(&Factor::new(lora.a(), dtype)?);
-    let place = Place::New(dims_with(dreduced, lora.a().dim(1)?), dtype);
-    lora.masked(&product.run(place)?.into_tensor())
+pub(crate) fn adapter_input_gradient(lora: &Lora, dlora_hidden: &Tensor) -> Result<Tensor> {
+    let dtype = dlora_hidden.dtype();
+    let product = Operand::new(dlora_hidden, dtype)?.times(&Operand::new(lora.a(), dtype)?);
+    let dest = Dest::New(dims_with(dlora_hidden, lora.a().dim(1)?), dtype);
+    lora.masked(&product.run(dest)?.into_tensor())
 }
 
-impl<'a> Map<'a> {
+impl<'a> LinearParams<'a> {
     pub fn parameters(self) -> PerParameter<Option<&'a Tensor>> {
         let (lora_a, lora_b) = self.lora.map(|lora| (lora.a(), lora.b())).unzip();
         PerParameter {
@@ -73,108 +73,108 @@ impl<'a> Map<'a> {
     }
 
     /// `x a^T`, if there is an adapter.
-    pub fn reduce(self, x: &Tensor) -> Result<Option<Tensor>> {
-        let factor = |tensor| Factor::new(tensor, x.dtype());
-        let reduce = |lora: &'a Lora| {
-            let place = Place::New(dims_with(x, lora.rank()), x.dtype());
-            let x = Factor::new(&lora.masked(&x.detach())?, x.dtype())?;
-            let product = x.times(&factor(lora.a())?.t());
-            Ok(product.run(place)?.into_tensor())
+    pub fn lora_hidden(self, x: &Tensor) -> Result<Option<Tensor>> {
+        let operand = |tensor| Operand::new(tensor, x.dtype());
+        let lora_hidden = |lora: &'a Lora| {
+            let dest = Dest::New(dims_with(x, lora.rank()), x.dtype());
+            let x = Operand::new(&lora.masked(&x.detach())?, x.dtype())?;
+            let product = x.times(&operand(lora.a())?.t());
+            Ok(product.run(dest)?.into_tensor())
         };
-        self.lora.map(reduce).transpose()
+        self.lora.map(lora_hidden).transpose()
     }
 
     /// The output, added to `residual` if there is one.
     pub fn forward(
         self,
         x: &Tensor,
-        reduced: Option<&Tensor>,
+        lora_hidden: Option<&Tensor>,
         residual: Option<&Tensor>,
     ) -> Result<Output> {
-        let factor = |tensor| Factor::new(tensor, x.dtype());
+        let operand = |tensor| Operand::new(tensor, x.dtype());
         let mut y = match residual {
-            Some(residual) => Place::Over(residual.detach()),
-            None => Place::New(dims_with(x, self.weight.dim(0)?), x.dtype()),
+            Some(residual) => Dest::AddResidual(residual.detach()),
+            None => Dest::New(dims_with(x, self.weight.dim(0)?), x.dtype()),
         };
         // The small term goes first: the large product hides the time to add to it.
-        if let Some((lora, reduced)) = self.lora.zip(reduced) {
-            let product = factor(reduced)?.times(&factor(lora.b())?.t());
-            y = Place::Onto(product.scaled(lora.scale()).run(y)?);
+        if let Some((lora, lora_hidden)) = self.lora.zip(lora_hidden) {
+            let product = operand(lora_hidden)?.times(&operand(lora.b())?.t());
+            y = Dest::Accumulate(product.scaled(lora.scale()).run(y)?);
         }
         let bias = self.bias.filter(|bias| bias.elem_count() > 0);
         let bias = bias
             .map(|bias| bias.detach().to_dtype(x.dtype()))
             .transpose()?;
-        let product = factor(x)?.times(&factor(self.weight)?.t());
+        let product = operand(x)?.times(&operand(self.weight)?.t());
         product.plus(bias.as_ref()).run(y)
     }
 
     /// `like` has the leading axes and the dtype of `x`.
     pub fn input_gradients(
         self,
-        dy: &Factor,
+        dy: &Operand,
         like: &Tensor,
         needs_grad: GemmInputs<bool>,
     ) -> Result<GemmInputs<Option<Tensor>>> {
-        let factor = |tensor: &Tensor| Factor::new(tensor, like.dtype());
-        let place = |columns| Place::New(dims_with(like, columns), like.dtype());
-        let (mut dx, mut dreduced) = (place(self.weight.dim(1)?), None);
-        if let Some(lora) = self.lora.filter(|_| needs_grad.x || needs_grad.reduced) {
-            let product = dy.times(&factor(lora.b())?).scaled(lora.scale());
-            let dreduced = dreduced.insert(product.run(place(lora.rank()))?.into_tensor());
+        let operand = |tensor: &Tensor| Operand::new(tensor, like.dtype());
+        let dest = |columns| Dest::New(dims_with(like, columns), like.dtype());
+        let (mut dx, mut dlora_hidden) = (dest(self.weight.dim(1)?), None);
+        if let Some(lora) = self.lora.filter(|_| needs_grad.x || needs_grad.lora_hidden) {
+            let product = dy.times(&operand(lora.b())?).scaled(lora.scale());
+            let dlora_hidden = dlora_hidden.insert(product.run(dest(lora.rank()))?.into_tensor());
             if needs_grad.x && lora.has_mask() {
-                dx = Place::Over(adapter_input_gradient(lora, dreduced)?);
+                dx = Dest::AddResidual(adapter_input_gradient(lora, dlora_hidden)?);
             } else if needs_grad.x {
-                dx = Place::Onto(factor(dreduced)?.times(&factor(lora.a())?).run(dx)?);
+                dx = Dest::Accumulate(operand(dlora_hidden)?.times(&operand(lora.a())?).run(dx)?);
             }
         }
         let dx = needs_grad
             .x
-            .then(|| dy.times(&factor(self.weight)?).run(dx));
+            .then(|| dy.times(&operand(self.weight)?).run(dx));
         Ok(GemmInputs {
             x: dx.transpose()?.map(Output::into_tensor),
-            reduced: dreduced,
+            lora_hidden: dlora_hidden,
         })
     }
 
     pub fn parameter_gradients(
         self,
-        Passed {
+        LinearGradInputs {
             dy,
             x,
-            reduced,
-            dreduced,
-        }: Passed,
+            lora_hidden,
+            dlora_hidden,
+        }: LinearGradInputs,
         needs_grad: PerParameter<bool>,
     ) -> Result<PerParameter<Option<Tensor>>> {
-        let factor = |tensor: &Tensor| Factor::new(tensor, dy.tensor().dtype());
+        let operand = |tensor: &Tensor| Operand::new(tensor, dy.tensor().dtype());
         let input = x.filter(|_| needs_grad.weight || needs_grad.lora_a);
-        let x = input.map(factor).transpose()?;
+        let x = input.map(operand).transpose()?;
         let mut gradients = PerParameter::default();
         if let Some(x) = x.as_ref().filter(|_| needs_grad.weight) {
-            gradients.weight = Some(dy.t().times(x).run(Place::like(self.weight))?.into_tensor());
+            gradients.weight = Some(dy.t().times(x).run(Dest::like(self.weight))?.into_tensor());
         }
         if let Some(bias) = self.bias.filter(|_| needs_grad.bias) {
             gradients.bias = Some(bias_gradient(dy, bias)?.into_tensor());
         }
-        if let (Some(lora), Some(x), Some(dreduced), true) =
-            (self.lora, &x, dreduced, needs_grad.lora_a)
+        if let (Some(lora), Some(x), Some(dlora_hidden), true) =
+            (self.lora, &x, dlora_hidden, needs_grad.lora_a)
         {
             let x = match input.filter(|_| lora.has_mask()) {
-                Some(input) => &factor(&lora.masked(&input.detach())?)?,
+                Some(input) => &operand(&lora.masked(&input.detach())?)?,
                 None => x,
             };
             gradients.lora_a = Some(
-                factor(dreduced)?
+                operand(dlora_hidden)?
                     .t()
                     .times(x)
-                    .run(Place::like(lora.a()))?
+                    .run(Dest::like(lora.a()))?
                     .into_tensor(),
             );
         }
-        if let (Some(lora), Some(reduced), true) = (self.lora, reduced, needs_grad.lora_b) {
-            let product = dy.t().times(&factor(reduced)?).scaled(lora.scale());
-            gradients.lora_b = Some(product.run(Place::like(lora.b()))?.into_tensor());
+        if let (Some(lora), Some(lora_hidden), true) = (self.lora, lora_hidden, needs_grad.lora_b) {
+            let product = dy.t().times(&operand(lora_hidden)?).scaled(lora.scale());
+            gradients.lora_b = Some(product.run(Dest::like(lora.b()))?.into_tensor());
         }
         Ok(gradients)
     }

@@ -50,10 +50,10 @@ pub fn linear_backward(
     x: &Tensor,
     weight: &Tensor,
     bias: Option<&Tensor>,
-    wanted: [bool; 3],
+    needs_grad: [bool; 3],
 ) -> Result<[Option<Tensor>; 3]> {
     let op = LinearOp::new(x, weight, bias, None)?;
-    let [x, weight, bias] = wanted;
+    let [x, weight, bias] = needs_grad;
     let needs_grad = LinearInputs {
         x,
         weight,
@@ -122,8 +122,8 @@ pub fn lora_linear_forward(
 /// let lora = Lora::new(a, Tensor::new(&[[2f32]], &Device::Cpu)?, 0.5)?;
 /// let (_, reduced) = forward::lora_linear(&x, &weight, None, &lora)?;
 /// let dy = Tensor::new(&[[1f32]], &Device::Cpu)?;
-/// let wanted = [false, false, false, true, true];
-/// let [.., db] = backward::lora_linear(&dy, &x, &weight, None, &lora, &reduced, wanted)?;
+/// let needs_grad = [false, false, false, true, true];
+/// let [.., db] = backward::lora_linear(&dy, &x, &weight, None, &lora, &reduced, needs_grad)?;
 /// assert_eq!(to_vec2_round(&db.unwrap(), 3)?, [[3.5]]);
 /// # Ok::<(), candle_core::Error>(())
 /// ```
@@ -134,8 +134,8 @@ pub fn lora_linear_backward(
     bias: Option<&Tensor>,
     lora: &Lora,
     reduced: &Tensor,
-    wanted: [bool; 5],
+    needs_grad: [bool; 5],
 ) -> Result<[Option<Tensor>; 5]> {
     let op = LinearOp::new(x, weight, bias, Some(lora))?;
-    Ok(op.backward(dy, Some(reduced), wanted.into())?.into())
+    Ok(op.backward(dy, Some(reduced), needs_grad.into())?.into())
 }

@@ -2,7 +2,7 @@
 
 use candle_core::{Context, Result, Tensor};
 
-use super::gemms::{GemmInputs, Map, Passed, PerParameter, dims_with};
+use super::gemms::{GemmInputs, LinearGradInputs, LinearParams, PerParameter, dims_with};
 use super::lora::Lora;
 use super::reference;
 use crate::autograd::dispatch::has_kernel;
@@ -10,7 +10,7 @@ use crate::autograd::mode::is_tracked;
 use crate::autograd::operator::{Operator, per_input};
 use crate::backend::check::Check;
 use crate::backend::output::Output;
-use crate::kernels::matmul::Factor;
+use crate::kernels::matmul::Operand;
 
 per_input!(LinearInputs {
     x,
@@ -74,22 +74,22 @@ impl LinearOp {
                 .check()
                 .fail("lora", "have no dropout outside the graph", p);
         }
-        let (y, reduced) = self.launch(true)?;
-        Ok((y.into_tensor(), reduced.context("there is no adapter")?))
+        let (y, lora_hidden) = self.launch(true)?;
+        Ok((y.into_tensor(), lora_hidden.context("there is no adapter")?))
     }
 
     pub(super) fn backward(
         &self,
         dy: &Tensor,
-        reduced: Option<&Tensor>,
+        lora_hidden: Option<&Tensor>,
         needs_grad: LinearInputs<bool>,
     ) -> Result<LinearInputs<Option<Tensor>>> {
         let (x, params, check) = (&self.x, self.params(), self.check());
         check.like_x_but_shaped("dy", dy, &dims_with(x, self.weight.dim(0)?))?;
-        if let Some((lora, reduced)) = params.lora.zip(reduced) {
-            check.like_x_but_shaped("reduced", reduced, &dims_with(x, lora.rank()))?;
+        if let Some((lora, lora_hidden)) = params.lora.zip(lora_hidden) {
+            check.like_x_but_shaped("reduced", lora_hidden, &dims_with(x, lora.rank()))?;
         }
-        let dy = Factor::new(dy, x.dtype())?;
+        let dy = Operand::new(dy, x.dtype())?;
         let LinearInputs {
             weight,
             bias,
@@ -102,14 +102,14 @@ impl LinearOp {
             x,
             GemmInputs {
                 x: needs_grad.x,
-                reduced: lora_a,
+                lora_hidden: lora_a,
             },
         )?;
-        let passed = Passed {
+        let passed = LinearGradInputs {
             dy: &dy,
             x: Some(x),
-            reduced,
-            dreduced: of_inputs.reduced.as_ref(),
+            lora_hidden,
+            dlora_hidden: of_inputs.lora_hidden.as_ref(),
         };
         let PerParameter {
             weight,
@@ -138,8 +138,8 @@ impl LinearOp {
         Check::any(self.name(), "x", &self.x)
     }
 
-    fn params(&self) -> Map<'_> {
-        Map {
+    fn params(&self) -> LinearParams<'_> {
+        LinearParams {
             weight: &self.weight,
             bias: self.bias.as_ref(),
             lora: self.lora.as_ref(),
@@ -182,17 +182,17 @@ impl Operator<5> for LinearOp {
 
     fn launch(&self, _: bool) -> Result<(Output, Option<Tensor>)> {
         let (x, params) = (&self.x, self.params());
-        let reduced = params.reduce(x)?;
-        Ok((params.forward(x, reduced.as_ref(), None)?, reduced))
+        let lora_hidden = params.lora_hidden(x)?;
+        Ok((params.forward(x, lora_hidden.as_ref(), None)?, lora_hidden))
     }
 
     fn gradients(
         &self,
         dy: &Tensor,
         _: &Tensor,
-        reduced: &Option<Tensor>,
+        lora_hidden: &Option<Tensor>,
         needs_grad: LinearInputs<bool>,
     ) -> Result<LinearInputs<Option<Tensor>>> {
-        self.backward(dy, reduced.as_ref(), needs_grad)
+        self.backward(dy, lora_hidden.as_ref(), needs_grad)
     }
 }

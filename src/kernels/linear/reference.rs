@@ -2,10 +2,10 @@
 
 use candle_core::{Result, Tensor};
 
-use super::gemms::{Map, dims_with};
+use super::gemms::{LinearParams, dims_with};
 use crate::backend::dtype::compute_dtype;
 
-pub(super) fn forward(input: &Tensor, params: Map) -> Result<Tensor> {
+pub(super) fn forward(input: &Tensor, params: LinearParams) -> Result<Tensor> {
     let (dtype, rows) = (input.dtype(), input.elem_count() / params.weight.dim(1)?);
     // candle's CPU matmul lacks bf16.
     let wide = if input.device().is_cpu() {

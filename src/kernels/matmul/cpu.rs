@@ -5,20 +5,20 @@ use std::ops::Range;
 use candle_core::{Result, Tensor};
 
 use super::tile::{self, column_sums, cut, for_tiles, sizes_for};
-use super::{Factor, Place, Product, in_place};
+use super::{Dest, Operand, Product, in_place};
 use crate::backend::cpu::floats::{FloatBuffer, FloatRows};
 use crate::backend::operands::Operands;
 use crate::backend::output::Output;
 
-pub(super) fn multiply(product: &Product, place: Place) -> Result<Output> {
-    let ([height, width, depth], operands) = (product.shape(), Operands::default());
-    let (result, adds) = match place {
-        Place::New(dims, dtype) => {
+pub(super) fn multiply(product: &Product, dest: Dest) -> Result<Output> {
+    let ([height, width, k], operands) = (product.shape(), Operands::default());
+    let (result, adds) = match dest {
+        Dest::New(dims, dtype) => {
             assert_eq!(dims.iter().product::<usize>(), height * width);
             (FloatBuffer::new(&dims, dtype)?, false)
         }
-        Place::Onto(output) => (FloatBuffer::reopen(output)?, true),
-        Place::Over(addend) => (FloatBuffer::reopen(Output::copy_of(&addend)?)?, true),
+        Dest::Accumulate(output) => (FloatBuffer::reopen(output)?, true),
+        Dest::AddResidual(addend) => (FloatBuffer::reopen(Output::copy_of(&addend)?)?, true),
     };
     let a = FloatRows::of(&operands, &product.a.tensor)?;
     let b = FloatRows::of(&operands, &product.b.tensor)?;
@@ -34,7 +34,7 @@ pub(super) fn multiply(product: &Product, place: Place) -> Result<Output> {
 
     // `gemm` leaves thin products on one thread.
     if let (FloatRows::F32(a), FloatRows::F32(b), FloatBuffer::F32(whole)) = (a, b, &result)
-        && height.min(width).min(depth) > 4
+        && height.min(width).min(k) > 4
     {
         // SAFETY: the factors and the result have the product's shape, and it writes all of that.
         unsafe {
@@ -43,18 +43,18 @@ pub(super) fn multiply(product: &Product, place: Place) -> Result<Output> {
         }
     }
     // With few rows, reading the weights takes longer than multiplying.
-    let work = (height + 8).saturating_mul(width * depth);
+    let work = (height + 8).saturating_mul(width * k);
     let (tiles, is_parallel) = sizes_for(work, |long, short| cut([height, width], [long, short]));
     for_tiles(&tiles, is_parallel, |[rows, columns], scratch| {
-        let factor = |matrix, lines: &Range<usize>, transposed| tile::Factor {
+        let operand = |matrix, lines: &Range<usize>, transposed| tile::Panel {
             matrix,
             lines: lines.clone(),
             transposed,
         };
         scratch.multiply(
-            &factor(a, rows, transposed[0]),
-            &factor(b, columns, transposed[1]),
-            depth,
+            &operand(a, rows, transposed[0]),
+            &operand(b, columns, transposed[1]),
+            k,
         )?;
         let mut before = vec![0.0; if adds { columns.len() } else { 0 }];
         for (row, values) in rows
@@ -84,7 +84,7 @@ pub(super) fn multiply(product: &Product, place: Place) -> Result<Output> {
     Ok(unsafe { result.finish() })
 }
 
-pub(super) fn bias_gradient(dy: &Factor, bias: &Tensor) -> Result<Output> {
+pub(super) fn bias_gradient(dy: &Operand, bias: &Tensor) -> Result<Output> {
     let ([height, width], operands) = (dy.shape(), Operands::default());
     let (matrix, tiles) = (
         FloatRows::of(&operands, &dy.tensor)?,

@@ -2,33 +2,33 @@
 
 use candle_core::{Context, DType, Result, Tensor};
 
-use super::{Factor, Place, Product};
+use super::{Dest, Operand, Product};
 use crate::backend::cuda::{
-    Address, Buffer, Gemm, Gpu, Matrix, Module, config, include_module, variant,
+    Address, Buffer, Gemm, Gpu, Matrix, PtxModule, config, include_module, variant,
 };
 use crate::backend::output::Output;
 
-static MODULE: Module = include_module!("bias");
+static MODULE: PtxModule = include_module!("bias");
 
-pub(super) fn multiply(product: &Product, place: Place) -> Result<Output> {
+pub(super) fn multiply(product: &Product, dest: Dest) -> Result<Output> {
     let gpu = Gpu::of(&product.a.tensor)?;
-    let (result, addend) = match place {
-        Place::New(dims, dtype) => (gpu.buffer(&dims, dtype)?, 0),
-        Place::Onto(output) => {
+    let (result, addend) = match dest {
+        Dest::New(dims, dtype) => (gpu.buffer(&dims, dtype)?, 0),
+        Dest::Accumulate(output) => {
             let result = Buffer::reopen(output)?;
             let addend = result.address;
             (result, addend)
         }
-        Place::Over(addend) => (
+        Dest::AddResidual(addend) => (
             gpu.buffer(addend.dims(), addend.dtype())?,
             gpu.contiguous(&addend)?,
         ),
     };
-    let matrix = |factor: &Factor| -> Result<Matrix> {
+    let matrix = |operand: &Operand| -> Result<Matrix> {
         Ok(Matrix {
-            data: gpu.address(&factor.tensor)?,
-            stride: factor.stride,
-            transposed: factor.transposed,
+            data: gpu.address(&operand.tensor)?,
+            stride: operand.stride,
+            transposed: operand.transposed,
         })
     };
     let gemm = Gemm {
@@ -95,7 +95,7 @@ struct Columns {
     partials: Address,
 }
 
-pub(super) fn bias_gradient(dy: &Factor, bias: &Tensor) -> Result<Output> {
+pub(super) fn bias_gradient(dy: &Operand, bias: &Tensor) -> Result<Output> {
     /// `ACROSS_THREADS` in cuda/common/reduce.cuh.
     const THREADS: usize = 256;
     const BLOCKS_PER_SM: usize = 8;

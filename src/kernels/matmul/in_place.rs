@@ -8,7 +8,7 @@ use std::ops::Range;
 use gemm::Parallelism;
 
 use super::tile::{Tile, cut, even_ranges};
-use super::{Factor, Product};
+use super::{Operand, Product};
 use crate::backend::cpu::buffers::{Buffer, Rows};
 use crate::backend::cpu::{Grain, parallel_for};
 
@@ -16,9 +16,9 @@ use crate::backend::cpu::{Grain, parallel_for};
 struct Strided<'a>(&'a [f32], [usize; 2]);
 
 impl<'a> Strided<'a> {
-    fn of(rows: Rows<'a, f32>, factor: &Factor) -> Self {
+    fn of(rows: Rows<'a, f32>, operand: &Operand) -> Self {
         let (values, stride) = rows.strided_from(0);
-        match factor.transposed {
+        match operand.transposed {
             true => Self(values, [1, stride]),
             false => Self(values, [stride, 1]),
         }
@@ -42,16 +42,16 @@ pub(super) unsafe fn multiply(
 ) {
     const LEAST_WORK_FOR_THREADS: usize = 1 << 20;
 
-    let ([height, width, depth], scale) = (product.shape(), product.scale as f32);
+    let ([height, width, k], scale) = (product.shape(), product.scale as f32);
     let (a, b) = (Strided::of(a, &product.a), Strided::of(b, &product.b));
     // A step's part of `b` should stay in L2. Each tile packs a transposed `a` again, so those are wide.
     let (largest, longest_step) = match product.a.transposed {
         true => ([512, 576], 256),
-        false => ([512, 192], depth),
+        false => ([512, 192], k),
     };
     let run = |[rows, columns]: &Tile, parallelism| {
         let line = |row: usize| result.part(row * width + columns.start, columns.len());
-        for Range { start, end } in even_ranges(depth, longest_step) {
+        for Range { start, end } in even_ranges(k, longest_step) {
             let (left, [a_down, a_across]) = a.from(rows.start, start);
             let (right, [b_down, b_across]) = b.from(start, columns.start);
             // SAFETY: the caller vouches for the shapes, and tiles do not overlap.
@@ -77,7 +77,7 @@ pub(super) unsafe fn multiply(
     };
 
     let tiles = cut([height, width], largest);
-    if (height * width).saturating_mul(depth) < LEAST_WORK_FOR_THREADS {
+    if (height * width).saturating_mul(k) < LEAST_WORK_FOR_THREADS {
         return tiles.iter().for_each(|tile| run(tile, Parallelism::None));
     }
     // Threads take whole tiles, and then share those that are too few to go round.

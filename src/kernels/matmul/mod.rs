@@ -15,7 +15,7 @@ use crate::backend::rows::{RowLayout, RowShape};
 
 /// A tensor as a matrix, whose rows are its last axis; or that matrix transposed.
 #[derive(Clone)]
-pub(crate) struct Factor {
+pub(crate) struct Operand {
     tensor: Tensor,
     /// Between rows, whose elements are adjacent.
     #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
@@ -23,7 +23,7 @@ pub(crate) struct Factor {
     transposed: bool,
 }
 
-impl Factor {
+impl Operand {
     /// Copies `tensor` only if it has another dtype, or no stride describes it.
     pub fn new(tensor: &Tensor, dtype: DType) -> Result<Self> {
         let tensor = tensor.detach();
@@ -110,23 +110,23 @@ impl Factor {
 
 /// `scale * a b + bias`, summed in f32 and rounded once.
 pub(crate) struct Product<'a> {
-    a: Factor,
-    b: Factor,
+    a: Operand,
+    b: Operand,
     scale: f64,
     bias: Option<&'a Tensor>,
 }
 
 /// Where a product goes.
-pub(crate) enum Place {
+pub(crate) enum Dest {
     /// The last axis has the columns. On a GPU it may be longer, and the rest stays unwritten.
     New(Vec<usize>, DType),
     /// It is added to this.
-    Onto(Output),
+    Accumulate(Output),
     /// It is added to a copy of this, which has the result's dtype.
-    Over(Tensor),
+    AddResidual(Tensor),
 }
 
-impl Place {
+impl Dest {
     /// For the gradient of `tensor`.
     pub fn like(tensor: &Tensor) -> Self {
         Self::New(tensor.dims().to_vec(), tensor.dtype())
@@ -150,36 +150,36 @@ impl<'a> Product<'a> {
 
     /// Rows, columns and depth.
     fn shape(&self) -> [usize; 3] {
-        let ([rows, depth], [_, columns]) = (self.a.shape(), self.b.shape());
-        [rows, columns, depth]
+        let ([rows, k], [_, columns]) = (self.a.shape(), self.b.shape());
+        [rows, columns, k]
     }
 
     /// The result has the factors' dtype, or f32.
-    pub fn run(self, place: Place) -> Result<Output> {
+    pub fn run(self, dest: Dest) -> Result<Output> {
         let first = &self.a.tensor;
         let on_blas = HAS_BLAS && first.device().is_cpu() && first.dtype() == DType::F32;
         if self.shape().contains(&0) || !has_kernel(first) || on_blas {
-            return self.composed(place);
+            return self.reference(dest);
         }
         #[cfg(feature = "cuda")]
         if first.device().is_cuda() {
-            return cuda::multiply(&self, place);
+            return cuda::multiply(&self, dest);
         }
-        cpu::multiply(&self, place)
+        cpu::multiply(&self, dest)
     }
 
-    fn composed(self, place: Place) -> Result<Output> {
-        let start = match place {
-            Place::New(dims, dtype) => Output::zeros(&dims, dtype, self.a.tensor.device())?,
-            Place::Onto(output) => output,
-            Place::Over(addend) => Output::copy_of(&addend)?,
+    fn reference(self, dest: Dest) -> Result<Output> {
+        let start = match dest {
+            Dest::New(dims, dtype) => Output::zeros(&dims, dtype, self.a.tensor.device())?,
+            Dest::Accumulate(output) => output,
+            Dest::AddResidual(addend) => Output::copy_of(&addend)?,
         };
-        let [rows, columns, depth] = self.shape();
-        if rows * columns == 0 || (depth == 0 && self.bias.is_none()) {
+        let [rows, columns, k] = self.shape();
+        if rows * columns == 0 || (k == 0 && self.bias.is_none()) {
             return Ok(start);
         }
         let mut sum = start.into_tensor();
-        if depth > 0 {
+        if k > 0 {
             let product = self.a.to_matrix()?.matmul(&self.b.to_matrix()?)?;
             sum = (product.to_dtype(sum.dtype())?.reshape(sum.shape())? * self.scale)?.add(&sum)?;
         }
@@ -191,7 +191,7 @@ impl<'a> Product<'a> {
 }
 
 /// The sum of the rows of `dy`, in the shape and dtype of `bias`.
-pub(crate) fn bias_gradient(dy: &Factor, bias: &Tensor) -> Result<Output> {
+pub(crate) fn bias_gradient(dy: &Operand, bias: &Tensor) -> Result<Output> {
     let tensor = &dy.tensor;
     if tensor.elem_count() == 0 {
         return Output::zeros_like(bias);
@@ -202,7 +202,7 @@ pub(crate) fn bias_gradient(dy: &Factor, bias: &Tensor) -> Result<Output> {
     }
     if dy.transposed {
         return bias_gradient(
-            &Factor::new(&dy.to_matrix()?.contiguous()?, tensor.dtype())?,
+            &Operand::new(&dy.to_matrix()?.contiguous()?, tensor.dtype())?,
             bias,
         );
     }

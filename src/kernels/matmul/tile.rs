@@ -104,7 +104,7 @@ pub(crate) fn add_row(sums: &mut Vec<f64>, row: &[f32]) {
 }
 
 /// Some `lines` of a matrix: its columns if it is `transposed`, and otherwise its rows.
-pub(crate) struct Factor<'a> {
+pub(crate) struct Panel<'a> {
     pub matrix: FloatRows<'a>,
     pub lines: Range<usize>,
     pub transposed: bool,
@@ -113,39 +113,39 @@ pub(crate) struct Factor<'a> {
 /// Values with their strides across and along the depth.
 struct Strided<'a>(&'a [f32], isize, isize);
 
-impl Factor<'_> {
+impl Panel<'_> {
     /// Whether this has enough lines for reading the other factor to cost less than multiplying.
     fn has_many_lines(&self) -> bool {
         self.lines.len() > 4
     }
 
     /// The lines and the depth to take at once, which also bound what is widened.
-    fn largest_part(&self, other: &Self, depth: usize) -> [usize; 2] {
+    fn largest_part(&self, other: &Self, k: usize) -> [usize; 2] {
         if self.transposed || other.has_many_lines() {
             return [self.lines.len(), 512];
         }
         // Memory is fastest read in order, so rows stay whole. `gemm` reads four side by side, which
         // is slow for short rows; for the shortest, a call each is slower still.
-        let is_short = (256..1024).contains(&depth);
-        [if is_short { 1 } else { 64 }, depth]
+        let is_short = (256..1024).contains(&k);
+        [if is_short { 1 } else { 64 }, k]
     }
 
     fn part<'a>(
         &'a self,
-        depth: Range<usize>,
+        k: Range<usize>,
         other: &Self,
         scratch: &'a mut Vec<f32>,
     ) -> Result<Strided<'a>> {
         let is_reread = other.has_many_lines();
         Ok(if self.transposed {
-            let (values, stride) =
-                self.matrix
-                    .window(depth, self.lines.clone(), is_reread, scratch)?;
+            let (values, stride) = self
+                .matrix
+                .window(k, self.lines.clone(), is_reread, scratch)?;
             Strided(values, 1, stride as isize)
         } else {
-            let (values, stride) =
-                self.matrix
-                    .window(self.lines.clone(), depth, is_reread, scratch)?;
+            let (values, stride) = self
+                .matrix
+                .window(self.lines.clone(), k, is_reread, scratch)?;
             Strided(values, stride as isize, 1)
         })
     }
@@ -167,21 +167,21 @@ impl Scratch {
     }
 
     /// Computes `a b^T`.
-    pub fn multiply(&mut self, a: &Factor, b: &Factor, depth: usize) -> Result<()> {
+    pub fn multiply(&mut self, a: &Panel, b: &Panel, k: usize) -> Result<()> {
         let (height, width) = (a.lines.len(), b.lines.len());
-        if depth == 0 || width == 0 {
+        if k == 0 || width == 0 {
             self.zero(height * width);
             return Ok(());
         }
         self.products
             .resize(self.products.len().max(height * width), 0.0);
-        let [most_lines, longest_step] = b.largest_part(a, depth);
-        for step in even_ranges(depth, longest_step) {
+        let [most_lines, longest_step] = b.largest_part(a, k);
+        for step in even_ranges(k, longest_step) {
             let Strided(left, a_across, a_along) = a.part(step.clone(), b, &mut self.a)?;
             for first in (0..width).step_by(most_lines) {
                 let (start, count) = (b.lines.start + first, most_lines.min(width - first));
                 let lines = start..start + count;
-                let b = Factor { lines, ..*b };
+                let b = Panel { lines, ..*b };
                 let Strided(right, b_across, b_along) = b.part(step.clone(), a, &mut self.b)?;
                 // SAFETY: the parts have these shapes and strides, and the products have room.
                 #[rustfmt::skip]

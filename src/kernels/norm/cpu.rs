@@ -7,7 +7,7 @@ use candle_core::{Result, Tensor};
 use super::op::{Norm, NormInputs, NormOp, Outputs};
 use crate::backend::cpu::buffers::{Buffer, Rows, parameter_gradient};
 use crate::backend::cpu::{
-    Element, Lanes, Row, RowKernel, Simd, Span, inverse_sqrt, reduce_rows, widened,
+    Element, Lanes, Row, RowReduceKernel, Simd, Span, inverse_sqrt, row_reduce, widened,
 };
 use crate::backend::operands::Operands;
 use crate::backend::output::Output;
@@ -42,7 +42,7 @@ pub(super) fn forward<T: Element>(
         sum: Buffer::when(residual.is_some(), x.dims())?,
         stats: Buffer::when(keep_stats, &norm.stats_dims(x))?,
     };
-    reduce_rows(&kernel, RowShape::of(x, norm.axes), 0)?;
+    row_reduce(&kernel, RowShape::of(x, norm.axes), 0)?;
     // SAFETY: every row has written all its buffers.
     unsafe {
         Ok(Outputs {
@@ -73,7 +73,7 @@ fn source<S: Simd, T: Element>(span: Span<S>, x: &[T], residual: Option<&[T]>) -
     }
 }
 
-impl<T: Element> RowKernel for Forward<'_, T> {
+impl<T: Element> RowReduceKernel for Forward<'_, T> {
     #[inline(always)]
     fn row<S: Simd>(&self, row: Row<S>, _: &mut [f32]) {
         let (norm, weight, bias) = (self.norm, &*self.weight, self.bias.as_deref());
@@ -137,7 +137,7 @@ pub(super) fn backward<T: Element>(
         dweight_len: if needs_grad.weight { shape.width } else { 0 },
     };
     let sums = kernel.dweight_len + if needs_grad.bias { shape.width } else { 0 };
-    let totals = reduce_rows(&kernel, shape, sums)?;
+    let totals = row_reduce(&kernel, shape, sums)?;
     let (dweight, dbias) = totals.split_at(kernel.dweight_len);
     let weight = op.weight.as_ref().filter(|_| needs_grad.weight);
     let bias = op.bias.as_ref().filter(|_| needs_grad.bias);
@@ -163,7 +163,7 @@ struct Backward<'a, T> {
     dweight_len: usize,
 }
 
-impl<T: Element> RowKernel for Backward<'_, T> {
+impl<T: Element> RowReduceKernel for Backward<'_, T> {
     #[inline(always)]
     fn row<S: Simd>(&self, row: Row<S>, partials: &mut [f32]) {
         let (norm, weight) = (self.norm, &*self.weight);

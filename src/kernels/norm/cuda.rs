@@ -4,13 +4,13 @@ use candle_core::{DType, Result, Tensor};
 
 use super::op::{NormInputs, NormOp, Outputs};
 use crate::backend::cuda::{
-    Address, Buffer, Gpu, Module, Parameter, RowKernel, Rows, include_module,
+    Address, Buffer, Gpu, Parameter, PtxModule, RowReduceKernel, Rows, include_module,
 };
 use crate::backend::output::Output;
 use crate::backend::rows::RowShape;
 
-static RMS_NORM: Module = include_module!("rms_norm");
-static LAYER_NORM: Module = include_module!("layer_norm");
+static RMS_NORM: PtxModule = include_module!("rms_norm");
+static LAYER_NORM: PtxModule = include_module!("layer_norm");
 
 #[repr(C)]
 struct Forward {
@@ -47,14 +47,14 @@ pub(super) fn forward(op: &NormOp, residual: Option<&Tensor>, keep_stats: bool) 
         (false, None) => (&RMS_NORM, "rms_norm_forward", 1),
         (false, Some(_)) => (&RMS_NORM, "add_rms_norm_forward", 2),
     };
-    let kernel = RowKernel {
+    let kernel = RowReduceKernel {
         module,
         name,
         inputs: rows_read,
         shape: RowShape::of(x, norm.axes),
     };
     // SAFETY: the operands were checked against `x`, and the buffers sized from it.
-    unsafe { gpu.reduce_rows(&kernel, &args)? };
+    unsafe { gpu.row_reduce(&kernel, &args)? };
     Ok(Outputs {
         y: y.finish()?,
         sum: Buffer::finish_optional(sum)?,
@@ -114,7 +114,7 @@ pub(super) fn backward_and_output(
         (false, None) => (&RMS_NORM, "rms_norm_backward", 2),
         (false, Some(_)) => (&RMS_NORM, "add_rms_norm_backward", 3),
     };
-    let kernel = RowKernel {
+    let kernel = RowReduceKernel {
         module,
         name,
         inputs: rows_read,
@@ -126,13 +126,13 @@ pub(super) fn backward_and_output(
         let with = |partials| Backward { partials, ..args };
         // SAFETY: the operands were checked against `x`, and `dx` sized from it.
         let partials =
-            unsafe { gpu.reduce_rows_and_columns(&kernel, column_sums, needs_grad.x, with)? };
+            unsafe { gpu.row_and_column_reduce(&kernel, column_sums, needs_grad.x, with)? };
         let weight = op.weight.as_ref().filter(|_| needs_grad.weight);
         let bias = op.bias.as_ref().filter(|_| needs_grad.bias);
         gpu.parameter_gradients(partials, kernel.shape.width, [weight, bias])?
     } else {
         // SAFETY: as above; this skeleton does not touch the partials.
-        unsafe { gpu.reduce_rows(&kernel, &args)? };
+        unsafe { gpu.row_reduce(&kernel, &args)? };
         [None, None]
     };
     let gradients = NormInputs {

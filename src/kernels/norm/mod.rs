@@ -86,10 +86,10 @@ pub fn rms_norm_backward(
     weight: &Tensor,
     stats: &Tensor,
     options: RmsNormOptions,
-    wanted: [bool; 2],
+    needs_grad: [bool; 2],
 ) -> Result<[Option<Tensor>; 2]> {
     let op = Norm::rms(options).of(x, Some(weight), None)?;
-    let [x, weight] = wanted;
+    let [x, weight] = needs_grad;
     let gradients = op.backward(
         dy,
         None,
@@ -197,10 +197,10 @@ pub fn add_rms_norm_backward(
     weight: &Tensor,
     stats: &Tensor,
     options: RmsNormOptions,
-    wanted: [bool; 2],
+    needs_grad: [bool; 2],
 ) -> Result<[Option<Tensor>; 2]> {
     let op = Norm::add_rms(options, "sum").of(sum, Some(weight), None)?;
-    let [x, weight] = wanted;
+    let [x, weight] = needs_grad;
     let gradients = op.backward(
         dy,
         dsum,
@@ -301,8 +301,8 @@ pub fn layer_norm_backward(
     bias: Option<&Tensor>,
     stats: &Tensor,
     options: LayerNormOptions,
-    wanted: [bool; 3],
+    needs_grad: [bool; 3],
 ) -> Result<[Option<Tensor>; 3]> {
     let op = Norm::layer(options).of(x, weight, bias)?;
-    Ok(op.backward(dy, None, stats, wanted.into())?.into())
+    Ok(op.backward(dy, None, stats, needs_grad.into())?.into())
 }

@@ -3,10 +3,10 @@
 use candle_core::{Result, Tensor};
 
 use super::{MOST_PARTS, Placed};
-use crate::backend::cuda::{Address, Gpu, Module, config, include_module, variant};
+use crate::backend::cuda::{Address, Gpu, PtxModule, config, include_module, variant};
 use crate::backend::output::Output;
 
-static MODULE: Module = include_module!("pack");
+static MODULE: PtxModule = include_module!("pack");
 
 const THREADS: usize = 512;
 
@@ -27,7 +27,7 @@ struct Whole {
     columns: usize,
 }
 
-pub(super) fn join(placed: &[Placed], [rows, columns]: [usize; 2]) -> Result<Output> {
+pub(super) fn pack(placed: &[Placed], [rows, columns]: [usize; 2]) -> Result<Output> {
     let first: &Tensor = &placed[0].matrix;
     let (gpu, mut parts) = (Gpu::of(first)?, <[Part; MOST_PARTS]>::default());
     for (part, Placed { matrix, corner }) in parts.iter_mut().zip(placed) {
@@ -48,9 +48,9 @@ pub(super) fn join(placed: &[Placed], [rows, columns]: [usize; 2]) -> Result<Out
     for part in &mut parts {
         (part.first_column, part.columns) = (part.first_column / unit, part.columns / unit);
     }
-    let joined = gpu.buffer(&[rows, columns], first.dtype())?;
+    let packed = gpu.buffer(&[rows, columns], first.dtype())?;
     let whole = Whole {
-        data: joined.address,
+        data: packed.address,
         count: rows * columns / unit,
         columns: columns / unit,
     };
@@ -58,5 +58,5 @@ pub(super) fn join(placed: &[Placed], [rows, columns]: [usize; 2]) -> Result<Out
     let name = ["join", variant(aligned)].concat();
     // SAFETY: the structs mirror the kernel's, which reads each part within its own shape.
     unsafe { gpu.launch(&MODULE, &name, config, (&parts, &whole))? };
-    joined.finish()
+    packed.finish()
 }

@@ -19,7 +19,7 @@ pub(crate) struct Placed {
 
 /// A matrix of `shape` with these parts, and zeros elsewhere; `None` without parts. They must have a
 /// kernel's dtype, lie apart inside it and not be empty. If their dtypes differ, it is f32.
-pub(crate) fn join(mut parts: Vec<Placed>, shape: [usize; 2]) -> Result<Option<Tensor>> {
+pub(crate) fn pack(mut parts: Vec<Placed>, shape: [usize; 2]) -> Result<Option<Tensor>> {
     assert!(parts.len() <= MOST_PARTS);
     let Some(first) = parts.first().map(|part| part.matrix.dtype()) else {
         return Ok(None);
@@ -34,5 +34,5 @@ pub(crate) fn join(mut parts: Vec<Placed>, shape: [usize; 2]) -> Result<Option<T
     if first.dims() == shape {
         return Ok(Some(first.clone()));
     }
-    Ok(Some(run_kernel!(first, join(&parts, shape))?.into_tensor()))
+    Ok(Some(run_kernel!(first, pack(&parts, shape))?.into_tensor()))
 }

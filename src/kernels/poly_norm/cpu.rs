@@ -7,7 +7,7 @@ use candle_core::{Result, Tensor};
 use super::op::{PolyNormInputs, PolyNormOp};
 use crate::backend::cpu::buffers::{Buffer, Rows, parameter_gradient};
 use crate::backend::cpu::{
-    Element, Lanes, Row, RowKernel, Simd, Span, inverse_sqrt, reduce_rows, widened,
+    Element, Lanes, Row, RowReduceKernel, Simd, Span, inverse_sqrt, row_reduce, widened,
 };
 use crate::backend::operands::Operands;
 use crate::backend::output::Output;
@@ -61,7 +61,7 @@ pub(super) fn forward<T: Element>(
         y: Buffer::new(poly.x.dims())?,
         inv_rms: Buffer::when(keep_stats, &poly.stats_dims())?,
     };
-    reduce_rows(&kernel, RowShape::of(&poly.x, 1), 0)?;
+    row_reduce(&kernel, RowShape::of(&poly.x, 1), 0)?;
     // SAFETY: every row has written both buffers.
     unsafe {
         Ok((
@@ -78,7 +78,7 @@ struct Forward<'a, T> {
     inv_rms: Option<Buffer<f32>>,
 }
 
-impl<T: Element> RowKernel for Forward<'_, T> {
+impl<T: Element> RowReduceKernel for Forward<'_, T> {
     #[inline(always)]
     fn row<S: Simd>(&self, row: Row<S>, _: &mut [f32]) {
         let Arguments {
@@ -127,7 +127,7 @@ pub(super) fn backward<T: Element>(
         dx: Buffer::when(needs_grad.x, poly.x.dims())?,
         dup: Buffer::when(needs_grad.up, poly.x.dims())?,
     };
-    let totals = reduce_rows(&kernel, RowShape::of(&poly.x, 1), 4)?;
+    let totals = row_reduce(&kernel, RowShape::of(&poly.x, 1), 4)?;
     // SAFETY: every row has written both buffers.
     let [dx, dup] = [kernel.dx, kernel.dup].map(|buffer| buffer.map(|b| unsafe { b.finish() }));
     let dweight = needs_grad
@@ -154,7 +154,7 @@ struct Backward<'a, T> {
     dup: Option<Buffer<T>>,
 }
 
-impl<T: Element> RowKernel for Backward<'_, T> {
+impl<T: Element> RowReduceKernel for Backward<'_, T> {
     /// The partials are dweight, then dbias.
     #[inline(always)]
     fn row<S: Simd>(&self, row: Row<S>, partials: &mut [f32]) {

@@ -4,12 +4,12 @@ use candle_core::{DType, Result, Tensor};
 
 use super::op::{PolyNormInputs, PolyNormOp};
 use crate::backend::cuda::{
-    Address, Buffer, Gpu, Module, Parameter, RowKernel, Rows, include_module,
+    Address, Buffer, Gpu, Parameter, PtxModule, RowReduceKernel, Rows, include_module,
 };
 use crate::backend::output::Output;
 use crate::backend::rows::RowShape;
 
-static MODULE: Module = include_module!("poly_norm");
+static MODULE: PtxModule = include_module!("poly_norm");
 
 #[repr(C)]
 struct Forward {
@@ -41,7 +41,7 @@ pub(super) fn forward(poly: &PolyNormOp, keep_stats: bool) -> Result<(Output, Op
         Some(_) => ("poly_norm_mul_forward", 2),
     };
     // SAFETY: the operands were checked against `x`, and the buffers sized from it.
-    unsafe { gpu.reduce_rows(&kernel(name, inputs, x), &op)? };
+    unsafe { gpu.row_reduce(&kernel(name, inputs, x), &op)? };
     Ok((y.finish()?, Buffer::finish_optional(inv_rms)?))
 }
 
@@ -86,7 +86,7 @@ pub(super) fn backward(
         partials: Buffer::address_of(&partials),
     };
     // SAFETY: the operands were checked against `x`, and the buffers sized from it.
-    unsafe { gpu.reduce_rows(&kernel, &op)? };
+    unsafe { gpu.row_reduce(&kernel, &op)? };
 
     let parameters = [
         needs_grad.weight.then_some(&poly.weight),
@@ -105,8 +105,8 @@ pub(super) fn backward(
     })
 }
 
-fn kernel(name: &'static str, inputs: usize, x: &Tensor) -> RowKernel<'static> {
-    RowKernel {
+fn kernel(name: &'static str, inputs: usize, x: &Tensor) -> RowReduceKernel<'static> {
+    RowReduceKernel {
         module: &MODULE,
         name,
         inputs,

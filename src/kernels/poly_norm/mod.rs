@@ -75,10 +75,10 @@ pub fn poly_norm_backward(
     bias: &Tensor,
     stats: &Tensor,
     eps: f32,
-    wanted: [bool; 3],
+    needs_grad: [bool; 3],
 ) -> Result<[Option<Tensor>; 3]> {
     let op = PolyNormOp::new(x, None, weight, bias, eps)?;
-    let [x, weight, bias] = wanted;
+    let [x, weight, bias] = needs_grad;
     let gradients = op.backward(
         dy,
         stats,
@@ -167,8 +167,8 @@ pub fn poly_norm_mul_backward(
     bias: &Tensor,
     stats: &Tensor,
     eps: f32,
-    wanted: [bool; 4],
+    needs_grad: [bool; 4],
 ) -> Result<[Option<Tensor>; 4]> {
     let op = PolyNormOp::new(gate, Some(up), weight, bias, eps)?;
-    Ok(op.backward(dy, stats, wanted.into())?.into())
+    Ok(op.backward(dy, stats, needs_grad.into())?.into())
 }

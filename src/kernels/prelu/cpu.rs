@@ -7,8 +7,8 @@ use candle_core::{Result, Tensor};
 use super::op::{PreluInputs, PreluOp};
 use crate::backend::cpu::buffers::{Buffer, Rows, parameter_gradient};
 use crate::backend::cpu::{
-    Element, Lanes, MapKernel, Row, RowKernel, Simd, Span, SumKernel, map, map_and_sum,
-    reduce_rows, widened,
+    Element, ElementwiseKernel, ElementwiseSumKernel, Lanes, Row, RowReduceKernel, Simd, Span,
+    elementwise, elementwise_sum, row_reduce, widened,
 };
 use crate::backend::operands::Operands;
 use crate::backend::output::Output;
@@ -53,7 +53,7 @@ pub(super) fn forward<T: Element>(prelu: &PreluOp) -> Result<Output> {
         slopes: Slopes::new::<T>(&operands, &prelu.weight, view.by_column)?,
         y: Buffer::new(prelu.x.dims())?,
     };
-    map(&kernel, RowShape::of(&prelu.x, view.axes))?;
+    elementwise(&kernel, RowShape::of(&prelu.x, view.axes))?;
     // SAFETY: every piece has been written.
     Ok(unsafe { kernel.y.finish() })
 }
@@ -64,7 +64,7 @@ struct Forward<'a, T> {
     y: Buffer<T>,
 }
 
-impl<T: Element> MapKernel for Forward<'_, T> {
+impl<T: Element> ElementwiseKernel for Forward<'_, T> {
     #[inline(always)]
     fn piece<S: Simd>(&self, piece: Row<S>, _: &mut [f32]) {
         let (x, y, slopes) = (
@@ -97,9 +97,9 @@ pub(super) fn backward<T: Element>(
         dx: Buffer::when(needs_grad.x, dy.dims())?,
     };
     let totals = if view.by_column {
-        reduce_rows(&kernel, shape, count)?
+        row_reduce(&kernel, shape, count)?
     } else {
-        let (of_rows, mut totals) = (map_and_sum(&kernel, shape)?, vec![0.0; count]);
+        let (of_rows, mut totals) = (elementwise_sum(&kernel, shape)?, vec![0.0; count]);
         (of_rows.iter().enumerate()).for_each(|(row, sum)| totals[row % count] += sum);
         totals
     };
@@ -139,7 +139,7 @@ impl<T: Element> Backward<'_, T> {
     }
 }
 
-impl<T: Element> SumKernel for Backward<'_, T> {
+impl<T: Element> ElementwiseSumKernel for Backward<'_, T> {
     #[inline(always)]
     fn piece<S: Simd>(&self, piece: Row<S>) -> f64 {
         let step = self.step(piece);
@@ -151,7 +151,7 @@ impl<T: Element> SumKernel for Backward<'_, T> {
     }
 }
 
-impl<T: Element> RowKernel for Backward<'_, T> {
+impl<T: Element> RowReduceKernel for Backward<'_, T> {
     #[inline(always)]
     fn row<S: Simd>(&self, row: Row<S>, partials: &mut [f32]) {
         let step = self.step(row);

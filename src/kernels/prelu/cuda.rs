@@ -4,12 +4,13 @@ use candle_core::{DType, Result, Tensor};
 
 use super::op::{PreluInputs, PreluOp, RowView};
 use crate::backend::cuda::{
-    Address, Buffer, ChannelSums, Gpu, Module, Parameter, RowKernel, Rows, config, include_module,
+    Address, Buffer, ChannelSums, Gpu, Parameter, PtxModule, RowReduceKernel, Rows, config,
+    include_module,
 };
 use crate::backend::output::Output;
 use crate::backend::rows::RowShape;
 
-static MODULE: Module = include_module!("prelu");
+static MODULE: PtxModule = include_module!("prelu");
 
 #[repr(C)]
 struct Op {
@@ -88,9 +89,9 @@ impl Samples {
     }
 }
 
-fn kernel(prelu: &PreluOp, dy: Option<&Tensor>) -> RowKernel<'static> {
+fn kernel(prelu: &PreluOp, dy: Option<&Tensor>) -> RowReduceKernel<'static> {
     let view = prelu.view(dy);
-    RowKernel {
+    RowReduceKernel {
         module: &MODULE,
         name: match (dy, view.by_column) {
             (None, false) => "forward_by_row",
@@ -111,7 +112,7 @@ pub(super) fn forward(prelu: &PreluOp) -> Result<Output> {
     unsafe {
         match Samples::of(&gpu, prelu, None, &op) {
             Some(samples) => samples.launch(&gpu, "forward_by_sample", op, false)?,
-            None => gpu.map_and_sum(&kernel(prelu, None), None, &op)?,
+            None => gpu.elementwise_sum(&kernel(prelu, None), None, &op)?,
         }
     };
     y.finish()
@@ -136,13 +137,13 @@ pub(super) fn backward(
                 Some(samples) => {
                     samples.launch(&gpu, "backward_by_sample", op, needs_grad.weight)?
                 }
-                None => gpu.map_and_sum(&kernel, sums, &op)?,
+                None => gpu.elementwise_sum(&kernel, sums, &op)?,
             },
             true if needs_grad.weight => {
                 let op = |partials| Op { partials, ..op };
-                Some(gpu.reduce_rows_and_columns(&kernel, 1, needs_grad.x, op)?)
+                Some(gpu.row_and_column_reduce(&kernel, 1, needs_grad.x, op)?)
             }
-            true => gpu.reduce_rows(&kernel, &op).map(|()| None)?,
+            true => gpu.row_reduce(&kernel, &op).map(|()| None)?,
         }
     };
     let dweight = partials.map(|partials| gpu.totals(&partials, weight.dims(), weight.dtype()));

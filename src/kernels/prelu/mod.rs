@@ -44,7 +44,9 @@ pub fn prelu_backward(
     dy: &Tensor,
     x: &Tensor,
     weight: &Tensor,
-    wanted: [bool; 2],
+    needs_grad: [bool; 2],
 ) -> Result<[Option<Tensor>; 2]> {
-    Ok(PreluOp::new(x, weight)?.backward(dy, wanted.into())?.into())
+    Ok(PreluOp::new(x, weight)?
+        .backward(dy, needs_grad.into())?
+        .into())
 }

@@ -4,7 +4,7 @@ use candle_core::{DType, Result, Tensor};
 
 use super::op::RopeLaunch;
 use crate::backend::cpu::buffers::{Buffer, Rows};
-use crate::backend::cpu::{Element, MapKernel, Row, Simd, map};
+use crate::backend::cpu::{Element, ElementwiseKernel, Row, Simd, elementwise};
 use crate::backend::operands::Operands;
 use crate::backend::output::Output;
 use crate::backend::rows::RowShape;
@@ -30,7 +30,7 @@ pub(super) fn rotate<T: Element>(call: RopeLaunch) -> Result<Output> {
         interleaved: call.rotation.interleaved,
         y: Buffer::new(x.dims())?,
     };
-    map(&kernel, RowShape { rows, width })?;
+    elementwise(&kernel, RowShape { rows, width })?;
     // SAFETY: every piece has been written.
     Ok(unsafe { kernel.y.finish() })
 }
@@ -44,7 +44,7 @@ struct Rotate<'a, T> {
     y: Buffer<T>,
 }
 
-impl<T: Element> MapKernel for Rotate<'_, T> {
+impl<T: Element> ElementwiseKernel for Rotate<'_, T> {
     #[inline(always)]
     fn piece<S: Simd>(&self, piece: Row<S>, scratch: &mut [f32]) {
         let row = self.x.get(piece.index());

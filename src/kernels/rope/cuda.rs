@@ -3,10 +3,10 @@
 use candle_core::{Layout, Result, Tensor};
 
 use super::op::RopeLaunch;
-use crate::backend::cuda::{Address, Gpu, Module, Parameter, config, include_module, variant};
+use crate::backend::cuda::{Address, Gpu, Parameter, PtxModule, config, include_module, variant};
 use crate::backend::output::Output;
 
-static MODULE: Module = include_module!("rope");
+static MODULE: PtxModule = include_module!("rope");
 
 /// As there.
 const HEADS: usize = 2;

@@ -6,7 +6,9 @@ use candle_core::{Result, Tensor};
 
 use super::Choice;
 use crate::backend::cpu::buffers::{Buffer, Rows};
-use crate::backend::cpu::{Element, Lanes, MapKernel, Row, RowKernel, Simd, map, reduce_rows};
+use crate::backend::cpu::{
+    Element, ElementwiseKernel, Lanes, Row, RowReduceKernel, Simd, elementwise, row_reduce,
+};
 use crate::backend::operands::Operands;
 use crate::backend::output::Output;
 use crate::backend::rows::RowShape;
@@ -15,7 +17,7 @@ use crate::backend::rows::RowShape;
 pub(super) fn choose(choice: Choice) -> Result<([Output; 4], Output)> {
     let (operands, top_k) = (Operands::default(), choice.top_k);
     let (tokens, experts) = choice.probabilities.dims2()?;
-    let (mut chosen, mut shares, mut order) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut chosen, mut routing_weights, mut order) = (Vec::new(), Vec::new(), Vec::new());
     for row in operands
         .flat::<f32>(choice.probabilities)?
         .chunks_exact(experts)
@@ -32,7 +34,7 @@ pub(super) fn choose(choice: Choice) -> Result<([Output; 4], Output)> {
         chosen.extend(order[..top_k].iter().map(|(_, expert)| *expert));
         let best = &chosen[chosen.len() - top_k..];
         let total = choice.divisor(row, best);
-        shares.extend(best.iter().map(|&expert| row[expert as usize] / total));
+        routing_weights.extend(best.iter().map(|&expert| row[expert as usize] / total));
     }
 
     let mut starts = vec![0u32; experts + 1];
@@ -53,7 +55,7 @@ pub(super) fn choose(choice: Choice) -> Result<([Output; 4], Output)> {
         Output::from_vec(row_tokens, &[tokens * top_k]),
         Output::from_vec(starts, &[experts + 1]),
     ];
-    Ok((indices, Output::from_vec(shares, &[tokens, top_k])))
+    Ok((indices, Output::from_vec(routing_weights, &[tokens, top_k])))
 }
 
 impl Choice<'_> {
@@ -66,11 +68,15 @@ impl Choice<'_> {
     }
 }
 
-pub(super) fn choose_backward(choice: Choice, chosen: &Tensor, dshares: &Tensor) -> Result<Output> {
+pub(super) fn choose_backward(
+    choice: Choice,
+    chosen: &Tensor,
+    drouting_weights: &Tensor,
+) -> Result<Output> {
     let (operands, (tokens, experts)) = (Operands::default(), choice.probabilities.dims2()?);
-    let (chosen, dshares) = (
+    let (chosen, drouting_weights) = (
         operands.rows::<u32>(chosen, 1)?,
-        operands.rows::<f32>(dshares, 1)?,
+        operands.rows::<f32>(drouting_weights, 1)?,
     );
     let probabilities = operands.rows::<f32>(choice.probabilities, 1)?;
     let mut gradient = vec![0f32; tokens * experts];
@@ -78,17 +84,19 @@ pub(super) fn choose_backward(choice: Choice, chosen: &Tensor, dshares: &Tensor)
         let (row, chosen) = (probabilities.get(token), chosen.get(token));
         let (total, pairs) = (
             choice.divisor(row, chosen),
-            chosen.iter().zip(dshares.get(token)),
+            chosen.iter().zip(drouting_weights.get(token)),
         );
         let weighed = pairs
             .clone()
-            .map(|(&expert, dshare)| row[expert as usize] / total * dshare);
+            .map(|(&expert, drouting_weight)| row[expert as usize] / total * drouting_weight);
         let mean = if choice.normalises {
             weighed.sum()
         } else {
             0.0
         };
-        pairs.for_each(|(&expert, dshare)| to[expert as usize] = (dshare - mean) / total);
+        pairs.for_each(|(&expert, drouting_weight)| {
+            to[expert as usize] = (drouting_weight - mean) / total
+        });
     }
     Ok(Output::from_vec(gradient, &[tokens, experts]))
 }
@@ -97,7 +105,7 @@ pub(super) fn combine<T: Element>(
     rows: &Tensor,
     values: &Tensor,
     more: Option<&Tensor>,
-    shares: Option<&Tensor>,
+    routing_weights: Option<&Tensor>,
     dims: &[usize],
 ) -> Result<Output> {
     let operands = Operands::default();
@@ -107,10 +115,10 @@ pub(super) fn combine<T: Element>(
             Some(operands.rows(values, 1)?),
             operands.optional_rows(more, 1)?,
         ],
-        shares: operands.optional_rows(shares, 1)?,
+        routing_weights: operands.optional_rows(routing_weights, 1)?,
         y: Buffer::new(dims)?,
     };
-    map(
+    elementwise(
         &kernel,
         RowShape {
             rows: rows.dim(0)?,
@@ -124,23 +132,23 @@ pub(super) fn combine<T: Element>(
 struct Combine<'a, T> {
     rows: Rows<'a, u32>,
     values: [Option<Rows<'a, T>>; 2],
-    shares: Option<Rows<'a, f32>>,
+    routing_weights: Option<Rows<'a, f32>>,
     y: Buffer<T>,
 }
 
-impl<T: Element> MapKernel for Combine<'_, T> {
+impl<T: Element> ElementwiseKernel for Combine<'_, T> {
     #[inline(always)]
     fn piece<S: Simd>(&self, piece: Row<S>, sums: &mut [f32]) {
         sums.fill(0.0);
         for (choice, &row) in self.rows.get(piece.index()).iter().enumerate() {
-            let share = self
-                .shares
-                .map_or(1.0, |shares| shares.get(piece.index())[choice]);
+            let routing_weight = self.routing_weights.map_or(1.0, |routing_weights| {
+                routing_weights.get(piece.index())[choice]
+            });
             for values in self.values.iter().flatten() {
                 let values = piece.columns_of(values.get(row as usize));
                 piece.for_each(
                     #[inline(always)]
-                    |span| span.add_to(sums, span.load(values) * share),
+                    |span| span.add_to(sums, span.load(values) * routing_weight),
                 );
             }
         }
@@ -156,7 +164,7 @@ pub(super) fn spread<T: Element>(
     rows: &Tensor,
     dy: &Tensor,
     values: &Tensor,
-    shares: &Tensor,
+    routing_weights: &Tensor,
 ) -> Result<[Output; 2]> {
     let operands = Operands::default();
     let mut positions = vec![0; rows.elem_count()];
@@ -168,13 +176,13 @@ pub(super) fn spread<T: Element>(
         top_k: rows.dim(1)?,
         dy: operands.rows(dy, 1)?,
         values: operands.rows(values, 1)?,
-        shares: operands.flat(shares)?,
+        routing_weights: operands.flat(routing_weights)?,
         dvalues: Buffer::new(values.dims())?,
-        dshares: Buffer::new(shares.dims())?,
+        drouting_weights: Buffer::new(routing_weights.dims())?,
     };
-    reduce_rows(&kernel, RowShape::of(values, 1), 0)?;
+    row_reduce(&kernel, RowShape::of(values, 1), 0)?;
     // SAFETY: every row has been written, and has one position of its own.
-    Ok(unsafe { [kernel.dvalues.finish(), kernel.dshares.finish()] })
+    Ok(unsafe { [kernel.dvalues.finish(), kernel.drouting_weights.finish()] })
 }
 
 struct Spread<'a, T> {
@@ -183,26 +191,33 @@ struct Spread<'a, T> {
     top_k: usize,
     dy: Rows<'a, T>,
     values: Rows<'a, T>,
-    shares: &'a [f32],
+    routing_weights: &'a [f32],
     dvalues: Buffer<T>,
-    dshares: Buffer<f32>,
+    drouting_weights: Buffer<f32>,
 }
 
-impl<T: Element> RowKernel for Spread<'_, T> {
+impl<T: Element> RowReduceKernel for Spread<'_, T> {
     #[inline(always)]
     fn row<S: Simd>(&self, row: Row<S>, _: &mut [f32]) {
         let position = self.positions[row.index()];
-        let (dy, share) = (self.dy.get(position / self.top_k), self.shares[position]);
+        let (dy, routing_weight) = (
+            self.dy.get(position / self.top_k),
+            self.routing_weights[position],
+        );
         let (values, dvalues) = (row.of(&self.values), row.target(&self.dvalues));
-        let [dshare] = row.sums(
+        let [drouting_weight] = row.sums(
             #[inline(always)]
             |span, [sum]: &mut [Lanes<S>; 1]| {
                 let dy = span.load(dy);
-                span.store(dvalues, dy * share);
+                span.store(dvalues, dy * routing_weight);
                 *sum = dy.mul_add(span.load(values), *sum);
             },
         );
         // SAFETY: no other row has this position.
-        unsafe { self.dshares.part(position, 1).write(dshare as f32) };
+        unsafe {
+            self.drouting_weights
+                .part(position, 1)
+                .write(drouting_weight as f32)
+        };
     }
 }

@@ -3,10 +3,10 @@
 use candle_core::{DType, Result, Tensor};
 
 use super::Choice;
-use crate::backend::cuda::{Address, Gpu, Module, Rows, WARP, config, include_module, variant};
+use crate::backend::cuda::{Address, Gpu, PtxModule, Rows, WARP, config, include_module, variant};
 use crate::backend::output::Output;
 
-static MODULE: Module = include_module!("routing");
+static MODULE: PtxModule = include_module!("routing");
 
 const WARPS: usize = 8;
 
@@ -39,13 +39,13 @@ struct Choose {
     probabilities: Address,
     experts: Address,
     /// The shares, or in the backward their gradient.
-    shares: Address,
+    routing_weights: Address,
     dprobabilities: Address,
     normalises: i32,
 }
 
 #[repr(C)]
-struct Place {
+struct PlaceRows {
     sorted: Address,
     rows: Address,
     tokens: Address,
@@ -65,7 +65,7 @@ impl Choice<'_> {
 pub(super) fn choose(choice: Choice) -> Result<([Output; 4], Output)> {
     let (gpu, sizes) = (Gpu::of(choice.probabilities)?, choice.sizes()?);
     let (dims, count) = ([sizes.tokens, sizes.top_k], sizes.tokens * sizes.top_k);
-    let (experts, shares) = (
+    let (experts, routing_weights) = (
         gpu.buffer(&dims, DType::U32)?,
         gpu.buffer(&dims, DType::F32)?,
     );
@@ -76,7 +76,7 @@ pub(super) fn choose(choice: Choice) -> Result<([Output; 4], Output)> {
     let op = Choose {
         probabilities: gpu.contiguous(choice.probabilities)?,
         experts: experts.address,
-        shares: shares.address,
+        routing_weights: routing_weights.address,
         dprobabilities: 0,
         normalises: choice.normalises.into(),
     };
@@ -90,7 +90,7 @@ pub(super) fn choose(choice: Choice) -> Result<([Output; 4], Output)> {
             sizes.width,
         )?;
         let sorted = gpu.sort_ids(ids, count, None)?;
-        let op = Place {
+        let op = PlaceRows {
             sorted: sorted.entries.address,
             rows: rows.address,
             tokens: tokens.address,
@@ -105,25 +105,25 @@ pub(super) fn choose(choice: Choice) -> Result<([Output; 4], Output)> {
             tokens.finish()?,
             sorted.starts.finish()?,
         ],
-        shares.finish()?,
+        routing_weights.finish()?,
     ))
 }
 
 pub(super) fn choose_backward(
     choice: Choice,
     experts: &Tensor,
-    dshares: &Tensor,
+    drouting_weights: &Tensor,
 ) -> Result<Output> {
     let (gpu, sizes) = (Gpu::of(choice.probabilities)?, choice.sizes()?);
     let gradient = gpu.buffer(choice.probabilities.dims(), DType::F32)?;
     let op = Choose {
         probabilities: gpu.contiguous(choice.probabilities)?,
         experts: gpu.contiguous(experts)?,
-        shares: gpu.contiguous(dshares)?,
+        routing_weights: gpu.contiguous(drouting_weights)?,
         dprobabilities: gradient.address,
         normalises: choice.normalises.into(),
     };
-    // SAFETY: the experts were chosen from these probabilities, and `dshares` has their shape.
+    // SAFETY: the experts were chosen from these probabilities, and `drouting_weights` has their shape.
     unsafe { launch(&gpu, "choose_experts_backward", sizes.tokens, &op, &sizes)? };
     gradient.finish()
 }
@@ -131,7 +131,7 @@ pub(super) fn choose_backward(
 #[repr(C)]
 struct Combine {
     rows: Address,
-    shares: Address,
+    routing_weights: Address,
     values: Rows,
     more: Rows,
     y: Address,
@@ -150,14 +150,15 @@ pub(super) fn combine(
     rows: &Tensor,
     values: &Tensor,
     more: Option<&Tensor>,
-    shares: Option<&Tensor>,
+    routing_weights: Option<&Tensor>,
     dims: &[usize],
 ) -> Result<Output> {
     let (gpu, sizes) = (Gpu::of(values)?, sizes_of(rows, values)?);
     let y = gpu.buffer(dims, values.dtype())?;
     let op = Combine {
         rows: gpu.contiguous(rows)?,
-        shares: shares.map_or(Ok(0), |shares| gpu.contiguous(shares))?,
+        routing_weights: routing_weights
+            .map_or(Ok(0), |routing_weights| gpu.contiguous(routing_weights))?,
         values: gpu.rows(Some(values), 1)?,
         more: gpu.rows(more, 1)?,
         y: y.address,
@@ -172,34 +173,34 @@ pub(super) fn combine(
 #[repr(C)]
 struct Spread {
     rows: Address,
-    shares: Address,
+    routing_weights: Address,
     dy: Rows,
     values: Rows,
     dvalues: Address,
-    dshares: Address,
+    drouting_weights: Address,
 }
 
 pub(super) fn spread(
     rows: &Tensor,
     dy: &Tensor,
     values: &Tensor,
-    shares: &Tensor,
+    routing_weights: &Tensor,
 ) -> Result<[Output; 2]> {
     let (gpu, sizes) = (Gpu::of(values)?, sizes_of(rows, values)?);
-    let (dvalues, dshares) = (
+    let (dvalues, drouting_weights) = (
         gpu.buffer(values.dims(), values.dtype())?,
-        gpu.buffer(shares.dims(), DType::F32)?,
+        gpu.buffer(routing_weights.dims(), DType::F32)?,
     );
     let op = Spread {
         rows: gpu.contiguous(rows)?,
-        shares: gpu.contiguous(shares)?,
+        routing_weights: gpu.contiguous(routing_weights)?,
         dy: gpu.rows(Some(dy), 1)?,
         values: gpu.rows(Some(values), 1)?,
         dvalues: dvalues.address,
-        dshares: dshares.address,
+        drouting_weights: drouting_weights.address,
     };
     let name = ["spread_rows", variant(gpu.is_aligned(sizes.width))].concat();
     // SAFETY: `rows` names each row of `values` once, and `dy` has a row for each token.
     unsafe { launch(&gpu, &name, rows.elem_count(), &op, &sizes)? };
-    Ok([dvalues.finish()?, dshares.finish()?])
+    Ok([dvalues.finish()?, drouting_weights.finish()?])
 }

@@ -54,7 +54,7 @@ impl Routing {
             top_k,
             normalises,
         };
-        let ([experts, rows, tokens, starts], shares) = match saved.device() {
+        let ([experts, rows, tokens, starts], routing_weights) = match saved.device() {
             #[cfg(feature = "cuda")]
             candle_core::Device::Cuda(_) => cuda::choose(choice)?,
             _ => cpu::choose(choice)?,
@@ -78,28 +78,35 @@ impl Routing {
                 .to_dtype(DType::I64)?
                 .broadcast_add(&firsts)?;
             let chosen = index_select(&probabilities.flatten_all()?, &places, 0)?;
-            let shares = if normalises {
+            let routing_weights = if normalises {
                 chosen.broadcast_div(&chosen.sum_keepdim(1)?)?
             } else {
                 chosen
             };
-            return Ok((routing, shares));
+            return Ok((routing, routing_weights));
         }
         let experts = routing.experts.clone();
-        let shares = attach("moe", shares, [Some(probabilities)], move |dshares, _| {
-            let choice = Choice {
-                probabilities: &saved,
-                top_k,
-                normalises,
-            };
-            let gradient = match saved.device() {
-                #[cfg(feature = "cuda")]
-                candle_core::Device::Cuda(_) => cuda::choose_backward(choice, &experts, dshares)?,
-                _ => cpu::choose_backward(choice, &experts, dshares)?,
-            };
-            Ok([Some(gradient.into_tensor())])
-        })?;
-        Ok((routing, shares))
+        let routing_weights = attach(
+            "moe",
+            routing_weights,
+            [Some(probabilities)],
+            move |drouting_weights, _| {
+                let choice = Choice {
+                    probabilities: &saved,
+                    top_k,
+                    normalises,
+                };
+                let gradient = match saved.device() {
+                    #[cfg(feature = "cuda")]
+                    candle_core::Device::Cuda(_) => {
+                        cuda::choose_backward(choice, &experts, drouting_weights)?
+                    }
+                    _ => cpu::choose_backward(choice, &experts, drouting_weights)?,
+                };
+                Ok([Some(gradient.into_tensor())])
+            },
+        )?;
+        Ok((routing, routing_weights))
     }
 
     pub fn ends(&self) -> Result<Tensor> {
@@ -117,20 +124,24 @@ impl Routing {
         &self,
         values: &Tensor,
         more: Option<&Tensor>,
-        shares: Option<&Tensor>,
+        routing_weights: Option<&Tensor>,
         dims: &[usize],
     ) -> Result<Output> {
-        run_kernel!(values, combine(&self.rows, values, more, shares, dims))
+        run_kernel!(
+            values,
+            combine(&self.rows, values, more, routing_weights, dims)
+        )
     }
 
-    /// The gradients of `values` and `shares` in [`Self::combine`].
+    /// The gradients of `values` and `routing_weights` in [`Self::combine`].
     pub fn spread(
         &self,
         dy: &Tensor,
         values: &Tensor,
-        shares: &Tensor,
+        routing_weights: &Tensor,
     ) -> Result<(Tensor, Tensor)> {
-        let [dvalues, dshares] = run_kernel!(values, spread(&self.rows, dy, values, shares))?;
-        Ok((dvalues.into_tensor(), dshares.into_tensor()))
+        let [dvalues, drouting_weights] =
+            run_kernel!(values, spread(&self.rows, dy, values, routing_weights))?;
+        Ok((dvalues.into_tensor(), drouting_weights.into_tensor()))
     }
 }

@@ -3,12 +3,12 @@
 use candle_core::{DType, Result, Tensor};
 use half::{bf16, f16};
 
-use super::op::{Form, SoftmaxConfig};
+use super::op::{SoftmaxConfig, SoftmaxKind};
 use crate::backend::cpu::buffers::{Buffer, Rows};
-use crate::backend::cpu::{Element, SetKernel, Sets, Simd, reduce_sets};
+use crate::backend::cpu::{Element, ReductionGroups, Simd, StridedReduceKernel, strided_reduce};
 use crate::backend::operands::Operands;
 use crate::backend::output::Output;
-use crate::backend::reduction::{Grouping, SetShape};
+use crate::backend::reduction::{Grouping, ReductionShape};
 
 pub(super) fn forward<T: Element>(config: SoftmaxConfig, x: &Tensor) -> Result<Output> {
     match config.dtype {
@@ -19,66 +19,66 @@ pub(super) fn forward<T: Element>(config: SoftmaxConfig, x: &Tensor) -> Result<O
 
 fn forward_to<T: Element, Y: Element>(config: SoftmaxConfig, x: &Tensor) -> Result<Output> {
     let (shape, operands) = (
-        SetShape::of(x.dims(), Grouping::Along(config.axis)),
+        ReductionShape::of(x.dims(), Grouping::Along(config.axis)),
         Operands::default(),
     );
     let kernel = Forward::<T, Y> {
-        form: config.form,
+        kind: config.kind,
         x: operands.rows(x, shape.axes)?,
-        y: Buffer::new(x.dims())?.written_slowly(shape.across && config.form == Form::Plain),
+        y: Buffer::new(x.dims())?.written_slowly(shape.across && config.kind == SoftmaxKind::Plain),
     };
-    reduce_sets(&kernel, shape)?;
+    strided_reduce(&kernel, shape)?;
     // SAFETY: every set has been written.
     Ok(unsafe { kernel.y.finish() })
 }
 
 struct Forward<'a, T, Y> {
-    form: Form,
+    kind: SoftmaxKind,
     x: Rows<'a, T>,
     y: Buffer<Y>,
 }
 
-impl<T: Element, Y: Element> SetKernel for Forward<'_, T, Y> {
+impl<T: Element, Y: Element> StridedReduceKernel for Forward<'_, T, Y> {
     fn wants_scratch(&self) -> bool {
-        self.form == Form::Plain
+        self.kind == SoftmaxKind::Plain
     }
 
     #[inline(always)]
-    fn sets<S: Simd, const W: usize>(&self, sets: Sets<S, W>, powers: &mut [f32]) {
-        let (form, largest) = (self.form, sets.largest(&self.x));
+    fn groups<S: Simd, const W: usize>(&self, groups: ReductionGroups<S, W>, powers: &mut [f32]) {
+        let (kind, largest) = (self.kind, groups.largest(&self.x));
         let keeps_powers = W == 1 && !powers.is_empty();
-        let [sums] = sets.sums(
+        let [sums] = groups.sums(
             [&self.x],
             #[inline(always)]
             |span, [x], [sum]| {
                 // This pass computes the most, so it hides the most latency.
-                span.prefetch(sets.ahead(x));
-                let power = (span.load(x) - sets.spread(span, &largest)).exp();
+                span.prefetch(groups.ahead(x));
+                let power = (span.load(x) - groups.spread(span, &largest)).exp();
                 *sum = *sum + span.trim(power);
                 if keeps_powers {
                     span.keep(powers, power);
                 }
             },
         );
-        let normalisers = sets.each(|set| match form {
-            Form::Plain => sums[set].recip() as f32,
-            Form::Log => sums[set].ln() as f32,
+        let normalisers = groups.each(|group| match kind {
+            SoftmaxKind::Plain => sums[group].recip() as f32,
+            SoftmaxKind::Log => sums[group].ln() as f32,
         });
-        for index in 0..sets.line_count() {
-            let line = sets.line(index);
-            let (x, y) = (line.of(&self.x), line.target(&self.y));
-            line.for_each_onto(
+        for index in 0..groups.segment_count() {
+            let segment = groups.segment(index);
+            let (x, y) = (segment.of(&self.x), segment.target(&self.y));
+            segment.for_each_onto(
                 y,
                 #[inline(always)]
                 |span| {
-                    let shifted = span.load(x) - sets.spread(span, &largest);
-                    let normaliser = sets.spread(span, &normalisers);
-                    match form {
-                        Form::Plain if keeps_powers => {
+                    let shifted = span.load(x) - groups.spread(span, &largest);
+                    let normaliser = groups.spread(span, &normalisers);
+                    match kind {
+                        SoftmaxKind::Plain if keeps_powers => {
                             span.store(y, span.load(powers) * normaliser)
                         }
-                        Form::Plain => span.store(y, shifted.exp() * normaliser),
-                        Form::Log => span.store(y, shifted - normaliser),
+                        SoftmaxKind::Plain => span.store(y, shifted.exp() * normaliser),
+                        SoftmaxKind::Log => span.store(y, shifted - normaliser),
                     }
                 },
             );
@@ -104,59 +104,63 @@ fn backward_to<Y: Element, T: Element>(
     y: &Tensor,
 ) -> Result<Output> {
     let (shape, operands) = (
-        SetShape::of(y.dims(), Grouping::Along(config.axis)),
+        ReductionShape::of(y.dims(), Grouping::Along(config.axis)),
         Operands::default(),
     );
     let kernel = Backward::<Y, T> {
-        form: config.form,
+        kind: config.kind,
         dy: operands.rows(dy, shape.axes)?,
         y: operands.rows(y, shape.axes)?,
-        dx: Buffer::new(y.dims())?.written_slowly(config.form == Form::Log),
+        dx: Buffer::new(y.dims())?.written_slowly(config.kind == SoftmaxKind::Log),
     };
-    reduce_sets(&kernel, shape)?;
+    strided_reduce(&kernel, shape)?;
     // SAFETY: every set has been written.
     Ok(unsafe { kernel.dx.finish() })
 }
 
 /// `dx = y * (dy - sum(dy * y))`, or for the logarithm, `dy - e^y * sum(dy)`.
 struct Backward<'a, Y, T> {
-    form: Form,
+    kind: SoftmaxKind,
     dy: Rows<'a, Y>,
     y: Rows<'a, Y>,
     dx: Buffer<T>,
 }
 
-impl<Y: Element, T: Element> SetKernel for Backward<'_, Y, T> {
+impl<Y: Element, T: Element> StridedReduceKernel for Backward<'_, Y, T> {
     #[inline(always)]
-    fn sets<S: Simd, const W: usize>(&self, sets: Sets<S, W>, _: &mut [f32]) {
-        let form = self.form;
-        let [sums] = sets.sums(
+    fn groups<S: Simd, const W: usize>(&self, groups: ReductionGroups<S, W>, _: &mut [f32]) {
+        let kind = self.kind;
+        let [sums] = groups.sums(
             [&self.dy, &self.y],
             #[inline(always)]
             |span, [dy, y], [sum]| {
                 // Sets side by side are prefetched by `sums` itself.
                 if W == 1 {
-                    span.prefetch(sets.ahead(dy));
-                    span.prefetch(sets.ahead(y));
+                    span.prefetch(groups.ahead(dy));
+                    span.prefetch(groups.ahead(y));
                 }
-                match form {
-                    Form::Plain => *sum = span.load(dy).mul_add(span.load(y), *sum),
-                    Form::Log => *sum = span.load(dy) + *sum,
+                match kind {
+                    SoftmaxKind::Plain => *sum = span.load(dy).mul_add(span.load(y), *sum),
+                    SoftmaxKind::Log => *sum = span.load(dy) + *sum,
                 }
             },
         );
-        let sums = sets.each(|set| sums[set] as f32);
-        for index in 0..sets.line_count() {
-            let line = sets.line(index);
-            let (dy, y, dx) = (line.of(&self.dy), line.of(&self.y), line.target(&self.dx));
-            line.for_each_onto(
+        let sums = groups.each(|group| sums[group] as f32);
+        for index in 0..groups.segment_count() {
+            let segment = groups.segment(index);
+            let (dy, y, dx) = (
+                segment.of(&self.dy),
+                segment.of(&self.y),
+                segment.target(&self.dx),
+            );
+            segment.for_each_onto(
                 dx,
                 #[inline(always)]
                 |span| {
-                    let (dy, y, sum) = (span.load(dy), span.load(y), sets.spread(span, &sums));
-                    match form {
-                        Form::Plain => span.store(dx, y * (dy - sum)),
-                        Form::Log => span.store(dx, y.exp().mul_add(-sum, dy)),
+                    let (dy, y, sum) = (span.load(dy), span.load(y), groups.spread(span, &sums));
+                    match kind {
+                        SoftmaxKind::Plain => span.store(dx, y * (dy - sum)),
+                        SoftmaxKind::Log => span.store(dx, y.exp().mul_add(-sum, dy)),
                     }
                 },
             );

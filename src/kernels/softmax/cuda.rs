@@ -3,16 +3,18 @@
 use candle_core::{Result, Tensor};
 
 use super::op::SoftmaxConfig;
-use crate::backend::cuda::{Format, Gpu, Module, SetKernel, Sets, Summary, include_module};
+use crate::backend::cuda::{
+    Accumulation, Format, Gpu, GroupView, PtxModule, StridedReduceKernel, include_module,
+};
 use crate::backend::output::Output;
-use crate::backend::reduction::{Grouping, SetShape};
+use crate::backend::reduction::{Grouping, ReductionShape};
 
-static MODULE: Module = include_module!("softmax");
+static MODULE: PtxModule = include_module!("softmax");
 
 #[repr(C)]
 struct Op<const INPUTS: usize> {
-    inputs: [Sets; INPUTS],
-    output: Sets,
+    inputs: [GroupView; INPUTS],
+    output: GroupView,
     format: Format,
 }
 
@@ -36,22 +38,22 @@ fn launch<const INPUTS: usize>(
     );
     let result = gpu.buffer(dims, config.dtype)?;
     let mut op = Op {
-        inputs: inputs.map(|_| Sets::default()),
-        output: gpu.target_sets(Some(&result), grouping)?,
+        inputs: inputs.map(|_| GroupView::default()),
+        output: gpu.target_groups(Some(&result), grouping)?,
         format: config.dtype.into(),
     };
-    for (sets, input) in op.inputs.iter_mut().zip(inputs) {
-        *sets = gpu.sets(input, grouping)?;
+    for (groups, input) in op.inputs.iter_mut().zip(inputs) {
+        *groups = gpu.groups(input, grouping)?;
     }
-    let plan = gpu.plan_sets(&SetKernel {
+    let plan = gpu.plan_strided_reduce(&StridedReduceKernel {
         module: &MODULE,
-        name: &[config.form.name(), pass].concat(),
+        name: &[config.kind.name(), pass].concat(),
         inputs: INPUTS,
         span_bytes: 0,
-        summary: Summary::OfSet,
-        shape: SetShape::of(dims, grouping),
+        accumulation: Accumulation::PerGroup,
+        shape: ReductionShape::of(dims, grouping),
     })?;
     // SAFETY: the inputs were checked against one another, and the result sized from them.
-    unsafe { gpu.reduce_sets(plan, &op)? };
+    unsafe { gpu.strided_reduce(plan, &op)? };
     result.finish()
 }

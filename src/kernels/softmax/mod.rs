@@ -10,7 +10,7 @@ mod reference;
 use candle_core::shape::Dim;
 use candle_core::{D, DType, Result, Tensor};
 
-use op::Form;
+use op::SoftmaxKind;
 use options::SoftmaxOptions;
 
 /// `e^xs / sum(e^xs)` along `dim`. A row of only `-inf` gives NaN.
@@ -50,7 +50,7 @@ pub fn softmax_last_dim(xs: &Tensor) -> Result<Tensor> {
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn softmax_with(x: &Tensor, dim: impl Dim, options: SoftmaxOptions) -> Result<Tensor> {
-    Form::Plain.apply(x, dim, options)
+    SoftmaxKind::Plain.apply(x, dim, options)
 }
 
 /// `dx` of [`ops::softmax`](crate::ops::softmax), from its output `y`. `dtype` is the input's.
@@ -66,7 +66,7 @@ pub fn softmax_with(x: &Tensor, dim: impl Dim, options: SoftmaxOptions) -> Resul
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn softmax_backward(dy: &Tensor, y: &Tensor, dim: impl Dim, dtype: DType) -> Result<Tensor> {
-    Form::Plain.backward(dy, y, dim, dtype)
+    SoftmaxKind::Plain.backward(dy, y, dim, dtype)
 }
 
 /// `xs - ln(sum(e^xs))` along `dim`. A row of only `-inf` gives NaN.
@@ -93,7 +93,7 @@ pub fn log_softmax<D: Dim>(xs: &Tensor, dim: D) -> Result<Tensor> {
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn log_softmax_with(x: &Tensor, dim: impl Dim, options: SoftmaxOptions) -> Result<Tensor> {
-    Form::Log.apply(x, dim, options)
+    SoftmaxKind::Log.apply(x, dim, options)
 }
 
 /// `dx` of [`ops::log_softmax`](crate::ops::log_softmax), from its output `y`. `dtype` is the
@@ -115,5 +115,5 @@ pub fn log_softmax_backward(
     dim: impl Dim,
     dtype: DType,
 ) -> Result<Tensor> {
-    Form::Log.backward(dy, y, dim, dtype)
+    SoftmaxKind::Log.backward(dy, y, dim, dtype)
 }

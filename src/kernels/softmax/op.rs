@@ -14,7 +14,7 @@ use crate::backend::dtype::{compute_dtype, is_kernel_dtype};
 use crate::backend::output::Output;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Form {
+pub(crate) enum SoftmaxKind {
     Plain,
     Log,
 }
@@ -22,13 +22,13 @@ pub(crate) enum Form {
 /// One pass of a kernel, on checked arguments.
 #[derive(Clone, Copy)]
 pub(super) struct SoftmaxConfig {
-    pub form: Form,
+    pub kind: SoftmaxKind,
     pub axis: usize,
     /// Of the pass's result.
     pub dtype: DType,
 }
 
-impl Form {
+impl SoftmaxKind {
     pub(super) fn name(self) -> &'static str {
         match self {
             Self::Plain => "softmax",
@@ -50,7 +50,7 @@ impl Form {
             x.dtype()
         };
         let config = SoftmaxConfig {
-            form: self,
+            kind: self,
             axis,
             dtype,
         };
@@ -71,7 +71,7 @@ impl Form {
             return check.fail("dtype", expected, dtype.as_str());
         }
         let config = SoftmaxConfig {
-            form: self,
+            kind: self,
             axis,
             dtype,
         };
@@ -96,7 +96,7 @@ impl Operator<1> for SoftmaxOp {
     type Saved = ();
 
     fn name(&self) -> &'static str {
-        self.config.form.name()
+        self.config.kind.name()
     }
 
     fn inputs(&mut self) -> [Option<&mut Tensor>; 1] {
@@ -127,7 +127,7 @@ impl Operator<1> for SoftmaxOp {
         _: &(),
         _: [bool; 1],
     ) -> Result<[Option<Tensor>; 1]> {
-        let SoftmaxConfig { form, axis, .. } = self.config;
-        Ok([Some(form.backward(dy, y, axis, self.x.dtype())?)])
+        let SoftmaxConfig { kind, axis, .. } = self.config;
+        Ok([Some(kind.backward(dy, y, axis, self.x.dtype())?)])
     }
 }

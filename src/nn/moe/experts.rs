@@ -12,23 +12,23 @@ use crate::kernels::grouped_linear::grouped_linear;
 use crate::kernels::index_select::index_select;
 use crate::kernels::routing::Routing;
 
-/// `x` is `[tokens, hidden]` and `shares` `[tokens, top_k]`. `weights` has every expert's gate
+/// `x` is `[tokens, hidden]` and `routing_weights` `[tokens, top_k]`. `weights` has every expert's gate
 /// projection, then every up and every down. The result has shape `dims`.
 pub(super) fn apply(
     x: &Tensor,
-    shares: &Tensor,
+    routing_weights: &Tensor,
     weights: &[Tensor],
     routing: &Routing,
     dims: &[usize],
 ) -> Result<Tensor> {
-    let inputs: Vec<&Tensor> = [x, shares].into_iter().chain(weights).collect();
+    let inputs: Vec<&Tensor> = [x, routing_weights].into_iter().chain(weights).collect();
     if lacks_kernel(x) || wants_second_order(&inputs.iter().copied().map(Some).collect::<Vec<_>>())
     {
-        return composed(x, shares, weights, routing)?
+        return reference(x, routing_weights, weights, routing)?
             .reshape(dims)
             .map(detach_under_no_grad);
     }
-    let (x, shares) = (x.detach(), shares.detach());
+    let (x, routing_weights) = (x.detach(), routing_weights.detach());
     let cast: Vec<Tensor> = weights
         .iter()
         .map(|w| w.detach().to_dtype(x.dtype()))
@@ -43,12 +43,12 @@ pub(super) fn apply(
     );
     drop(rows);
     let results = forward(&silu_mul(&gate, &up)?, Projection::Down)?;
-    let y = routing.combine(&results, None, Some(&shares), dims)?;
+    let y = routing.combine(&results, None, Some(&routing_weights), dims)?;
 
     // The gathered rows and the activations are cheaper to make again than to keep.
     let saved = Saved {
         x,
-        shares,
+        routing_weights,
         weights: cast,
         weight_dtype: weights[0].dtype(),
         routing: routing.clone(),
@@ -56,8 +56,8 @@ pub(super) fn apply(
         up,
         results,
     };
-    attach_many("moe", y, &inputs, move |dy, _, wanted| {
-        saved.backward(dy, wanted)
+    attach_many("moe", y, &inputs, move |dy, _, needs_grad| {
+        saved.backward(dy, needs_grad)
     })
 }
 
@@ -92,7 +92,7 @@ fn product(
 
 struct Saved {
     x: Tensor,
-    shares: Tensor,
+    routing_weights: Tensor,
     /// In the dtype of `x`.
     weights: Vec<Tensor>,
     weight_dtype: DType,
@@ -104,8 +104,8 @@ struct Saved {
 
 impl Saved {
     /// For `x`, the shares and each weight.
-    fn backward(&self, dy: &Tensor, wanted: &[bool]) -> Result<Vec<Option<Tensor>>> {
-        let [needs_dx, _, of_weights @ ..] = wanted else {
+    fn backward(&self, dy: &Tensor, needs_grad: &[bool]) -> Result<Vec<Option<Tensor>>> {
+        let [needs_dx, _, of_weights @ ..] = needs_grad else {
             bail!("moe: an input is missing")
         };
         let (routing, needs_dx) = (&self.routing, *needs_dx);
@@ -133,7 +133,8 @@ impl Saved {
             Ok::<_, candle_core::Error>(())
         };
 
-        let (dresults, dshares) = routing.spread(&dy.detach(), &self.results, &self.shares)?;
+        let (dresults, drouting_weights) =
+            routing.spread(&dy.detach(), &self.results, &self.routing_weights)?;
         if needs(Projection::Down) {
             weight_gradients(
                 Projection::Down,
@@ -166,12 +167,20 @@ impl Saved {
                 dx = Some(sum.into_tensor());
             }
         }
-        Ok([dx, Some(dshares)].into_iter().chain(dweights).collect())
+        Ok([dx, Some(drouting_weights)]
+            .into_iter()
+            .chain(dweights)
+            .collect())
     }
 }
 
 /// The specification, in differentiable operators.
-fn composed(x: &Tensor, shares: &Tensor, weights: &[Tensor], routing: &Routing) -> Result<Tensor> {
+fn reference(
+    x: &Tensor,
+    routing_weights: &Tensor,
+    weights: &[Tensor],
+    routing: &Routing,
+) -> Result<Tensor> {
     let linear = |rows: &Tensor, which| {
         let stacked = Tensor::stack(projection(weights, which), 0)?.to_dtype(x.dtype())?;
         grouped_linear(rows, &stacked, None, &routing.ends()?)
@@ -184,9 +193,9 @@ fn composed(x: &Tensor, shares: &Tensor, weights: &[Tensor], routing: &Routing) 
         )?,
         Projection::Down,
     )?;
-    let by_token = index_select(&results, &routing.rows, 0)?.to_dtype(shares.dtype())?;
+    let by_token = index_select(&results, &routing.rows, 0)?.to_dtype(routing_weights.dtype())?;
     by_token
-        .broadcast_mul(&shares.unsqueeze(2)?)?
+        .broadcast_mul(&routing_weights.unsqueeze(2)?)?
         .sum(1)?
         .to_dtype(x.dtype())
 }

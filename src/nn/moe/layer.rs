@@ -163,9 +163,9 @@ impl Moe {
         let to_wide = SoftmaxOptions::new().with_f32_output(x.dtype() != DType::F64);
         let linear = |x: &Tensor, weight| kernels::linear::linear(x, weight, None);
         let probabilities = softmax_with(&linear(x, &self.router)?, 1, to_wide)?;
-        let (routing, shares) =
+        let (routing, routing_weights) =
             Routing::choose(&probabilities, config.top_k, config.norm_topk_prob)?;
-        let mut y = experts::apply(x, &shares, &self.experts, &routing, xs.dims())?;
+        let mut y = experts::apply(x, &routing_weights, &self.experts, &routing, xs.dims())?;
         if let Some(([gate, up, down], own_gate)) = &self.shared_expert {
             let inner = silu_mul(&linear(x, gate)?, &linear(x, up)?)?;
             // In f32, because the gradient of the share is a sum along each row.
@@ -193,11 +193,11 @@ impl Moe {
             "moe",
             Output::zeros(dims, dtype, xs.device())?,
             &inputs,
-            move |_, _, wanted| {
-                let zeros = |(input, wanted): (&Tensor, &bool)| {
-                    wanted.then(|| input.zeros_like()).transpose()
+            move |_, _, needs_grad| {
+                let zeros = |(input, needs_grad): (&Tensor, &bool)| {
+                    needs_grad.then(|| input.zeros_like()).transpose()
                 };
-                saved.iter().zip(wanted).map(zeros).collect()
+                saved.iter().zip(needs_grad).map(zeros).collect()
             },
         )
     }

@@ -3,7 +3,7 @@
 use candle_core::{D, Result, Tensor};
 use candle_nn::VarBuilder;
 
-use super::block::{Block, Core};
+use super::common::{Sublayer, SublayerKind};
 use super::node;
 use super::sequences::Sequences;
 use crate::backend::check::fail;
@@ -104,7 +104,7 @@ impl SelfAttentionConfig {
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct SelfAttention(pub(super) Block);
+pub struct SelfAttention(pub(super) Sublayer);
 
 /// Loads `input_layernorm` and `self_attn.{q,k,v,o}_proj` from a decoder layer's `vb`, such as
 /// `model.layers.0`, with any adapters that it has for them.
@@ -123,20 +123,20 @@ pub struct SelfAttention(pub(super) Block);
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn self_attention(config: SelfAttentionConfig, vb: VarBuilder) -> Result<SelfAttention> {
-    let core = Core::Attention(Heads::new(config.heads, config.kv_heads));
+    let kind = SublayerKind::Attention(Heads::new(config.heads, config.kv_heads));
     let (inner, within) = (
         config.heads.saturating_mul(config.head_size),
         vb.pp("self_attn"),
     );
-    core.refuse(&within, "q_norm.weight")?;
+    kind.refuse(&within, "q_norm.weight")?;
     let (qkv, output) = (config.qkv_bias, config.output_bias);
-    let projections = core.load(
+    let projections = kind.load(
         [config.hidden_size, inner],
         &[qkv, qkv, qkv, output],
         &within,
     )?;
     let norm = rms_norm(config.hidden_size, config.eps, vb.pp("input_layernorm"))?;
-    Block::new(norm, projections, core).map(SelfAttention)
+    Sublayer::new(norm, projections, kind).map(SelfAttention)
 }
 
 impl SelfAttention {
@@ -147,8 +147,8 @@ impl SelfAttention {
         heads: usize,
         kv_heads: usize,
     ) -> Result<Self> {
-        let core = Core::Attention(Heads::new(heads, kv_heads));
-        Block::new(norm, projections.into(), core).map(Self)
+        let kind = SublayerKind::Attention(Heads::new(heads, kv_heads));
+        Sublayer::new(norm, projections.into(), kind).map(Self)
     }
 
     /// A token sees only the latest `tokens`, itself included, as with Mistral's `sliding_window`.
@@ -156,7 +156,7 @@ impl SelfAttention {
         let Some(before) = tokens.checked_sub(1) else {
             return fail(NAME, "the window", "be at least 1", tokens);
         };
-        if let Core::Attention(heads) = &mut self.0.core {
+        if let SublayerKind::Attention(heads) = &mut self.0.kind {
             heads.window = Some(before);
         }
         Ok(self)
@@ -183,7 +183,7 @@ impl SelfAttention {
         cache: &mut ConcatKvCache,
     ) -> Result<Tensor> {
         self.0.check(x)?;
-        self.0.composed(x, Some(sequences), Some(cache))
+        self.0.reference(x, Some(sequences), Some(cache))
     }
 }
 
@@ -266,7 +266,7 @@ impl Heads {
         Ok(dqkv)
     }
 
-    pub fn composed(
+    pub fn reference(
         self,
         [q, k, v]: [Tensor; 3],
         sequences: &Sequences,

@@ -3,7 +3,7 @@
 use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
-use super::block::{Block, Core};
+use super::common::{Sublayer, SublayerKind};
 use super::node;
 use crate::backend::check::fail;
 use crate::kernels::activation::op::{Function, Gate};
@@ -12,7 +12,7 @@ use crate::nn::layer_norm::{RmsNorm, rms_norm};
 use crate::nn::linear::Linear;
 
 const NAME: &str = "gated_mlp";
-const WITH_SILU: Core = Core::Gate(Gate {
+const WITH_SILU: SublayerKind = SublayerKind::Gate(Gate {
     name: NAME,
     function: Function::Silu,
 });
@@ -74,7 +74,7 @@ impl GatedMlpConfig {
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct GatedMlp(pub(super) Block);
+pub struct GatedMlp(pub(super) Sublayer);
 
 /// Loads `post_attention_layernorm` and `mlp.{gate,up,down}_proj` from a decoder layer's `vb`, such as
 /// `model.layers.0`, with any adapters that it has for them.
@@ -93,13 +93,13 @@ pub fn gated_mlp(config: GatedMlpConfig, vb: VarBuilder) -> Result<GatedMlp> {
     let sizes = [config.hidden_size, config.intermediate_size];
     let projections = WITH_SILU.load(sizes, &[config.bias; 3], &vb.pp("mlp"))?;
     let norm = rms_norm(sizes[0], config.eps, vb.pp("post_attention_layernorm"))?;
-    Block::new(norm, projections, WITH_SILU).map(GatedMlp)
+    Sublayer::new(norm, projections, WITH_SILU).map(GatedMlp)
 }
 
 impl GatedMlp {
     /// From its norm, and the projections `[gate, up, down]`.
     pub fn new(norm: RmsNorm, projections: [Linear; 3]) -> Result<Self> {
-        Block::new(norm, projections.into(), WITH_SILU).map(Self)
+        Sublayer::new(norm, projections.into(), WITH_SILU).map(Self)
     }
 
     /// Gates with this in place of SiLU. It must be that, or a form of GELU.
@@ -110,7 +110,7 @@ impl GatedMlp {
             Activation::NewGelu | Activation::GeluPytorchTanh => Function::Gelu,
             other => return fail(NAME, "activation", "be SiLU or GELU", format!("{other:?}")),
         };
-        self.0.core = Core::Gate(Gate {
+        self.0.kind = SublayerKind::Gate(Gate {
             name: NAME,
             function,
         });

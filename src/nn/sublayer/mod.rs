@@ -26,7 +26,7 @@
 //! ```
 
 mod attention;
-mod block;
+mod common;
 mod mlp;
 mod node;
 mod packed;

@@ -4,8 +4,8 @@ use std::sync::Mutex;
 
 use candle_core::{Context, Result, Tensor};
 
-use super::block::Block;
-use super::passes::{Pass, Saved};
+use super::common::Sublayer;
+use super::passes::{Saved, SublayerPass};
 use super::sequences::Sequences;
 use crate::autograd::dispatch::{keeps_graph_of_gradients, lacks_kernel};
 use crate::autograd::node::{attach_many, carries_gradient};
@@ -14,30 +14,36 @@ use crate::backend::output::Output;
 
 /// A sublayer that a gradient passes through, or ends in.
 struct Visit {
-    block: Block,
+    sublayer: Sublayer,
     x: Tensor,
     /// The first backward pass frees it, and any later one computes it again.
     saved: Mutex<Option<Saved>>,
 }
 
-pub(super) fn apply(blocks: &[Block], x: &Tensor, sequences: Option<&Sequences>) -> Result<Tensor> {
-    let Some(last) = blocks.last() else {
+pub(super) fn apply(
+    sublayers: &[Sublayer],
+    x: &Tensor,
+    sequences: Option<&Sequences>,
+) -> Result<Tensor> {
+    let Some(last) = sublayers.last() else {
         return Ok(x.clone());
     };
-    blocks.iter().try_for_each(|block| block.check(x))?;
-    let name = last.core.name();
-    let is_composed = lacks_kernel(x)
+    sublayers
+        .iter()
+        .try_for_each(|sublayer| sublayer.check(x))?;
+    let name = last.kind.name();
+    let takes_reference = lacks_kernel(x)
         || keeps_graph_of_gradients()
         || sequences.is_some_and(Sequences::is_tracked);
-    if is_composed && x.elem_count() > 0 {
-        let apply = |x: Tensor, block: &Block| block.composed(&x, sequences, None);
-        return blocks.iter().try_fold(x.clone(), apply);
+    if takes_reference && x.elem_count() > 0 {
+        let apply = |x: Tensor, sublayer: &Sublayer| sublayer.reference(&x, sequences, None);
+        return sublayers.iter().try_fold(x.clone(), apply);
     }
-    let blocks = blocks
+    let sublayers = sublayers
         .iter()
-        .map(Block::for_call)
+        .map(Sublayer::for_call)
         .collect::<Result<Vec<_>>>()?;
-    let parameters = blocks.iter().flat_map(Block::parameters);
+    let parameters = sublayers.iter().flat_map(Sublayer::parameters);
     let inputs: Vec<&Tensor> = std::iter::once(x).chain(parameters).collect();
     if x.elem_count() == 0 {
         let shapes: Vec<Tensor> = inputs.iter().map(|input| input.detach()).collect();
@@ -48,46 +54,46 @@ pub(super) fn apply(blocks: &[Block], x: &Tensor, sequences: Option<&Sequences>)
     }
 
     let (mut visits, mut is_tracked) = (Vec::new(), carries_gradient(x));
-    let mut run = |block: &Block, x: Tensor| -> Result<Output> {
-        let (y, saved) = Pass {
-            block,
+    let mut run = |sublayer: &Sublayer, x: Tensor| -> Result<Output> {
+        let (y, saved) = SublayerPass {
+            sublayer,
             x: &x,
             sequences,
         }
         .forward()?;
-        is_tracked = is_tracked || block.parameters().any(carries_gradient);
+        is_tracked = is_tracked || sublayer.parameters().any(carries_gradient);
         if is_tracked {
             visits.push(Visit {
-                block: block.clone(),
+                sublayer: sublayer.clone(),
                 x,
-                saved: Mutex::new((!block.checkpointing).then_some(saved)),
+                saved: Mutex::new((!sublayer.checkpointing).then_some(saved)),
             });
         }
         Ok(y)
     };
-    let mut y = run(&blocks[0], x.detach())?;
-    for block in &blocks[1..] {
-        y = run(block, y.into_tensor())?;
+    let mut y = run(&sublayers[0], x.detach())?;
+    for sublayer in &sublayers[1..] {
+        y = run(sublayer, y.into_tensor())?;
     }
     let sequences = sequences.cloned();
-    attach_many(name, y, &inputs, move |dy, _, wanted| {
-        backward(&visits, sequences.as_ref(), dy, wanted)
+    attach_many(name, y, &inputs, move |dy, _, needs_grad| {
+        backward(&visits, sequences.as_ref(), dy, needs_grad)
     })
 }
 
-/// `wanted` is for the input, then for every sublayer's parameters.
+/// `needs_grad` is for the input, then for every sublayer's parameters.
 fn backward(
     visits: &[Visit],
     sequences: Option<&Sequences>,
     dy: &Tensor,
-    wanted: &[bool],
+    needs_grad: &[bool],
 ) -> Result<Vec<Option<Tensor>>> {
-    let (&needs_dx, of_parameters) = wanted.split_first().context("there is no input")?;
+    let (&needs_dx, of_parameters) = needs_grad.split_first().context("there is no input")?;
     let (mut dx, mut reversed) = (Some(dy.detach().contiguous()?), Vec::new());
-    for (index, Visit { block, x, saved }) in visits.iter().enumerate().rev() {
+    for (index, Visit { sublayer, x, saved }) in visits.iter().enumerate().rev() {
         let (dy, saved) = (dx.context("a gradient is missing")?, lock(saved).take());
-        let pass = Pass {
-            block,
+        let pass = SublayerPass {
+            sublayer,
             x,
             sequences,
         };

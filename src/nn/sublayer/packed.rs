@@ -8,10 +8,10 @@ use candle_core::{Context, D, Result, Tensor};
 
 use crate::kernels::linear::Lora;
 use crate::kernels::linear::gemms::{
-    GemmInputs, Map, Passed, PerParameter, adapter_input_gradient,
+    GemmInputs, LinearGradInputs, LinearParams, PerParameter, adapter_input_gradient,
 };
-use crate::kernels::matmul::{Factor, Place};
-use crate::kernels::pack::{Placed, join};
+use crate::kernels::matmul::{Dest, Operand};
+use crate::kernels::pack::{Placed, pack};
 use crate::nn::linear::Linear;
 
 pub(super) struct Packed<'a> {
@@ -20,7 +20,7 @@ pub(super) struct Packed<'a> {
 }
 
 struct Part<'a> {
-    map: Map<'a>,
+    params: LinearParams<'a>,
     outputs: Range<usize>,
     /// Its adapter's columns of `x a^T`.
     ranks: Range<usize>,
@@ -33,7 +33,7 @@ impl<'a> Packed<'a> {
             outputs = outputs.end..outputs.end + layer.weight().dim(0)?;
             ranks = ranks.end..ranks.end + layer.lora().map_or(0, Lora::rank);
             parts.push(Part {
-                map: layer.map(),
+                params: layer.params(),
                 outputs: outputs.clone(),
                 ranks: ranks.clone(),
             });
@@ -49,11 +49,11 @@ impl<'a> Packed<'a> {
         let at = |matrix: Tensor, corner| Placed { matrix, corner };
         for part in &parts {
             let (output, rank) = (part.outputs.start, part.ranks.start);
-            weights.push(at(part.map.weight.clone(), [output, 0]));
-            if let Some(bias) = part.map.bias {
+            weights.push(at(part.params.weight.clone(), [output, 0]));
+            if let Some(bias) = part.params.bias {
                 biases.push(at(bias.detach().unsqueeze(0)?, [0, output]));
             }
-            if let Some(lora) = part.map.lora {
+            if let Some(lora) = part.params.lora {
                 let b = match shares_scale {
                     true => lora.b().clone(),
                     false => (lora.b().detach() * lora.scale())?,
@@ -62,46 +62,46 @@ impl<'a> Packed<'a> {
                 ups.push(at(b, [output, rank]));
             }
         }
-        let weight = join(weights, [outputs, inputs])?.context("there is no layer")?;
-        let bias = join(biases, [1, outputs])?.map(|bias| bias.squeeze(0));
+        let weight = pack(weights, [outputs, inputs])?.context("there is no layer")?;
+        let bias = pack(biases, [1, outputs])?.map(|bias| bias.squeeze(0));
         let mut whole = Linear::new(weight, bias.transpose()?);
-        if let Some((a, b)) = join(downs, [rank, inputs])?.zip(join(ups, [outputs, rank])?) {
+        if let Some((a, b)) = pack(downs, [rank, inputs])?.zip(pack(ups, [outputs, rank])?) {
             let scale = if shares_scale { scales[0] } else { 1.0 };
             whole = whole.with_lora(Lora::new(a, b, scale)?)?;
         }
         Ok(Self { parts, whole })
     }
 
-    pub fn map(&self) -> Map<'_> {
-        self.whole.map()
+    pub fn params(&self) -> LinearParams<'_> {
+        self.whole.params()
     }
 
     /// Each adapter has a dropout mask of its own, so they then share no product with the input.
     fn has_masks(&self) -> bool {
-        let mut adapters = self.parts.iter().filter_map(|part| part.map.lora);
+        let mut adapters = self.parts.iter().filter_map(|part| part.params.lora);
         adapters.any(Lora::has_mask)
     }
 
-    /// [`Map::reduce`] of the whole.
-    pub fn reduce(&self, x: &Tensor) -> Result<Option<Tensor>> {
+    /// [`LinearParams::lora_hidden`] of the whole.
+    pub fn lora_hidden(&self, x: &Tensor) -> Result<Option<Tensor>> {
         if !self.has_masks() {
-            return self.map().reduce(x);
+            return self.params().lora_hidden(x);
         }
-        let parts = self.parts.iter().map(|part| part.map.reduce(x));
+        let parts = self.parts.iter().map(|part| part.params.lora_hidden(x));
         let parts = parts
             .filter_map(Result::transpose)
             .collect::<Result<Vec<_>>>()?;
         Tensor::cat(&parts, D::Minus1).map(Some)
     }
 
-    /// [`Map::input_gradients`] of the whole.
+    /// [`LinearParams::input_gradients`] of the whole.
     pub fn input_gradients(
         &self,
-        dy: &Factor,
+        dy: &Operand,
         like: &Tensor,
         needs_grad: GemmInputs<bool>,
     ) -> Result<GemmInputs<Option<Tensor>>> {
-        let whole = self.map();
+        let whole = self.params();
         if !needs_grad.x || !self.has_masks() {
             return whole.input_gradients(dy, like, needs_grad);
         }
@@ -110,41 +110,44 @@ impl<'a> Packed<'a> {
             like,
             GemmInputs {
                 x: false,
-                reduced: true,
+                lora_hidden: true,
             },
         )?;
-        let dreduced = gradients.reduced.context("there is no adapter")?;
+        let dlora_hidden = gradients.lora_hidden.context("there is no adapter")?;
         let mut terms: Option<Tensor> = None;
-        for Part { map, ranks, .. } in &self.parts {
-            let Some(lora) = map.lora else { continue };
-            let own = dreduced.narrow(D::Minus1, ranks.start, ranks.len())?;
+        for Part { params, ranks, .. } in &self.parts {
+            let Some(lora) = params.lora else { continue };
+            let own = dlora_hidden.narrow(D::Minus1, ranks.start, ranks.len())?;
             let term = adapter_input_gradient(lora, &own)?;
             terms = Some(terms.map_or(Ok(term.clone()), |earlier| earlier + term)?);
         }
-        let onto_terms = Place::Over(terms.context("there is no adapter")?);
+        let onto_terms = Dest::AddResidual(terms.context("there is no adapter")?);
         let dx = dy
-            .times(&Factor::new(whole.weight, like.dtype())?)
+            .times(&Operand::new(whole.weight, like.dtype())?)
             .run(onto_terms)?;
         Ok(GemmInputs {
             x: Some(dx.into_tensor()),
-            reduced: Some(dreduced),
+            lora_hidden: Some(dlora_hidden),
         })
     }
 
     /// Each layer's gradients. Those that all layers need are slices of one GEMM.
-    pub fn parameter_gradients(&self, passed: Passed) -> Result<Vec<PerParameter<Option<Tensor>>>> {
-        let maps = || self.parts.iter().map(|part| part.map);
+    pub fn parameter_gradients(
+        &self,
+        passed: LinearGradInputs,
+    ) -> Result<Vec<PerParameter<Option<Tensor>>>> {
+        let all_params = || self.parts.iter().map(|part| part.params);
         let together = PerParameter {
-            weight: maps().all(|map| map.needs_grad().weight),
-            bias: maps().all(|map| map.bias.is_none() || map.needs_grad().bias),
+            weight: all_params().all(|params| params.needs_grad().weight),
+            bias: all_params().all(|params| params.bias.is_none() || params.needs_grad().bias),
             lora_a: !self.has_masks()
-                && maps().all(|map| map.lora.is_none() || map.needs_grad().lora_a),
+                && all_params().all(|params| params.lora.is_none() || params.needs_grad().lora_a),
             // The packed `b` is mostly zeros that are no parameter.
             lora_b: false,
         };
-        let whole = self.map().parameter_gradients(passed, together)?;
+        let whole = self.params().parameter_gradients(passed, together)?;
         let of_part = |part: &Part| {
-            let (needs_grad, own) = (part.map.needs_grad(), part.map.parameters());
+            let (needs_grad, own) = (part.params.needs_grad(), part.params.parameters());
             let alone = PerParameter {
                 weight: needs_grad.weight && !together.weight,
                 bias: needs_grad.bias && !together.bias,
@@ -186,20 +189,20 @@ impl<'a> Packed<'a> {
 impl Part<'_> {
     fn parameter_gradients(
         &self,
-        passed: Passed,
-        wanted: PerParameter<bool>,
+        passed: LinearGradInputs,
+        needs_grad: PerParameter<bool>,
     ) -> Result<PerParameter<Option<Tensor>>> {
         let columns =
             |whole: &Tensor, own: &Range<usize>| whole.narrow(D::Minus1, own.start, own.len());
         let ranks = |whole: Option<&Tensor>| whole.map(|t| columns(t, &self.ranks)).transpose();
         let dy = columns(passed.dy.tensor(), &self.outputs)?;
-        let (reduced, dreduced) = (ranks(passed.reduced)?, ranks(passed.dreduced)?);
-        let own = Passed {
-            dy: &Factor::new(&dy, dy.dtype())?,
+        let (lora_hidden, dlora_hidden) = (ranks(passed.lora_hidden)?, ranks(passed.dlora_hidden)?);
+        let own = LinearGradInputs {
+            dy: &Operand::new(&dy, dy.dtype())?,
             x: passed.x,
-            reduced: reduced.as_ref(),
-            dreduced: dreduced.as_ref(),
+            lora_hidden: lora_hidden.as_ref(),
+            dlora_hidden: dlora_hidden.as_ref(),
         };
-        self.map.parameter_gradients(own, wanted)
+        self.params.parameter_gradients(own, needs_grad)
     }
 }

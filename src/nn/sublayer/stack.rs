@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor};
 
-use super::block::{Block, Core};
+use super::common::{Sublayer, SublayerKind};
 use super::{GatedMlp, SelfAttention, Sequences, node};
 use crate::backend::check::fail;
 use crate::nn::kv_cache::ConcatKvCache;
@@ -24,7 +24,7 @@ use crate::nn::kv_cache::ConcatKvCache;
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
-pub struct Stack(Vec<Block>);
+pub struct Stack(Vec<Sublayer>);
 
 impl Stack {
     /// Without sublayers it returns its input.
@@ -54,7 +54,7 @@ impl Stack {
         sequences: &Sequences,
         caches: &mut Vec<ConcatKvCache>,
     ) -> Result<Tensor> {
-        let attends = |block: &&Block| matches!(block.core, Core::Attention(_));
+        let attends = |sublayer: &&Sublayer| matches!(sublayer.kind, SublayerKind::Attention(_));
         let count = self.0.iter().filter(attends).count();
         if ![0, count].contains(&caches.len()) {
             let expected = format!("be empty, or have {count} entries");
@@ -63,10 +63,10 @@ impl Stack {
         let mut longer = caches.clone();
         longer.resize(count, ConcatKvCache::new(1));
         let (mut unused, mut x) = (longer.iter_mut(), x.clone());
-        for block in &self.0 {
-            block.check(&x)?;
-            let cache = attends(&block).then(|| unused.next()).flatten();
-            x = block.composed(&x, Some(sequences), cache)?;
+        for sublayer in &self.0 {
+            sublayer.check(&x)?;
+            let cache = attends(&sublayer).then(|| unused.next()).flatten();
+            x = sublayer.reference(&x, Some(sequences), cache)?;
         }
         *caches = longer;
         Ok(x)

@@ -133,14 +133,14 @@ fn leaf(activation: &Tensor) -> Result<Tensor> {
     Output::copy_of(activation).map(Output::into_variable)
 }
 
-type Call = Box<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync>;
+type BoxedFunction = Box<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync>;
 
 /// The outputs, a stand-in for each tracked input, and what was captured.
 type Run = (Vec<Tensor>, Vec<Option<Tensor>>, Vec<Capture>);
 
 /// With all that a second run needs to be like the first.
 struct Function {
-    call: Call,
+    call: BoxedFunction,
     inputs: Vec<Tensor>,
     is_tracked: Vec<bool>,
     start: Time,
@@ -174,7 +174,7 @@ struct Recompute {
 impl Recompute {
     /// From the gradients of the reaching outputs that were used, to those of the boundary's edges.
     fn backward(&self, dys: Gradients) -> Result<Gradients> {
-        let (second, is_faithful) = self.tape.replay(|| self.function.run(leaf));
+        let (second, is_faithful) = self.tape.recompute(|| self.function.run(leaf));
         let (outputs, stand_ins, captures) = second?;
         if !is_faithful {
             return not_repeatable("another number of dropout masks");

@@ -35,7 +35,7 @@ pub(super) const NAME: &str = "AdamW";
 /// ```
 #[derive(Debug)]
 pub struct AdamW {
-    pub(super) banks: Vec<Bank>,
+    pub(super) device_states: Vec<DeviceState>,
     pub(super) groups: Vec<ParamGroup>,
     pub(super) params: ParamsAdamW,
     pub(super) options: AdamWOptions,
@@ -48,14 +48,14 @@ pub struct AdamW {
 
 /// The variables of one device.
 #[derive(Debug)]
-pub(super) struct Bank {
-    pub slots: Vec<Slot>,
+pub(super) struct DeviceState {
+    pub param_states: Vec<ParamState>,
     /// A [`Status`].
     pub status: Tensor,
 }
 
 #[derive(Debug)]
-pub(super) struct Slot {
+pub(super) struct ParamState {
     pub variable: Var,
     group: usize,
     /// From the variable's first gradient on.
@@ -137,30 +137,46 @@ impl Optimizer for AdamW {
             .iter()
             .map(|group| group.applied_to(&self.params));
         let params = params.collect::<Result<Vec<_>>>()?;
-        unclaimed::check(NAME, self.slots().map(|slot| slot.variable.as_tensor()))?;
+        unclaimed::check(
+            NAME,
+            self.param_states().map(|param| param.variable.as_tensor()),
+        )?;
         let mut gradients = self.gradients(grads)?;
         // The large allocations come first, so that running out of memory changes nothing.
-        for (slot, gradient) in self.slots_mut().zip(gradients.iter().flatten()) {
-            if slot.state.is_none() && (gradient.is_some() || slot.sum.is_some()) {
-                slot.state = Some(State::new(&slot.variable, slot.variable.device())?);
+        for (param, gradient) in self.param_states_mut().zip(gradients.iter().flatten()) {
+            if param.state.is_none() && (gradient.is_some() || param.sum.is_some()) {
+                param.state = Some(State::new(&param.variable, param.variable.device())?);
             }
         }
         if self.is_accumulating() {
             self.accumulate(grads, 1.0)?;
-            let sums = |bank: &Bank| bank.slots.iter().map(|slot| slot.sum.clone()).collect();
-            gradients = self.banks.iter().map(sums).collect();
+            let sums = |device_state: &DeviceState| {
+                device_state
+                    .param_states
+                    .iter()
+                    .map(|param| param.sum.clone())
+                    .collect()
+            };
+            gradients = self.device_states.iter().map(sums).collect();
         }
         self.has_report = false;
-        for (Bank { slots, status }, gradients) in self.banks.iter_mut().zip(gradients) {
-            let updates = slots
+        for (
+            DeviceState {
+                param_states,
+                status,
+            },
+            gradients,
+        ) in self.device_states.iter_mut().zip(gradients)
+        {
+            let updates = param_states
                 .iter_mut()
                 .zip(gradients)
-                .filter_map(|(slot, gradient)| {
+                .filter_map(|(param, gradient)| {
                     Some(Update {
-                        variable: &slot.variable,
+                        variable: &param.variable,
                         gradient: gradient?,
-                        state: slot.state.as_mut()?,
-                        params: &params[slot.group],
+                        state: param.state.as_mut()?,
+                        params: &params[param.group],
                     })
                 });
             let mut updates: Vec<_> = updates.collect();
@@ -172,7 +188,7 @@ impl Optimizer for AdamW {
                 );
                 self.has_report = true;
             }
-            slots.iter_mut().for_each(|slot| slot.sum = None);
+            param_states.iter_mut().for_each(|param| param.sum = None);
         }
         self.scaler.iter().for_each(Scaler::use_all_passes);
         self.steps += 1;
@@ -209,7 +225,7 @@ impl AdamW {
     pub fn new_with(vars: Vec<Var>, params: ParamsAdamW, options: AdamWOptions) -> Result<Self> {
         options.check()?;
         let mut optimizer = Self {
-            banks: Vec::new(),
+            device_states: Vec::new(),
             groups: Vec::new(),
             params,
             options,
@@ -227,12 +243,18 @@ impl AdamW {
         group.applied_to(&self.params)?;
         let mut seen = HashSet::new();
         vars.retain(|variable| variable.dtype().is_float() && seen.insert(variable.id()));
-        if let Some(slot) = self.slots().find(|slot| seen.contains(&slot.variable.id())) {
-            let got = format!("one of shape {:?} again", slot.variable.dims());
+        if let Some(param) = self
+            .param_states()
+            .find(|param| seen.contains(&param.variable.id()))
+        {
+            let got = format!("one of shape {:?} again", param.variable.dims());
             return fail(NAME, "a variable", "be in one group only", got);
         }
-        let mut devices: Vec<&Device> =
-            self.banks.iter().map(|bank| bank.status.device()).collect();
+        let mut devices: Vec<&Device> = self
+            .device_states
+            .iter()
+            .map(|device_state| device_state.status.device())
+            .collect();
         let mut homes = HashMap::new();
         for variable in &vars {
             let home = devices
@@ -245,23 +267,23 @@ impl AdamW {
             let expected = "be on one device for clipping, skipping or loss scaling";
             return fail(NAME, "the variables", expected, format!("{devices:?}"));
         }
-        let bank = |device: &&Device| {
-            Ok(Bank {
-                slots: Vec::new(),
+        let device_state = |device: &&Device| {
+            Ok(DeviceState {
+                param_states: Vec::new(),
                 status: Status::initial(self.options).to_tensor(device)?,
             })
         };
-        let added = devices[self.banks.len()..]
+        let added = devices[self.device_states.len()..]
             .iter()
-            .map(bank)
+            .map(device_state)
             .collect::<Result<Vec<_>>>()?;
-        if let Some(bank) = added.first().filter(|_| self.options.loss_scale.is_some()) {
-            self.scaler = Some(Scaler::new(bank.status.device())?);
+        if let Some(device_state) = added.first().filter(|_| self.options.loss_scale.is_some()) {
+            self.scaler = Some(Scaler::new(device_state.status.device())?);
         }
-        self.banks.extend(added);
+        self.device_states.extend(added);
         for variable in vars {
-            let slots = &mut self.banks[homes[&variable.id()]].slots;
-            slots.push(Slot {
+            let param_states = &mut self.device_states[homes[&variable.id()]].param_states;
+            param_states.push(ParamState {
                 variable,
                 group: self.groups.len(),
                 state: None,
@@ -289,8 +311,8 @@ impl AdamW {
 
     /// `loss` times the loss scale, in f32 for half precision. Without loss scaling it is `loss`.
     pub fn scale_loss(&self, loss: &Tensor) -> Result<Tensor> {
-        match self.scaler.as_ref().zip(self.banks.first()) {
-            Some((scaler, bank)) => scaler.scale(loss, &bank.status.get(0)?),
+        match self.scaler.as_ref().zip(self.device_states.first()) {
+            Some((scaler, device_state)) => scaler.scale(loss, &device_state.status.get(0)?),
             None => Ok(loss.clone()),
         }
     }
@@ -302,12 +324,12 @@ impl AdamW {
             return fail(NAME, "weight", "be finite", weight);
         }
         let gradients = self.gradients(grads)?;
-        for (bank, gradients) in self.banks.iter_mut().zip(gradients) {
-            let terms = bank.slots.iter_mut().zip(gradients);
-            let terms = terms.filter_map(|(slot, gradient)| {
+        for (device_state, gradients) in self.device_states.iter_mut().zip(gradients) {
+            let terms = device_state.param_states.iter_mut().zip(gradients);
+            let terms = terms.filter_map(|(param, gradient)| {
                 Some(Term {
                     gradient: gradient?,
-                    sum: &mut slot.sum,
+                    sum: &mut param.sum,
                 })
             });
             let mut terms: Vec<_> = terms.collect();
@@ -332,35 +354,39 @@ impl AdamW {
 
     /// [`Self::last_step`] without the wait, for a log that is read many steps later.
     pub fn last_step_deferred(&self) -> Result<Option<DeferredReport>> {
-        let Some(bank) = self.banks.first().filter(|_| self.has_report) else {
+        let Some(device_state) = self.device_states.first().filter(|_| self.has_report) else {
             return Ok(None);
         };
         Ok(Some(DeferredReport {
             // The next step overwrites it.
-            status: bank.status.copy()?,
+            status: device_state.status.copy()?,
             has_norm: self.options.needs_norm(),
         }))
     }
 
-    pub(super) fn slots(&self) -> impl Iterator<Item = &Slot> {
-        self.banks.iter().flat_map(|bank| &bank.slots)
+    pub(super) fn param_states(&self) -> impl Iterator<Item = &ParamState> {
+        self.device_states
+            .iter()
+            .flat_map(|device_state| &device_state.param_states)
     }
 
-    pub(super) fn slots_mut(&mut self) -> impl Iterator<Item = &mut Slot> {
-        self.banks.iter_mut().flat_map(|bank| &mut bank.slots)
+    pub(super) fn param_states_mut(&mut self) -> impl Iterator<Item = &mut ParamState> {
+        self.device_states
+            .iter_mut()
+            .flat_map(|device_state| &mut device_state.param_states)
     }
 
     pub(super) fn is_accumulating(&self) -> bool {
-        self.slots().any(|slot| slot.sum.is_some())
+        self.param_states().any(|param| param.sum.is_some())
     }
 
     /// The gradients that are not empty, checked, and apart from what a step writes.
     fn gradients(&self, grads: &GradStore) -> Result<Gradients> {
         let written: HashSet<_> = self
-            .slots()
-            .map(|slot| storage_address(&slot.variable))
+            .param_states()
+            .map(|param| storage_address(&param.variable))
             .collect();
-        let of = |Slot { variable, .. }: &Slot| {
+        let of = |ParamState { variable, .. }: &ParamState| {
             let Some(gradient) = grads.get(variable).filter(|_| variable.elem_count() > 0) else {
                 return Ok(None);
             };
@@ -375,8 +401,13 @@ impl AdamW {
                 false => Ok(Some(gradient)),
             }
         };
-        let of_bank = |bank: &Bank| bank.slots.iter().map(of).collect();
-        let gradients: Gradients = self.banks.iter().map(of_bank).collect::<Result<_>>()?;
+        let of_device =
+            |device_state: &DeviceState| device_state.param_states.iter().map(of).collect();
+        let gradients: Gradients = self
+            .device_states
+            .iter()
+            .map(of_device)
+            .collect::<Result<_>>()?;
         if let Some(scaler) = &self.scaler
             && gradients.iter().flatten().any(Option::is_some)
         {

@@ -5,7 +5,7 @@ use half::{bf16, f16};
 
 use super::adamw::NAME;
 use super::rule::{Coefficients, Update};
-use crate::backend::cpu::{Element, Lanes, LineKernel, Row, Simd, on_line, parallel_consume};
+use crate::backend::cpu::{Element, Lanes, Row, Simd, SliceKernel, on_slice, parallel_consume};
 use crate::backend::in_place::update_in_place;
 use crate::backend::operands::Operands;
 
@@ -13,8 +13,8 @@ use crate::backend::operands::Operands;
 const PIECE: usize = 1 << 16;
 
 /// Runs each kernel on its number of elements.
-fn run<K: LineKernel + Send>(pieces: impl Iterator<Item = (K, usize)>) -> Result<()> {
-    parallel_consume(pieces, |(kernel, len)| on_line(kernel, len))
+fn run<K: SliceKernel + Send>(pieces: impl Iterator<Item = (K, usize)>) -> Result<()> {
+    parallel_consume(pieces, |(kernel, len)| on_slice(kernel, len))
 }
 
 macro_rules! by_dtype {
@@ -46,10 +46,10 @@ struct Squares<'a, T> {
     sum: &'a mut f64,
 }
 
-impl<T: Element> LineKernel for Squares<'_, T> {
+impl<T: Element> SliceKernel for Squares<'_, T> {
     #[inline(always)]
-    fn line<S: Simd>(self, line: Row<S>) {
-        [*self.sum] = line.sums(
+    fn run<S: Simd>(self, row: Row<S>) {
+        [*self.sum] = row.sums(
             #[inline(always)]
             |span, [sum]| {
                 let value = span.load(self.values) * self.scale;
@@ -91,10 +91,10 @@ struct Accumulate<'a, T> {
     weight: f32,
 }
 
-impl<T: Element> LineKernel for Accumulate<'_, T> {
+impl<T: Element> SliceKernel for Accumulate<'_, T> {
     #[inline(always)]
-    fn line<S: Simd>(self, line: Row<S>) {
-        line.for_each(
+    fn run<S: Simd>(self, row: Row<S>) {
+        row.for_each(
             #[inline(always)]
             |span| {
                 let total = span
@@ -127,7 +127,7 @@ fn update_as<T: Element, G: Element>(
 ) -> Result<()> {
     let operands = Operands::default();
     let gradient = operands.flat::<G>(gradient)?;
-    let tensors: Vec<&Tensor> = [variable, &state.first, &state.second]
+    let tensors: Vec<&Tensor> = [variable, &state.exp_avg, &state.exp_avg_sq]
         .into_iter()
         .chain(&state.master)
         .collect();
@@ -135,19 +135,22 @@ fn update_as<T: Element, G: Element>(
         let mut held = held.into_iter();
         let mut next = || held.next().context("a tensor is missing");
         let variable = next()?.into_slice::<T>()?.chunks_mut(PIECE);
-        let first = next()?.into_slice()?.chunks_mut(PIECE);
-        let second = next()?.into_slice()?.chunks_mut(PIECE);
+        let exp_avg = next()?.into_slice()?.chunks_mut(PIECE);
+        let exp_avg_sq = next()?.into_slice()?.chunks_mut(PIECE);
         let master = held.next().map(|master| master.into_slice()).transpose()?;
         let mut master = master.unwrap_or_default().chunks_mut(PIECE);
-        let pieces = gradient.chunks(PIECE).zip(variable).zip(first.zip(second));
-        run(pieces.map(|((gradient, variable), (first, second))| {
+        let pieces = gradient
+            .chunks(PIECE)
+            .zip(variable)
+            .zip(exp_avg.zip(exp_avg_sq));
+        run(pieces.map(|((gradient, variable), (exp_avg, exp_avg_sq))| {
             let master = master.next().unwrap_or_default();
             (
                 Step {
                     gradient,
                     variable,
-                    first,
-                    second,
+                    exp_avg,
+                    exp_avg_sq,
                     master,
                     with,
                 },
@@ -160,16 +163,16 @@ fn update_as<T: Element, G: Element>(
 struct Step<'a, T, G> {
     gradient: &'a [G],
     variable: &'a mut [T],
-    first: &'a mut [f32],
-    second: &'a mut [f32],
+    exp_avg: &'a mut [f32],
+    exp_avg_sq: &'a mut [f32],
     /// Empty for an f32 variable.
     master: &'a mut [f32],
     with: Coefficients,
 }
 
-impl<T: Element, G: Element> LineKernel for Step<'_, T, G> {
+impl<T: Element, G: Element> SliceKernel for Step<'_, T, G> {
     #[inline(always)]
-    fn line<S: Simd>(self, line: Row<S>) {
+    fn run<S: Simd>(self, row: Row<S>) {
         let (with, has_master) = (self.with, T::DTYPE != DType::F32);
         let [kept, taken] =
             [with.kept, with.kept.map(|kept| 1.0 - kept)].map(|both| both.map(|v| v as f32));
@@ -181,7 +184,7 @@ impl<T: Element, G: Element> LineKernel for Step<'_, T, G> {
             with.decay,
         ]
         .map(|v| v as f32);
-        line.for_each(
+        row.for_each(
             #[inline(always)]
             |span| {
                 let mut value = span.load(self.variable);
@@ -192,19 +195,19 @@ impl<T: Element, G: Element> LineKernel for Step<'_, T, G> {
                         .if_at_most(0.0, master, value);
                 }
                 let g = span.load(self.gradient) * factor;
-                let first = span
-                    .load(self.first)
+                let exp_avg = span
+                    .load(self.exp_avg)
                     .mul_add(Lanes::splat(kept[0]), g * taken[0]);
-                let second = span
-                    .load(self.second)
+                let exp_avg_sq = span
+                    .load(self.exp_avg_sq)
                     .mul_add(Lanes::splat(kept[1]), g * taken[1] * g);
-                let direction = first
-                    / second
+                let direction = exp_avg
+                    / exp_avg_sq
                         .sqrt()
                         .mul_add(Lanes::splat(correction), Lanes::splat(eps));
                 value = value - direction.mul_add(Lanes::splat(step_size), value * decay);
-                span.keep(self.first, first);
-                span.keep(self.second, second);
+                span.keep(self.exp_avg, exp_avg);
+                span.keep(self.exp_avg_sq, exp_avg_sq);
                 span.keep(self.variable, value);
                 if has_master {
                     span.keep(self.master, value);

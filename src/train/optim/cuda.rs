@@ -4,11 +4,11 @@ use candle_core::{DType, Result, Tensor};
 
 use super::AdamWOptions;
 use super::rule::{Term, Update};
-use crate::backend::cuda::{Address, Buffer, Gpu, Module, config, include_module, kind};
+use crate::backend::cuda::{Address, Buffer, Gpu, PtxModule, config, include_module, kind};
 
 /// Its kernels take every dtype.
 const PTX: (&str, &str) = include_module!("adamw", "f32");
-static MODULE: Module = Module {
+static MODULE: PtxModule = PtxModule {
     f32: PTX,
     f16: PTX,
     bf16: PTX,
@@ -60,7 +60,7 @@ impl Table {
 }
 
 #[repr(C)]
-struct Slot {
+struct ParamState {
     gradient: Gradient,
     variable: Address,
     moments: [Address; 2],
@@ -85,16 +85,19 @@ struct Control {
 
 pub(super) fn step(updates: &[Update], status: &Tensor, options: AdamWOptions) -> Result<()> {
     let (gpu, mut blocks) = (Gpu::of(status)?, 0);
-    let slot = |Update {
-                    variable,
-                    gradient,
-                    state,
-                    params,
-                }: &Update| {
-        Ok(Slot {
+    let param = |Update {
+                     variable,
+                     gradient,
+                     state,
+                     params,
+                 }: &Update| {
+        Ok(ParamState {
             gradient: Gradient::new(&gpu, gradient, &mut blocks)?,
             variable: gpu.updated(variable)?,
-            moments: [gpu.updated(&state.first)?, gpu.updated(&state.second)?],
+            moments: [
+                gpu.updated(&state.exp_avg)?,
+                gpu.updated(&state.exp_avg_sq)?,
+            ],
             master: state
                 .master
                 .as_ref()
@@ -108,7 +111,10 @@ pub(super) fn step(updates: &[Update], status: &Tensor, options: AdamWOptions) -
             decided: [0.0; 6],
         })
     };
-    let table = Table::new(&gpu, &updates.iter().map(slot).collect::<Result<Vec<_>>>()?)?;
+    let table = Table::new(
+        &gpu,
+        &updates.iter().map(param).collect::<Result<Vec<_>>>()?,
+    )?;
     let after = gpu.buffer(status.dims(), DType::F32)?;
     let bins = options
         .needs_norm()

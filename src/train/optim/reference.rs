@@ -23,7 +23,7 @@ pub(super) fn update(
     }: &mut Update,
     with: Coefficients,
 ) -> Result<()> {
-    let (seen, wide) = (variable.as_detached_tensor(), state.first.dtype());
+    let (seen, wide) = (variable.as_detached_tensor(), state.exp_avg.dtype());
     let value = match &state.master {
         Some(master) => master
             .to_dtype(seen.dtype())?
@@ -34,12 +34,12 @@ pub(super) fn update(
     let g = (gradient.to_dtype(wide)? * with.factor)?;
     let blend =
         |moment: &Tensor, term: &Tensor, kept: f64| (moment * kept)? + (term * (1.0 - kept))?;
-    let first = blend(&state.first, &g, with.kept[0])?;
-    let second = blend(&state.second, &g.sqr()?, with.kept[1])?;
-    let direction = (&first / second.sqrt()?.affine(with.correction, with.eps)?)?;
+    let exp_avg = blend(&state.exp_avg, &g, with.kept[0])?;
+    let exp_avg_sq = blend(&state.exp_avg_sq, &g.sqr()?, with.kept[1])?;
+    let direction = (&exp_avg / exp_avg_sq.sqrt()?.affine(with.correction, with.eps)?)?;
     let value = (&value - ((direction * with.step_size)? + (&value * with.decay)?)?)?;
     variable.set(&value.to_dtype(variable.dtype())?)?;
-    (state.first, state.second) = (first.contiguous()?, second.contiguous()?);
+    (state.exp_avg, state.exp_avg_sq) = (exp_avg.contiguous()?, exp_avg_sq.contiguous()?);
     state.master = state
         .master
         .as_ref()

@@ -13,8 +13,8 @@ use crate::backend::dtype::compute_dtype;
 pub(super) struct State {
     /// A u32 scalar. Only the device knows whether a step was taken.
     pub steps: Tensor,
-    pub first: Tensor,
-    pub second: Tensor,
+    pub exp_avg: Tensor,
+    pub exp_avg_sq: Tensor,
     /// Of a half-precision variable. An element counts only while it rounds to the variable's, and
     /// is otherwise taken from there, so that it never undoes a `Var::set`.
     pub master: Option<Tensor>,
@@ -29,8 +29,8 @@ impl State {
         let zeros = || Tensor::zeros(variable.shape(), compute_dtype(variable.dtype()), device);
         Ok(Self {
             steps: Tensor::zeros((), DType::U32, device)?,
-            first: zeros()?,
-            second: zeros()?,
+            exp_avg: zeros()?,
+            exp_avg_sq: zeros()?,
             master: Self::has_master(variable).then(zeros).transpose()?,
         })
     }
@@ -113,7 +113,7 @@ impl Status {
 }
 
 /// With `g = factor * gradient`, each moment becomes `kept * moment + (1 - kept) * g^k`, and the value
-/// loses `step_size * first / (correction * sqrt(second) + eps) + decay * value`.
+/// loses `step_size * exp_avg / (correction * sqrt(exp_avg_sq) + eps) + decay * value`.
 #[derive(Clone, Copy)]
 pub(super) struct Coefficients {
     pub factor: f64,

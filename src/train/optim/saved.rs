@@ -99,23 +99,23 @@ impl AdamW {
         for (name, variable) in &variables {
             check_finite(path.as_ref(), name, variable)?;
         }
-        for (slot, name) in self.slots().zip(self.names(&variables)?) {
+        for (param, name) in self.param_states().zip(self.names(&variables)?) {
             let blank;
             let State {
                 steps,
-                first,
-                second,
+                exp_avg,
+                exp_avg_sq,
                 master,
-            } = match &slot.state {
+            } = match &param.state {
                 Some(state) => state,
                 None => {
-                    blank = State::new(&slot.variable, &Device::Cpu)?;
+                    blank = State::new(&param.variable, &Device::Cpu)?;
                     &blank
                 }
             };
             let parts = PARTS
                 .iter()
-                .zip([steps, first, second].into_iter().chain(master));
+                .zip([steps, exp_avg, exp_avg_sq].into_iter().chain(master));
             tensors.extend(parts.map(|(part, tensor)| (key(name, part), tensor.clone())));
         }
         if options.variables {
@@ -147,12 +147,12 @@ impl AdamW {
             ("random_seed", random.seed.to_string()),
             ("random_stream", random.stream.to_string()),
         ];
-        if let Some(bank) = self
-            .banks
+        if let Some(device_state) = self
+            .device_states
             .first()
             .filter(|_| self.options.growth_interval().is_some())
         {
-            let status = Status::of(&bank.status)?;
+            let status = Status::of(&device_state.status)?;
             fields.extend([
                 ("loss_scale", status.loss_scale.to_string()),
                 ("good_steps", status.good_steps.to_string()),
@@ -179,7 +179,7 @@ impl AdamW {
     ) -> Result<BTreeMap<String, String>> {
         let (file, variables) = (Saved::open(path.as_ref())?, sorted(variables));
         let names = self.names(&variables)?;
-        let states = file.states(self.slots().map(|slot| &slot.variable).zip(names))?;
+        let states = file.states(self.param_states().map(|param| &param.variable).zip(names))?;
         let values = file.values(&variables)?;
         let params = ParamsAdamW {
             lr: file.field("lr")?,
@@ -204,22 +204,22 @@ impl AdamW {
             }
         }
         let statuses = self
-            .banks
+            .device_states
             .iter()
-            .map(|bank| status.to_tensor(bank.status.device()));
+            .map(|device_state| status.to_tensor(device_state.status.device()));
         let statuses = statuses.collect::<Result<Vec<_>>>()?;
 
         for (variable, value) in values.iter().filter(|(_, value)| value.elem_count() > 0) {
             variable.set(&value.to_device(variable.device())?)?;
             mark_updated("loading a saved run", [variable.as_tensor()]);
         }
-        for (slot, state) in self.slots_mut().zip(states) {
-            (slot.state, slot.sum) = (state, None);
+        for (param, state) in self.param_states_mut().zip(states) {
+            (param.state, param.sum) = (state, None);
         }
-        self.banks
+        self.device_states
             .iter_mut()
             .zip(statuses)
-            .for_each(|(bank, status)| bank.status = status);
+            .for_each(|(device_state, status)| device_state.status = status);
         (self.params, self.steps, self.has_report) = (params, steps, false);
         random.make_next();
         let notes = file.0.metadata().iter();
@@ -242,7 +242,9 @@ impl AdamW {
                 fail(NAME, "each variable", "have a name in the VarMap", got)
             }
         };
-        self.slots().map(|slot| name(&slot.variable)).collect()
+        self.param_states()
+            .map(|param| name(&param.variable))
+            .collect()
     }
 }
 
@@ -330,8 +332,8 @@ impl Saved {
             let mut wide = |part| read(part, variable.dims(), compute_dtype(variable.dtype()));
             states.push(Some(State {
                 steps,
-                first: wide(PARTS[1])?,
-                second: wide(PARTS[2])?,
+                exp_avg: wide(PARTS[1])?,
+                exp_avg_sq: wide(PARTS[2])?,
                 master: State::has_master(variable)
                     .then(|| wide(PARTS[3]))
                     .transpose()?,

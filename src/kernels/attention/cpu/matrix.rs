@@ -100,13 +100,13 @@ impl View<'_> {
 
 /// Writes `a b` to the rows of `to` from `first` on, or `adds` it there.
 pub(super) fn multiply(to: &mut Matrix, first: usize, adds: bool, a: View, b: View) {
-    let ([height, depth], width) = (a.dims, to.columns);
-    assert!(first + height <= to.rows && b.dims == [depth, width]);
+    let ([height, k], width) = (a.dims, to.columns);
+    assert!(first + height <= to.rows && b.dims == [k, width]);
     // SAFETY: views lie within their matrices, and the shapes agree.
     #[rustfmt::skip]
     unsafe {
         gemm::gemm(
-            height, width, depth,
+            height, width, k,
             to.values[first * to.stride..].as_mut_ptr(), 1, to.stride as isize, adds,
             a.values.as_ptr(), a.strides[1] as isize, a.strides[0] as isize,
             b.values.as_ptr(), b.strides[1] as isize, b.strides[0] as isize,

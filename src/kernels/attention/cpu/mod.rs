@@ -10,13 +10,13 @@ use candle_core::{Layout, Result, Tensor};
 
 use super::call::{AttentionOp, Saved};
 use crate::backend::cpu::buffers::Buffer;
-use crate::backend::cpu::{Element, convert, on_line};
+use crate::backend::cpu::{Element, convert, on_slice};
 use crate::backend::operands::Operands;
 use crate::backend::output::Output;
 use crate::kernels::matmul::tile::even_ranges;
 use matrix::multiply;
 use task::{KeySums, Source, Task, Tasks, Workspace};
-use weights::{Gradients, Logits, Running, Weights};
+use weights::{Gradients, Logits, OnlineSoftmax, Weights};
 
 /// The most keys in a tile.
 const TILE_KEYS: usize = 256;
@@ -71,7 +71,7 @@ pub(super) fn forward<T: Element>(
         tasks.load_keys(task, space, false)?;
         for (head, queries) in task.tiles(sizes) {
             let seen = tasks.load_queries(task, head, &queries, space)?;
-            let mut rows = vec![Running::default(); seen.len()];
+            let mut rows = vec![OnlineSoftmax::default(); seen.len()];
             space.sums.zero(seen.len(), sizes.head_size);
             for keys in key_tiles(&seen) {
                 space.scores.reshape(seen.len(), keys.len());
@@ -90,7 +90,7 @@ pub(super) fn forward<T: Element>(
                     rows: &mut rows,
                     sums: &mut space.sums,
                 };
-                on_line(weights, keys.len())?;
+                on_slice(weights, keys.len())?;
                 multiply(
                     &mut space.sums,
                     0,
@@ -120,14 +120,14 @@ pub(super) fn forward<T: Element>(
 pub(super) fn backward<T: Element>(
     call: &AttentionOp,
     saved: &Saved,
-    wanted: &[bool],
+    needs_grad: &[bool],
 ) -> Result<Vec<Option<Output>>> {
     let operands = Operands::default();
-    let allocate = |(input, &wanted): (&Tensor, _)| Buffer::<T>::when(wanted, input.dims());
+    let allocate = |(input, &needs_grad): (&Tensor, _)| Buffer::<T>::when(needs_grad, input.dims());
     let buffers: Vec<_> = call
         .inputs
         .iter()
-        .zip(wanted)
+        .zip(needs_grad)
         .map(allocate)
         .collect::<Result<_>>()?;
     let target = |view: usize| -> Result<_> {
@@ -202,7 +202,7 @@ impl<T: Element> Backward<'_, T> {
             .read(task.sample, queries.clone(), head, &mut space.dy)?;
         self.y
             .read(task.sample, queries.clone(), head, &mut space.sums)?;
-        let expected: Vec<f32> = (0..seen.len())
+        let delta: Vec<f32> = (0..seen.len())
             .map(|i| dot(space.dy.row(i), space.sums.row(i)))
             .collect();
         let lse = &self.lse[(task.sample * sizes.heads + head) * sizes.queries..][queries.clone()];
@@ -240,9 +240,9 @@ impl<T: Element> Backward<'_, T> {
                 seen: &seen,
                 first_key: keys.start,
                 lse,
-                expected: &expected,
+                delta: &delta,
             };
-            on_line(kernel, keys.len())?;
+            on_slice(kernel, keys.len())?;
             if self.dq.is_some() {
                 multiply(dq, 0, true, gradients.view(), space.k.rows(&keys));
             }

@@ -198,7 +198,7 @@ impl<'a, T: Element> Tasks<'a, T> {
         let kept_before = |end: usize| space.kept.partition_point(|&key| key < end);
         let seen = queries
             .clone()
-            .map(|query| task.sequence.seen_by(query, self.call.band));
+            .map(|query| task.sequence.seen_by(query, self.call.window));
         Ok(seen
             .map(|keys| kept_before(keys.start)..kept_before(keys.end))
             .collect())

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::matrix::Matrix;
-use crate::backend::cpu::{Curve, Lanes, LineKernel, Row, Simd};
+use crate::backend::cpu::{Curve, Lanes, Row, Simd, SliceKernel};
 use crate::kernels::attention::call::AttentionOp;
 
 #[derive(Clone, Copy)]
@@ -49,12 +49,12 @@ fn keep_seen<'a>(row: &'a mut [f32], seen: &Range<usize>, first_key: usize) -> &
 
 /// One query's softmax over the tiles so far.
 #[derive(Clone, Copy)]
-pub(super) struct Running {
+pub(super) struct OnlineSoftmax {
     largest: f32,
     sum: f32,
 }
 
-impl Default for Running {
+impl Default for OnlineSoftmax {
     fn default() -> Self {
         Self {
             largest: f32::NEG_INFINITY,
@@ -63,7 +63,7 @@ impl Default for Running {
     }
 }
 
-impl Running {
+impl OnlineSoftmax {
     pub fn normaliser(self) -> f32 {
         if self.sum == 0.0 {
             0.0
@@ -93,13 +93,13 @@ pub(super) struct Weights<'a> {
     pub scores: &'a mut Matrix,
     pub seen: &'a [Range<usize>],
     pub first_key: usize,
-    pub rows: &'a mut [Running],
+    pub rows: &'a mut [OnlineSoftmax],
     pub sums: &'a mut Matrix,
 }
 
-impl LineKernel for Weights<'_> {
+impl SliceKernel for Weights<'_> {
     #[inline(always)]
-    fn line<S: Simd>(self, tile: Row<S>) {
+    fn run<S: Simd>(self, tile: Row<S>) {
         for (i, (seen, running)) in self.seen.iter().zip(self.rows).enumerate() {
             let scores = keep_seen(self.scores.row_mut(i), seen, self.first_key);
             let (line, mut top) = (tile.narrow(0, scores.len()), Lanes::splat(running.largest));
@@ -128,7 +128,7 @@ impl LineKernel for Weights<'_> {
                 }
                 running.sum *= decay;
             }
-            *running = Running {
+            *running = OnlineSoftmax {
                 largest,
                 sum: running.sum + added.total(),
             };
@@ -145,16 +145,16 @@ pub(super) struct Gradients<'a> {
     pub first_key: usize,
     pub lse: &'a [f32],
     /// `y . dy`, which is the mean of the weights' gradients under the weights.
-    pub expected: &'a [f32],
+    pub delta: &'a [f32],
 }
 
-impl LineKernel for Gradients<'_> {
+impl SliceKernel for Gradients<'_> {
     #[inline(always)]
-    fn line<S: Simd>(self, tile: Row<S>) {
+    fn run<S: Simd>(self, tile: Row<S>) {
         for (i, seen) in self.seen.iter().enumerate() {
             let scores = keep_seen(self.scores.row_mut(i), seen, self.first_key);
             let gradients = keep_seen(self.gradients.row_mut(i), seen, self.first_key);
-            let (lse, expected) = (shift(self.lse[i]), self.expected[i]);
+            let (lse, delta) = (shift(self.lse[i]), self.delta[i]);
             tile.narrow(0, scores.len()).for_each(
                 #[inline(always)]
                 |span| {
@@ -163,7 +163,7 @@ impl LineKernel for Gradients<'_> {
                     span.keep(scores, weights);
                     span.keep(
                         gradients,
-                        weights * logits.slope * (span.load(gradients) - expected),
+                        weights * logits.slope * (span.load(gradients) - delta),
                     );
                 },
             );

@@ -150,8 +150,8 @@ impl Job {
             head_size: sizes.head_size as i32,
             sequences: sequences as i32,
             parts: 1,
-            before: reach(call.band.before),
-            after: reach(call.band.after),
+            before: reach(call.window.before),
+            after: reach(call.window.after),
             scale: options.scale,
             cap: options.soft_cap.unwrap_or(0.0) as f32,
             ..Self::default()

@@ -7,15 +7,15 @@ use candle_core::{DType, Result};
 
 use super::call::{AttentionOp, Saved};
 use crate::backend::cuda::{
-    Address, Buffer, Gpu, Instruction, Module, ORIGIN_WORDS, config, include_module,
+    Address, Buffer, Gpu, Instruction, ORIGIN_WORDS, PtxModule, config, include_module,
 };
 use crate::backend::output::Output;
 use job::{Heads, Job, PADDED_STATS_ROWS, STATS_ROWS, STATS_WORDS};
-use shapes::{Cut, Pass, Shape, padded_width};
+use shapes::{AttentionPass, Schedule, Shape, padded_width};
 
-static ROWS: Module = include_module!("attention_rows");
-static FMA: Module = include_module!("attention_fma");
-static MMA: Module = include_module!("attention_mma");
+static ROWS: PtxModule = include_module!("attention_rows");
+static FMA: PtxModule = include_module!("attention_fma");
+static MMA: PtxModule = include_module!("attention_mma");
 
 pub(super) fn forward(call: &AttentionOp, saves_lse: bool) -> Result<(Output, Option<Output>)> {
     let mut launcher = Launcher::new(call)?;
@@ -27,22 +27,22 @@ pub(super) fn forward(call: &AttentionOp, saves_lse: bool) -> Result<(Output, Op
     launcher.job.y = Heads::write(&y, &place.view);
     launcher.job.lse = Buffer::address_of(&lse);
     launcher.plan()?;
-    launcher.run(Pass::Forward)?;
+    launcher.run(AttentionPass::Forward)?;
     Ok((y.finish()?, Buffer::finish_optional(lse)?))
 }
 
 pub(super) fn backward(
     call: &AttentionOp,
     saved: &Saved,
-    wanted: &[bool],
+    needs_grad: &[bool],
 ) -> Result<Vec<Option<Output>>> {
     let mut launcher = Launcher::new(call)?;
     let Launcher { gpu, job, .. } = &mut launcher;
-    let allocate = |(input, &wanted)| gpu.buffer_like(Some(input).filter(|_| wanted));
+    let allocate = |(input, &needs_grad)| gpu.buffer_like(Some(input).filter(|_| needs_grad));
     let gradients: Vec<_> = call
         .inputs
         .iter()
-        .zip(wanted)
+        .zip(needs_grad)
         .map(allocate)
         .collect::<Result<_>>()?;
     for (view, heads) in job.gradients.iter_mut().enumerate() {
@@ -111,8 +111,8 @@ impl<'a> Launcher<'a> {
             self.job.parts = parts as i32;
             self.job.key_parts = self.gpu.scratch(4 * 2 * parts * key_elements)?;
         }
-        let relays = dq && (dk || dv) && self.suits_relay();
-        if relays {
+        let accumulates_dq = dq && (dk || dv) && self.suits_dq_accumulator();
+        if accumulates_dq {
             self.job.dq_sums = self.gpu.scratch(4 * lines * tiles * STATS_ROWS * 128)?;
             self.job.dq_turns = self.gpu.scratch(4 * lines * tiles)?;
         }
@@ -125,15 +125,19 @@ impl<'a> Launcher<'a> {
             &0i32,
         )?;
         if dk || dv {
-            self.run(if relays { Pass::Dqkv } else { Pass::Dkv })?;
+            self.run(if accumulates_dq {
+                AttentionPass::Dqkv
+            } else {
+                AttentionPass::Dkv
+            })?;
         }
         if parts > 1 {
             let blocks = (key_elements / self.gpu.pack()).div_ceil(256);
             self.launch("sum_key_parts", [blocks, 2], 256, &0i32)?;
         }
-        match (dq, relays) {
+        match (dq, accumulates_dq) {
             (true, true) => self.launch("finish_dq", [lines * tiles, 1], 256, &0i32),
-            (true, false) => self.run(Pass::Dq),
+            (true, false) => self.run(AttentionPass::Dq),
             (false, _) => Ok(()),
         }
     }
@@ -154,53 +158,59 @@ impl<'a> Launcher<'a> {
 
     /// The relay spares two products of seven, but sends dq through memory in f32. That pays when
     /// rows are long and wide.
-    fn suits_relay(&self) -> bool {
+    fn suits_dq_accumulator(&self) -> bool {
         const LONG: usize = 4096;
-        let (sizes, band) = (self.call.sizes, self.call.band);
+        let (sizes, window) = (self.call.sizes, self.call.window);
         self.instruction > Instruction::Mma
             && padded_width(sizes.head_size) == 128
             && !self.job.is_packed()
             && sizes.queries.min(sizes.keys) >= LONG
-            && band.before + band.after + 1 >= LONG as i64
+            && window.before + window.after + 1 >= LONG as i64
             && self.key_tiles() * self.job.parts as usize >= self.sms
     }
 
-    fn run(&self, pass: Pass) -> Result<()> {
+    fn run(&self, pass: AttentionPass) -> Result<()> {
         let (job, sizes) = (&self.job, self.call.sizes);
         let element_bytes = self.call.views[0].dtype().size_in_bytes();
         let shape = Shape::of(self.instruction, pass, sizes.head_size, element_bytes);
-        let cut = Cut::new(job, sizes, pass, &shape, self.sms)?;
-        let mut config = config(cut.items as usize, (shape.threads, 1))?;
+        let schedule = Schedule::new(job, sizes, pass, &shape, self.sms)?;
+        let mut config = config(schedule.items as usize, (shape.threads, 1))?;
         (config.grid_dim.1, config.shared_mem_bytes) =
             (shape.halves as u32, shape.shared_bytes as u32);
         // SAFETY: the job is planned, and the cut and the launch have the kernel's shape.
         unsafe {
             match self.instruction {
-                Instruction::Fma => self.gpu.launch(&FMA, &shape.name, config, (job, &cut)),
-                Instruction::Mma => self.gpu.launch(&MMA, &shape.name, config, (job, &cut)),
+                Instruction::Fma => self.gpu.launch(&FMA, &shape.name, config, (job, &schedule)),
+                Instruction::Mma => self.gpu.launch(&MMA, &shape.name, config, (job, &schedule)),
                 #[cfg(hopper)]
                 Instruction::Wgmma => {
-                    static WGMMA: Module = include_module!("attention_wgmma");
-                    config.grid_dim.0 = cut.items.min(self.sms as u32);
-                    let route = self.route(pass, shape.step, cut)?;
-                    self.gpu.launch(&WGMMA, &shape.name, config, (job, &route))
+                    static WGMMA: PtxModule = include_module!("attention_wgmma");
+                    config.grid_dim.0 = schedule.items.min(self.sms as u32);
+                    let tensor_maps = self.tensor_maps(pass, shape.step, schedule)?;
+                    self.gpu
+                        .launch(&WGMMA, &shape.name, config, (job, &tensor_maps))
                 }
             }
         }
     }
 }
 
-/// Mirrors `Route` in cuda/attention/producer.cuh.
+/// Mirrors `TensorMaps` in cuda/attention/producer.cuh.
 #[cfg(hopper)]
 #[repr(C)]
-struct Route {
-    maps: [crate::backend::cuda::BoxMap; 4],
-    cut: Cut,
+struct TensorMaps {
+    maps: [crate::backend::cuda::TensorMap; 4],
+    schedule: Schedule,
 }
 
 #[cfg(hopper)]
 impl Launcher<'_> {
-    fn route(&self, pass: Pass, step: usize, cut: Cut) -> Result<Route> {
+    fn tensor_maps(
+        &self,
+        pass: AttentionPass,
+        step: usize,
+        schedule: Schedule,
+    ) -> Result<TensorMaps> {
         let Job {
             q, k, v, dy, plan, ..
         } = self.job;
@@ -212,16 +222,16 @@ impl Launcher<'_> {
         let origin = plan - 4 * ORIGIN_WORDS as Address;
         let map = |of: Heads, rows: usize| {
             self.gpu
-                .box_map(of.token_stride, rows as u32, false, origin)
+                .tensor_map(of.token_stride, rows as u32, false, origin)
         };
-        Ok(Route {
+        Ok(TensorMaps {
             maps: [
                 map(held[0], 64)?,
                 map(held[1], 64)?,
                 map(streamed[0], step)?,
                 map(streamed[1], step)?,
             ],
-            cut,
+            schedule,
         })
     }
 }

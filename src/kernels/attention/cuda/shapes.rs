@@ -7,7 +7,7 @@ use crate::backend::cuda::{Instruction, config};
 use crate::kernels::attention::call::Sizes;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Pass {
+pub(super) enum AttentionPass {
     Forward,
     Dq,
     Dkv,
@@ -15,7 +15,7 @@ pub(super) enum Pass {
     Dqkv,
 }
 
-impl Pass {
+impl AttentionPass {
     pub fn is_by_keys(self) -> bool {
         matches!(self, Self::Dkv | Self::Dqkv)
     }
@@ -42,7 +42,7 @@ pub(super) fn padded_width(head_size: usize) -> usize {
 impl Shape {
     pub fn of(
         instruction: Instruction,
-        pass: Pass,
+        pass: AttentionPass,
         head_size: usize,
         element_bytes: usize,
     ) -> Self {
@@ -55,15 +55,16 @@ impl Shape {
         let [warps, step, stages] = match (instruction, pass, width) {
             (Instruction::Fma, _, 64) => [4, 32, 1],
             (Instruction::Fma, ..) => [256 / width, 16, 1],
-            (Instruction::Mma, Pass::Forward, _) => [4, (8192 / width).min(64), 2],
+            (Instruction::Mma, AttentionPass::Forward, _) => [4, (8192 / width).min(64), 2],
             (Instruction::Mma, ..) => [4, 4096 / width, 2],
             #[cfg(hopper)]
             (Instruction::Wgmma, ..) => {
                 let (groups, step) = match (pass, width) {
-                    (Pass::Forward, 64) => (3, 128),
-                    (Pass::Dq, 64) => (3, 64),
-                    (Pass::Forward | Pass::Dq, 128) | (Pass::Dkv, 64) => (2, 128),
-                    (Pass::Dq, _) => (1, 64),
+                    (AttentionPass::Forward, 64) => (3, 128),
+                    (AttentionPass::Dq, 64) => (3, 64),
+                    (AttentionPass::Forward | AttentionPass::Dq, 128)
+                    | (AttentionPass::Dkv, 64) => (2, 128),
+                    (AttentionPass::Dq, _) => (1, 64),
                     _ => (2, 64),
                 };
                 return Self {
@@ -77,7 +78,10 @@ impl Shape {
                 };
             }
         };
-        let (rows, held) = (16 * warps, if pass == Pass::Forward { 1 } else { 2 });
+        let (rows, held) = (
+            16 * warps,
+            if pass == AttentionPass::Forward { 1 } else { 2 },
+        );
         Self {
             name,
             threads: 32 * warps,
@@ -90,9 +94,9 @@ impl Shape {
     }
 }
 
-/// Mirrors `Cut` in cuda/attention/work.cuh.
+/// Mirrors `Schedule` in cuda/attention/work.cuh.
 #[repr(C)]
-pub(super) struct Cut {
+pub(super) struct Schedule {
     pub items: u32,
     lines: u32,
     slots: u32,
@@ -103,8 +107,14 @@ pub(super) struct Cut {
     banded_slots: u32,
 }
 
-impl Cut {
-    pub fn new(job: &Job, sizes: Sizes, pass: Pass, shape: &Shape, sms: usize) -> Result<Self> {
+impl Schedule {
+    pub fn new(
+        job: &Job,
+        sizes: Sizes,
+        pass: AttentionPass,
+        shape: &Shape,
+        sms: usize,
+    ) -> Result<Self> {
         let (tokens, rows, heads) = if pass.is_by_keys() {
             (sizes.keys, shape.rows, sizes.group() / job.parts as usize)
         } else if sizes.group().is_multiple_of(shape.groups) {

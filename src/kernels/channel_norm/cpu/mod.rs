@@ -9,7 +9,9 @@ use candle_core::{DType, Result, Tensor, WithDType};
 
 use super::op::{Blend, ChannelNormInputs, ChannelNormOp};
 use crate::backend::cpu::buffers::{Buffer, Rows, parameter_gradient};
-use crate::backend::cpu::{Element, SetKernel, Sets, Simd, inverse_sqrt, reduce_sets, widened};
+use crate::backend::cpu::{
+    Element, ReductionGroups, Simd, StridedReduceKernel, inverse_sqrt, strided_reduce, widened,
+};
 use crate::backend::in_place::update_in_place;
 use crate::backend::operands::Operands;
 use crate::backend::output::Output;
@@ -29,33 +31,38 @@ impl<'a> PerChannel<'a> {
     #[inline(always)]
     fn of<S: Simd, const W: usize>(
         &self,
-        sets: &Sets<S, W>,
+        groups: &ReductionGroups<S, W>,
         first: usize,
         absent: f32,
     ) -> [f32; W] {
-        sets.each(|set| self.0.as_ref().map_or(absent, |values| values[first + set]))
+        groups.each(|group| {
+            self.0
+                .as_ref()
+                .map_or(absent, |values| values[first + group])
+        })
     }
 }
 
 impl ChannelNormOp {
-    /// The channels of a set, or those of the first of `sets`.
+    /// The channels of a set, or those of the first of `groups`.
     #[inline(always)]
-    fn channels<S: Simd, const W: usize>(&self, sets: &Sets<S, W>) -> Range<usize> {
-        let set = sets.indices().start;
+    fn channels<S: Simd, const W: usize>(&self, groups: &ReductionGroups<S, W>) -> Range<usize> {
+        let group = groups.indices().start;
         let first = self
-            .groups()
-            .map_or(set, |groups| set % groups * self.shape.lines);
-        first..first + self.set_channels()
+            .num_groups()
+            .map_or(group, |num_groups| group % num_groups * self.shape.segments);
+        first..first + self.channels_per_group()
     }
 
-    fn set_channels(&self) -> usize {
-        self.groups().map_or(1, |_| self.shape.lines)
+    fn channels_per_group(&self) -> usize {
+        self.num_groups().map_or(1, |_| self.shape.segments)
     }
 
     /// The lines of a set's `nth` channel.
     #[inline(always)]
-    fn lines_of(&self, nth: usize) -> Range<usize> {
-        self.groups().map_or(0..self.shape.lines, |_| nth..nth + 1)
+    fn segments_of(&self, nth: usize) -> Range<usize> {
+        self.num_groups()
+            .map_or(0..self.shape.segments, |_| nth..nth + 1)
     }
 }
 
@@ -79,9 +86,9 @@ pub(super) fn forward<T: Element>(
         ],
         y: Buffer::new(op.x.dims())?,
         stats: Buffer::when(keep_stats, &op.stats_dims())?,
-        moments: Buffer::when(update.is_some(), &[op.shape.sets(), 2])?,
+        moments: Buffer::when(update.is_some(), &[op.shape.groups(), 2])?,
     };
-    reduce_sets(&kernel, op.shape)?;
+    strided_reduce(&kernel, op.shape)?;
     // SAFETY: every set has written all its buffers.
     let (y, stats, moments) = unsafe {
         let stats = kernel.stats.map(|stats| stats.finish());
@@ -133,51 +140,55 @@ struct Forward<'a, T> {
     moments: Option<Buffer<f64>>,
 }
 
-impl<T: Element> SetKernel for Forward<'_, T> {
+impl<T: Element> StridedReduceKernel for Forward<'_, T> {
     #[inline(always)]
-    fn sets<S: Simd, const W: usize>(&self, sets: Sets<S, W>, _: &mut [f32]) {
-        let (op, channels) = (self.op, self.op.channels(&sets));
+    fn groups<S: Simd, const W: usize>(&self, groups: ReductionGroups<S, W>, _: &mut [f32]) {
+        let (op, channels) = (self.op, self.op.channels(&groups));
         let [mean, variance] = if op.norm.given_stats {
             self.given
                 .each_ref()
-                .map(|stat| stat.of(&sets, channels.start, 0.0).map(f64::from))
+                .map(|stat| stat.of(&groups, channels.start, 0.0).map(f64::from))
         } else if op.norm.centered {
-            sets.moments(&self.x)
+            groups.moments(&self.x)
         } else {
-            let [squares] = sets.sums(
+            let [squares] = groups.sums(
                 [&self.x],
                 #[inline(always)]
                 |span, [x], [sum]| *sum = span.load(x).mul_add(span.load(x), *sum),
             );
-            [[0.0; W], sets.each(|set| squares[set] * op.per_count())]
+            [
+                [0.0; W],
+                groups.each(|group| squares[group] * op.per_count()),
+            ]
         };
-        sets.save(&self.moments, (0, 2), &mean);
-        sets.save(&self.moments, (1, 2), &variance);
-        let mean = sets.each(|set| mean[set] as f32);
-        let inv_std = sets.each(|set| inverse_sqrt(variance[set], op.norm.eps));
-        let len = op.stats_per_set();
+        groups.save(&self.moments, (0, 2), &mean);
+        groups.save(&self.moments, (1, 2), &variance);
+        let mean = groups.each(|group| mean[group] as f32);
+        let inv_std = groups.each(|group| inverse_sqrt(variance[group], op.norm.eps));
+        let len = op.stats_per_group();
         for (k, stat) in [&mean, &inv_std][2 - len..].iter().enumerate() {
-            sets.save(&self.stats, (k, len), stat);
+            groups.save(&self.stats, (k, len), stat);
         }
 
         for (nth, channel) in channels.enumerate() {
             let (weight, bias) = (
-                self.weight.of(&sets, channel, 1.0),
-                self.bias.of(&sets, channel, 0.0),
+                self.weight.of(&groups, channel, 1.0),
+                self.bias.of(&groups, channel, 0.0),
             );
-            let scale = sets.each(|set| inv_std[set] * weight[set]);
-            for index in op.lines_of(nth) {
-                let line = sets.line(index);
-                let (x, y) = (line.of(&self.x), line.target(&self.y));
-                line.for_each_onto(
+            let scale = groups.each(|group| inv_std[group] * weight[group]);
+            for index in op.segments_of(nth) {
+                let segment = groups.segment(index);
+                let (x, y) = (segment.of(&self.x), segment.target(&self.y));
+                segment.for_each_onto(
                     y,
                     #[inline(always)]
                     |span| {
-                        span.prefetch(sets.ahead(x));
-                        let centered = span.load(x) - sets.spread(span, &mean);
+                        span.prefetch(groups.ahead(x));
+                        let centered = span.load(x) - groups.spread(span, &mean);
                         span.store(
                             y,
-                            centered.mul_add(sets.spread(span, &scale), sets.spread(span, &bias)),
+                            centered
+                                .mul_add(groups.spread(span, &scale), groups.spread(span, &bias)),
                         );
                     },
                 );
@@ -205,10 +216,10 @@ pub(super) fn backward<T: Element>(
         dx: Buffer::when(needs_grad.x, op.x.dims())?,
         partials: Buffer::when(
             needs_grad.weight || needs_grad.bias,
-            &[shape.sets(), op.set_channels(), 2],
+            &[shape.groups(), op.channels_per_group(), 2],
         )?,
     };
-    reduce_sets(&kernel, shape)?;
+    strided_reduce(&kernel, shape)?;
     // SAFETY: every set has written its part of both.
     let (dx, partials) = unsafe {
         (
@@ -257,14 +268,14 @@ struct Backward<'a, T> {
     partials: Option<Buffer<f64>>,
 }
 
-impl<T: Element> SetKernel for Backward<'_, T> {
+impl<T: Element> StridedReduceKernel for Backward<'_, T> {
     #[inline(always)]
-    fn sets<S: Simd, const W: usize>(&self, sets: Sets<S, W>, _: &mut [f32]) {
-        let (op, channels) = (self.op, self.op.channels(&sets));
-        let (given, len) = (op.norm.given_stats, op.stats_per_set());
-        let stats = &self.stats[sets.indices().start * len..];
-        let mean = sets.each(|set| if len == 2 { stats[2 * set] } else { 0.0 });
-        let inv_std = sets.each(|set| stats[len * set + len - 1]);
+    fn groups<S: Simd, const W: usize>(&self, groups: ReductionGroups<S, W>, _: &mut [f32]) {
+        let (op, channels) = (self.op, self.op.channels(&groups));
+        let (given, len) = (op.norm.given_stats, op.stats_per_group());
+        let stats = &self.stats[groups.indices().start * len..];
+        let mean = groups.each(|group| if len == 2 { stats[2 * group] } else { 0.0 });
+        let inv_std = groups.each(|group| stats[len * group + len - 1]);
 
         let (mut sum_gn, mut sum_g) = ([0.0; W], [0.0; W]);
         let summed = if given && self.partials.is_none() {
@@ -273,56 +284,61 @@ impl<T: Element> SetKernel for Backward<'_, T> {
             channels.clone()
         };
         for (nth, channel) in summed.enumerate() {
-            let sums = sets.within(op.lines_of(nth)).sums(
+            let sums = groups.within(op.segments_of(nth)).sums(
                 [&self.x, &self.dy],
                 #[inline(always)]
                 |span, [x, dy], [sum_dyn, sum_dy]| {
                     let (centered, dy) = (
-                        span.trim(span.load(x) - sets.spread(span, &mean)),
+                        span.trim(span.load(x) - groups.spread(span, &mean)),
                         span.load(dy),
                     );
-                    *sum_dyn = dy.mul_add(centered * sets.spread(span, &inv_std), *sum_dyn);
+                    *sum_dyn = dy.mul_add(centered * groups.spread(span, &inv_std), *sum_dyn);
                     *sum_dy = *sum_dy + dy;
                 },
             );
-            let weight = self.weight.of(&sets, channel, 1.0);
+            let weight = self.weight.of(&groups, channel, 1.0);
             for (k, totals) in [&mut sum_gn, &mut sum_g].into_iter().enumerate() {
-                sets.save(&self.partials, (2 * nth + k, 2 * channels.len()), &sums[k]);
-                *totals = sets.each(|set| totals[set] + f64::from(weight[set]) * sums[k][set]);
+                groups.save(&self.partials, (2 * nth + k, 2 * channels.len()), &sums[k]);
+                *totals =
+                    groups.each(|group| totals[group] + f64::from(weight[group]) * sums[k][group]);
             }
         }
 
         let Some(dx) = &self.dx else { return };
-        let minus_mean_gn = sets.each(|set| -(sum_gn[set] * op.per_count()) as f32);
+        let minus_mean_gn = groups.each(|group| -(sum_gn[group] * op.per_count()) as f32);
         let centering = if op.norm.centered {
             op.per_count()
         } else {
             0.0
         };
-        let minus_mean_g = sets.each(|set| -(sum_g[set] * centering) as f32);
+        let minus_mean_g = groups.each(|group| -(sum_g[group] * centering) as f32);
         for (nth, channel) in channels.enumerate() {
-            let weight = self.weight.of(&sets, channel, 1.0);
-            for index in op.lines_of(nth) {
-                let line = sets.line(index);
-                let (x, dy, dx) = (line.of(&self.x), line.of(&self.dy), line.target(dx));
-                line.for_each_onto(
+            let weight = self.weight.of(&groups, channel, 1.0);
+            for index in op.segments_of(nth) {
+                let segment = groups.segment(index);
+                let (x, dy, dx) = (
+                    segment.of(&self.x),
+                    segment.of(&self.dy),
+                    segment.target(dx),
+                );
+                segment.for_each_onto(
                     dx,
                     #[inline(always)]
                     |span| {
-                        span.prefetch(sets.ahead(x));
-                        span.prefetch(sets.ahead(dy));
+                        span.prefetch(groups.ahead(x));
+                        span.prefetch(groups.ahead(dy));
                         let (weight, inv_std) =
-                            (sets.spread(span, &weight), sets.spread(span, &inv_std));
+                            (groups.spread(span, &weight), groups.spread(span, &inv_std));
                         if given {
                             return span.store(dx, span.load(dy) * weight * inv_std);
                         }
-                        let normalised = (span.load(x) - sets.spread(span, &mean)) * inv_std;
+                        let normalised = (span.load(x) - groups.spread(span, &mean)) * inv_std;
                         let g = span
                             .load(dy)
-                            .mul_add(weight, sets.spread(span, &minus_mean_g));
+                            .mul_add(weight, groups.spread(span, &minus_mean_g));
                         span.store(
                             dx,
-                            normalised.mul_add(sets.spread(span, &minus_mean_gn), g) * inv_std,
+                            normalised.mul_add(groups.spread(span, &minus_mean_gn), g) * inv_std,
                         );
                     },
                 );

@@ -7,7 +7,7 @@ use candle_core::{Result, Tensor};
 
 use super::{ChannelNormOp, PerChannel};
 use crate::backend::cpu::buffers::{Buffer, Rows, parameter_gradient};
-use crate::backend::cpu::{Element, Lanes, Row, RowKernel, Simd, inverse_sqrt, reduce_rows};
+use crate::backend::cpu::{Element, Lanes, Row, RowReduceKernel, Simd, inverse_sqrt, row_reduce};
 use crate::backend::operands::Operands;
 use crate::backend::output::Output;
 use crate::backend::rows::RowShape;
@@ -16,7 +16,7 @@ use crate::kernels::channel_norm::op::ChannelNormInputs;
 const LARGEST_PLANE: usize = 16;
 
 pub(super) fn suits(op: &ChannelNormOp) -> bool {
-    op.groups().is_some() && op.shape.width <= LARGEST_PLANE
+    op.num_groups().is_some() && op.shape.width <= LARGEST_PLANE
 }
 
 impl ChannelNormOp {
@@ -54,7 +54,7 @@ pub(super) fn forward<T: Element>(
         y: Buffer::new(op.x.dims())?,
         stats: Buffer::when(keep_stats, &op.stats_dims())?,
     };
-    reduce_rows(&kernel, op.samples(), 0)?;
+    row_reduce(&kernel, op.samples(), 0)?;
     // SAFETY: every sample has written both.
     unsafe { Ok((kernel.y.finish(), kernel.stats.map(|stats| stats.finish()))) }
 }
@@ -68,10 +68,10 @@ struct Forward<'a, T> {
     stats: Option<Buffer<f32>>,
 }
 
-impl<T: Element> RowKernel for Forward<'_, T> {
+impl<T: Element> RowReduceKernel for Forward<'_, T> {
     #[inline(always)]
     fn row<S: Simd>(&self, sample: Row<S>, _: &mut [f32]) {
-        let len = self.op.shape.set_len();
+        let len = self.op.shape.group_len();
         let mut stats = Vec::with_capacity(sample.width() / len * 2);
         for first in (0..sample.width()).step_by(len) {
             let group = sample.narrow(first, len);
@@ -108,7 +108,7 @@ pub(super) fn backward<T: Element>(
         dx: Buffer::when(needs_grad.x, op.x.dims())?,
     };
     let sums = usize::from(needs_grad.weight || needs_grad.bias) * 2 * samples.width;
-    let totals = reduce_rows(&kernel, samples, sums)?;
+    let totals = row_reduce(&kernel, samples, sums)?;
     let (dweight, dbias) = totals.split_at(sums / 2);
     let gradient = |totals: &[f64], parameter: Option<&Tensor>, wanted: bool| {
         let planes = totals.chunks(op.shape.width);
@@ -135,10 +135,10 @@ struct Backward<'a, T> {
     dx: Option<Buffer<T>>,
 }
 
-impl<T: Element> RowKernel for Backward<'_, T> {
+impl<T: Element> RowReduceKernel for Backward<'_, T> {
     #[inline(always)]
     fn row<S: Simd>(&self, sample: Row<S>, partials: &mut [f32]) {
-        let len = self.op.shape.set_len();
+        let len = self.op.shape.group_len();
         let (dweight, dbias) = partials.split_at_mut(partials.len() / 2);
         let (stats, _) = sample.saved(&self.stats).as_chunks();
         for (first, &[mean, inv_std]) in (0..).step_by(len).zip(stats) {

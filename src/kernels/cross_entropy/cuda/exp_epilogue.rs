@@ -2,30 +2,30 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::{Factors, Job, Loss, Pass, launch};
+use super::{Factors, Job, Loss, LossPass, launch};
 use crate::backend::cuda::{
-    Address, Buffer, Gpu, Instruction, Module, Rows, WARP, config, include_module,
+    Address, Buffer, Gpu, Instruction, PtxModule, Rows, WARP, config, include_module,
 };
-use crate::kernels::cross_entropy::chunk::{Chunk, Slopes};
+use crate::kernels::cross_entropy::chunk::{Chunk, LogitGrads};
 use crate::kernels::cross_entropy::targets::{Incoming, STATS};
 use crate::kernels::grouped_gemm::check::Checked;
 use crate::kernels::grouped_gemm::{GemmLayout, GroupedGemmOptions, Launch};
 
-static MODULE: Module = include_module!("exp_epilogue");
+static MODULE: PtxModule = include_module!("exp_epilogue");
 
 const THREADS: usize = 256;
 /// The f32 values in the least that memory sends.
 const SECTOR: usize = 8;
 
-/// The arguments of `Powers` in cuda/grouped_gemm/job.cuh.
+/// The arguments of `ExpEpilogue` in cuda/grouped_gemm/job.cuh.
 #[derive(Clone, Copy, Default)]
-struct Powers {
+struct ExpEpilogue {
     shifts: Address,
     sums: Address,
     gate: Address,
 }
 
-impl Powers {
+impl ExpEpilogue {
     /// The columns of each of the sums.
     const TILE_COLUMNS: usize = 256;
 
@@ -88,7 +88,7 @@ struct Work {
     shifts: Address,
     sums: Address,
     tiles: usize,
-    powers: Address,
+    exps: Address,
     stats: Address,
     factors: Address,
     overflowed: Address,
@@ -102,20 +102,20 @@ pub(in crate::kernels::cross_entropy) struct RowFactors {
 }
 
 /// `None` where the kernels do not apply.
-pub(in crate::kernels::cross_entropy) fn slopes(
+pub(in crate::kernels::cross_entropy) fn logit_grads(
     chunk: &Chunk,
     incoming: Incoming,
-) -> Result<Option<Slopes>> {
+) -> Result<Option<LogitGrads>> {
     let (objective, first, rows) = (chunk.objective, chunk.rows.start, chunk.rows.len());
     let (hidden, weight) = (chunk.hidden.tensor(), chunk.weight.tensor());
     let is_plain =
         !(objective.is_general() || chunk.hidden.is_transposed() || chunk.weight.is_transposed());
-    if !(hidden.device().is_cuda() && is_plain && Powers::suit(hidden, weight)?) {
+    if !(hidden.device().is_cuda() && is_plain && ExpEpilogue::suit(hidden, weight)?) {
         return Ok(None);
     }
     let (gpu, tiles) = (
         Gpu::of(hidden)?,
-        objective.classes.div_ceil(Powers::TILE_COLUMNS),
+        objective.classes.div_ceil(ExpEpilogue::TILE_COLUMNS),
     );
     let floats = |dims: &[usize]| gpu.buffer(dims, DType::F32);
     let (shifts, sums, stats) = (
@@ -124,7 +124,7 @@ pub(in crate::kernels::cross_entropy) fn slopes(
         floats(&[rows, STATS])?,
     );
     let (factors, overflowed) = (floats(&[rows])?, gpu.buffer(&[], DType::U32)?);
-    let powers = gpu.buffer(&[rows, objective.classes], hidden.dtype())?;
+    let exps = gpu.buffer(&[rows, objective.classes], hidden.dtype())?;
     let (loss, (incoming, _totals)) = (
         Loss::new(&gpu, objective, first)?,
         Factors::new(&gpu, incoming)?,
@@ -137,14 +137,14 @@ pub(in crate::kernels::cross_entropy) fn slopes(
         shifts: shifts.address,
         sums: sums.address,
         tiles,
-        powers: powers.address,
+        exps: exps.address,
         stats: stats.address,
         factors: factors.address,
         overflowed: overflowed.address,
         incoming,
     };
-    let in_place = gpu.target(Some(&powers), objective.classes);
-    let dlogits = powers.finish()?.into_tensor();
+    let in_place = gpu.target(Some(&exps), objective.classes);
+    let dlogits = exps.finish()?.into_tensor();
     let (block, gate) = ((WARP, THREADS / WARP), work.overflowed);
     // SAFETY: the structs mirror the kernels', and the buffers were sized from the factors.
     unsafe {
@@ -154,7 +154,7 @@ pub(in crate::kernels::cross_entropy) fn slopes(
             config(rows.div_ceil(block.1), block)?,
             (&loss, &work),
         )?;
-        Powers {
+        ExpEpilogue {
             shifts: work.shifts,
             sums: work.sums,
             gate: 0,
@@ -167,9 +167,9 @@ pub(in crate::kernels::cross_entropy) fn slopes(
             (&loss, &work),
         )?;
 
-        Powers {
+        ExpEpilogue {
             gate,
-            ..Powers::default()
+            ..ExpEpilogue::default()
         }
         .multiply(objective.name, hidden, weight, &dlogits)?;
         let job = Job {
@@ -181,13 +181,13 @@ pub(in crate::kernels::cross_entropy) fn slopes(
             rows,
             ..Job::default()
         };
-        launch(&gpu, Pass::Both, objective, first, job)?;
+        launch(&gpu, LossPass::Both, objective, first, job)?;
     }
     let row_factors = Some(RowFactors {
         factors,
         overflowed,
     });
-    Ok(Some(Slopes {
+    Ok(Some(LogitGrads {
         stats: stats.finish()?.into_tensor(),
         dlogits,
         row_factors,

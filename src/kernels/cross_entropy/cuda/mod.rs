@@ -7,11 +7,11 @@ use candle_core::{DType, Result, Tensor};
 use super::options::Reduction;
 use super::targets::{Incoming, Objective, STATS};
 use crate::backend::cuda::{
-    Address, Buffer, Gpu, Ids, Module, Parameter, Rows, WARP, config, include_module,
+    Address, Buffer, Gpu, Ids, Parameter, PtxModule, Rows, WARP, config, include_module,
 };
 use crate::backend::output::Output;
 
-static MODULE: Module = include_module!("cross_entropy");
+static MODULE: PtxModule = include_module!("cross_entropy");
 
 /// As there.
 const UNROLL: usize = 4;
@@ -23,7 +23,7 @@ struct Loss {
     ignore_index: i64,
     first_row: usize,
     class_weights: Parameter,
-    shares: [f32; 2],
+    target_weights: [f32; 2],
     z_loss: f32,
     cap: f32,
 }
@@ -42,7 +42,7 @@ impl Loss {
             ignore_index: options.ignore_index,
             first_row,
             class_weights: gpu.optional_scalars(options.class_weights.as_ref())?,
-            shares: objective.shares().map(|share| share as f32),
+            target_weights: objective.target_weights().map(|share| share as f32),
             z_loss: options.z_loss as f32,
             cap: options.soft_cap.unwrap_or(0.0) as f32,
         })
@@ -105,7 +105,7 @@ struct Values {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Pass {
+enum LossPass {
     Forward,
     Backward,
     Both,
@@ -115,7 +115,7 @@ enum Pass {
 /// `job` must describe live memory, in rows of the objective's classes.
 unsafe fn launch(
     gpu: &Gpu,
-    pass: Pass,
+    pass: LossPass,
     objective: Objective,
     first: usize,
     mut job: Job,
@@ -128,24 +128,24 @@ unsafe fn launch(
 
     let packs = objective.classes.div_ceil(gpu.pack());
     let (name, most_threads) = match pass {
-        Pass::Forward => ("forward", 256),
-        Pass::Backward => ("backward", 128),
+        LossPass::Forward => ("forward", 256),
+        LossPass::Backward => ("backward", 128),
         // Small blocks leave a closed gate soonest.
-        Pass::Both if job.gate != 0 => ("both", 256),
-        Pass::Both if packs > PACKS_FOR_TWO_BLOCKS && !objective.is_general() => ("both", 1024),
-        Pass::Both => ("both", 512),
+        LossPass::Both if job.gate != 0 => ("both", 256),
+        LossPass::Both if packs > PACKS_FOR_TWO_BLOCKS && !objective.is_general() => ("both", 1024),
+        LossPass::Both => ("both", 512),
     };
     let threads = match packs.div_ceil(UNROLL) {
         few @ ..WARP => few.next_power_of_two(),
         many => many.next_multiple_of(WARP).min(most_threads),
     };
     let block_rows = (LEAST_BLOCK_THREADS / threads).max(1);
-    job.segments = if pass == Pass::Backward {
+    job.segments = if pass == LossPass::Backward {
         packs.div_ceil(threads * UNROLL) as u32
     } else {
         1
     };
-    if pass == Pass::Both && block_rows == 1 && job.gate == 0 {
+    if pass == LossPass::Both && block_rows == 1 && job.gate == 0 {
         job.held =
             packs.min((gpu.shared_memory_limit()? - STATIC_SHARED_MEMORY) / PACK_BYTES) as u32;
     }
@@ -184,7 +184,7 @@ pub(super) fn stats(objective: Objective, logits: &Tensor, first: usize) -> Resu
         ..Job::default()
     };
     // SAFETY: the statistics were sized from the logits.
-    unsafe { launch(&gpu, Pass::Forward, objective, first, job)? };
+    unsafe { launch(&gpu, LossPass::Forward, objective, first, job)? };
     stats.finish()
 }
 
@@ -209,7 +209,7 @@ pub(super) fn gradient(
         ..Job::default()
     };
     // SAFETY: the arguments were checked against the logits, and the gradient sized from them.
-    unsafe { launch(&gpu, Pass::Backward, objective, first, job)? };
+    unsafe { launch(&gpu, LossPass::Backward, objective, first, job)? };
     gradient.finish()
 }
 
@@ -240,7 +240,7 @@ pub(super) fn stats_and_gradient(
         ..Job::default()
     };
     // SAFETY: the statistics were sized from the logits.
-    unsafe { launch(&gpu, Pass::Both, objective, first, job)? };
+    unsafe { launch(&gpu, LossPass::Both, objective, first, job)? };
     Ok([
         stats.finish()?.into_tensor(),
         logits.finish()?.into_tensor(),

@@ -7,12 +7,12 @@ use std::ops::Range;
 
 use candle_core::{Result, Tensor};
 
-use super::call::{Call, Packing, Results};
+use super::call::{GroupedGemm, Packing, Results};
 use super::options::Groups;
 use crate::backend::cpu::floats::{FloatRows, round_to};
 use crate::backend::operands::Operands;
 use crate::kernels::matmul::tile::{
-    Factor, Scratch, add_row, column_sums, even_ranges, for_tiles, sizes_for,
+    Panel, Scratch, add_row, column_sums, even_ranges, for_tiles, sizes_for,
 };
 use results::Sink;
 
@@ -24,7 +24,7 @@ struct Tile {
 }
 
 struct Kernel<'a> {
-    call: Call<'a>,
+    call: GroupedGemm<'a>,
     b_transposed: bool,
     /// Also of the rows past the last group.
     ranges: &'a [Range<usize>],
@@ -37,7 +37,7 @@ struct Kernel<'a> {
     before_gelu: Option<Sink<'a>>,
 }
 
-pub(super) fn run(call: Call, b_transposed: bool) -> Result<Results> {
+pub(super) fn run(call: GroupedGemm, b_transposed: bool) -> Result<Results> {
     let (options, operands, mut ranges) = (call.options, Operands::default(), call.ranges()?);
     let [b_packing, packing] = call.layout.packings();
     let by_group = |groups: Option<Groups>, packing| -> Result<Vec<FloatRows>> {
@@ -68,7 +68,7 @@ pub(super) fn run(call: Call, b_transposed: bool) -> Result<Results> {
         by_group(options.bias, Packing::Groups)?,
         by_group(options.before_gelu, packing)?,
     );
-    if !call.divides_depth() {
+    if !call.is_grouped_along_k() {
         ranges.push(ranges[call.groups - 1].end..call.rows);
     }
     let sink = |given, dims: &[usize], dtype, packing| {
@@ -150,7 +150,7 @@ impl Kernel<'_> {
     fn tiles(&self) -> (Vec<Tile>, bool) {
         let call = self.call;
         let height = |rows: &Range<usize>| {
-            if call.divides_depth() {
+            if call.is_grouped_along_k() {
                 call.a_columns
             } else {
                 rows.len()
@@ -160,7 +160,7 @@ impl Kernel<'_> {
         let work = (call.rows + 8 * call.groups).saturating_mul(call.a_columns * call.columns);
         sizes_for(work, |long, short| {
             // The short side runs across the weights or their gradient, which pass through once.
-            let size = if call.divides_depth() {
+            let size = if call.is_grouped_along_k() {
                 [short, long]
             } else {
                 [long, short]
@@ -213,8 +213,8 @@ impl Kernel<'_> {
     }
 
     fn multiply(&self, tile: &Tile, scratch: &mut Scratch) -> Result<()> {
-        let a_transposed = self.call.divides_depth();
-        let depth = match a_transposed {
+        let a_transposed = self.call.is_grouped_along_k();
+        let k = match a_transposed {
             _ if self.is_vacant(tile.group) => {
                 scratch.zero(tile.rows.len() * tile.columns.len());
                 return Ok(());
@@ -222,7 +222,7 @@ impl Kernel<'_> {
             true => self.ranges[tile.group].len(),
             false => self.call.a_columns,
         };
-        let factor = |matrix, lines: &Range<usize>, transposed| Factor {
+        let factor = |matrix, lines: &Range<usize>, transposed| Panel {
             matrix,
             lines: lines.clone(),
             transposed,
@@ -231,7 +231,7 @@ impl Kernel<'_> {
         scratch.multiply(
             &a,
             &factor(self.b[tile.group], &tile.columns, self.b_transposed),
-            depth,
+            k,
         )
     }
 

@@ -10,13 +10,13 @@ use crate::backend::output::Output;
 use crate::kernels::grouped_gemm::Groups;
 use crate::kernels::grouped_gemm::call::Packing;
 
-enum Place<'a> {
+enum Target<'a> {
     New(FloatBuffer),
     Given { tensors: Groups<'a>, adds: bool },
 }
 
 pub(super) struct Sink<'a> {
-    place: Place<'a>,
+    place: Target<'a>,
     width: usize,
     /// Of each group, in the packed result.
     offsets: Vec<usize>,
@@ -43,8 +43,8 @@ impl<'a> Sink<'a> {
         };
         Ok(Self {
             place: match given {
-                Some(tensors) => Place::Given { tensors, adds },
-                None => Place::New(FloatBuffer::new(dims, dtype)?),
+                Some(tensors) => Target::Given { tensors, adds },
+                None => Target::New(FloatBuffer::new(dims, dtype)?),
             },
             width: dims[dims.len() - 1],
             offsets: ranges.iter().enumerate().map(offset).collect(),
@@ -65,14 +65,14 @@ impl<'a> Sink<'a> {
         };
         match self.place {
             // SAFETY: the caller vouches for the tile.
-            Place::New(ref buffer) => runs(self.offsets[tile.group])
+            Target::New(ref buffer) => runs(self.offsets[tile.group])
                 .try_for_each(|(offset, values)| unsafe { buffer.write(offset, values) }),
-            Place::Given { adds: true, .. } if is_vacant => Ok(()),
-            Place::Given {
+            Target::Given { adds: true, .. } if is_vacant => Ok(()),
+            Target::Given {
                 tensors: Groups::Packed(tensor),
                 adds,
             } => update(tensor, adds, runs(self.offsets[tile.group])),
-            Place::Given {
+            Target::Given {
                 tensors: Groups::Listed(tensors),
                 adds,
             } => update(&tensors[tile.group], adds, runs(0)),
@@ -86,8 +86,8 @@ impl<'a> Sink<'a> {
     pub unsafe fn finish(self) -> Option<Output> {
         match self.place {
             // SAFETY: the caller vouches for the elements.
-            Place::New(buffer) => Some(unsafe { buffer.finish() }),
-            Place::Given { .. } => None,
+            Target::New(buffer) => Some(unsafe { buffer.finish() }),
+            Target::Given { .. } => None,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What both sublayers are: `x + output(core(inputs(norm(x))))`.
+//! What both sublayers are: `x + output(kind(inputs(norm(x))))`.
 
 use candle_core::{D, Module, Result, Tensor};
 use candle_nn::VarBuilder;
@@ -14,21 +14,21 @@ use crate::nn::layer_norm::RmsNorm;
 use crate::nn::linear::{Linear, linear_b};
 
 #[derive(Clone, Debug)]
-pub(super) struct Block {
+pub(super) struct Sublayer {
     pub norm: RmsNorm,
     /// Those that read the normed input, and last the one that writes the output.
     pub projections: Vec<Linear>,
-    pub core: Core,
+    pub kind: SublayerKind,
     pub checkpointing: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Core {
+pub(super) enum SublayerKind {
     Attention(Heads),
     Gate(Gate),
 }
 
-impl Core {
+impl SublayerKind {
     pub fn name(self) -> &'static str {
         match self {
             Self::Attention(_) => "self_attention",
@@ -101,30 +101,30 @@ impl Core {
     }
 }
 
-impl Block {
-    pub fn new(norm: RmsNorm, projections: Vec<Linear>, core: Core) -> Result<Self> {
-        let block = Self {
+impl Sublayer {
+    pub fn new(norm: RmsNorm, projections: Vec<Linear>, kind: SublayerKind) -> Result<Self> {
+        let sublayer = Self {
             norm,
             projections,
-            core,
+            kind,
             checkpointing: false,
         };
-        let (name, names) = (core.name(), core.projection_names());
+        let (name, names) = (kind.name(), kind.projection_names());
         let misfit = |argument: &str, expected: &str, tensor: &Tensor| {
             let expected = format!("have shape {expected}");
             fail(name, argument, expected, format!("{:?}", tensor.dims()))
         };
-        let last = block.output().weight();
+        let last = sublayer.output().weight();
         let &[hidden, inner] = last.dims() else {
             return misfit(names[names.len() - 1], "[outputs, inputs]", last);
         };
-        core.check_sizes(hidden, inner)?;
-        check_eps(name, block.norm.eps())?;
-        if block.norm.weight().dims() != [hidden] {
-            return misfit("the norm", &format!("[{hidden}]"), block.norm.weight());
+        kind.check_sizes(hidden, inner)?;
+        check_eps(name, sublayer.norm.eps())?;
+        if sublayer.norm.weight().dims() != [hidden] {
+            return misfit("the norm", &format!("[{hidden}]"), sublayer.norm.weight());
         }
-        let shapes = core.shapes(hidden, inner);
-        for ((layer, argument), shape) in block.projections.iter().zip(names).zip(shapes) {
+        let shapes = kind.shapes(hidden, inner);
+        for ((layer, argument), shape) in sublayer.projections.iter().zip(names).zip(shapes) {
             if layer.weight().dims() != shape {
                 return misfit(argument, &format!("{shape:?}"), layer.weight());
             }
@@ -136,7 +136,7 @@ impl Block {
                 return fail(name, argument, "have an adapter of rank 1 or more", 0);
             }
         }
-        Ok(block)
+        Ok(sublayer)
     }
 
     /// With its adapters as one call applies them.
@@ -159,15 +159,15 @@ impl Block {
 
     /// The norm's weight, then those of each projection.
     pub fn parameters(&self) -> impl Iterator<Item = &Tensor> {
-        let rest = (self.projections.iter()).flat_map(|layer| layer.map().tensors());
+        let rest = (self.projections.iter()).flat_map(|layer| layer.params().tensors());
         std::iter::once(self.norm.weight()).chain(rest)
     }
 
     pub fn check(&self, x: &Tensor) -> Result<()> {
-        let check = Check::new(self.core.name(), "x", x, 1)?;
+        let check = Check::new(self.kind.name(), "x", x, 1)?;
         let (hidden, is_attention) = (
             self.norm.weight().elem_count(),
-            matches!(self.core, Core::Attention(_)),
+            matches!(self.kind, SublayerKind::Attention(_)),
         );
         if x.dim(D::Minus1)? != hidden || (is_attention && x.rank() != 3) {
             let leading = if is_attention { "batch, tokens" } else { "..." };
@@ -175,8 +175,8 @@ impl Block {
             return check.fail("x", expected, format!("{:?}", x.dims()));
         }
         check.parameter("the norm", Some(self.norm.weight()), &[hidden])?;
-        for (layer, name) in self.projections.iter().zip(self.core.projection_names()) {
-            for parameter in layer.map().tensors() {
+        for (layer, name) in self.projections.iter().zip(self.kind.projection_names()) {
+            for parameter in layer.params().tensors() {
                 check.parameter(name, Some(parameter), parameter.dims())?;
             }
         }
@@ -184,7 +184,7 @@ impl Block {
     }
 
     /// The specification, in single operators.
-    pub fn composed(
+    pub fn reference(
         &self,
         x: &Tensor,
         sequences: Option<&Sequences>,
@@ -192,11 +192,11 @@ impl Block {
     ) -> Result<Tensor> {
         let normed = self.norm.forward(x)?;
         let project = |i: usize| self.projections[i].forward(&normed);
-        let inner = match self.core {
-            Core::Gate(gate) => gate.apply(&project(0)?, &project(1)?)?,
-            Core::Attention(heads) => {
+        let inner = match self.kind {
+            SublayerKind::Gate(gate) => gate.apply(&project(0)?, &project(1)?)?,
+            SublayerKind::Attention(heads) => {
                 let qkv = [project(0)?, project(1)?, project(2)?];
-                heads.composed(qkv, Sequences::required(sequences)?, cache)?
+                heads.reference(qkv, Sequences::required(sequences)?, cache)?
             }
         };
         (x + self.output().forward(&inner)?).map(detach_under_no_grad)

@@ -106,7 +106,7 @@ DEVICE void make_stats(const Job& job, int) {
   if (place == 0 && job.dq_turns) job.dq_turns[index] = 0;
 }
 
-// A block for each of the relay's tiles.
+// A block for each of the tiles of the dq accumulator.
 DEVICE void round_dq(const Job& job, int) {
   const PaddedRows rows(job, RowStats::ROWS);
   const size_t index = job.stats_index(rows.sample, rows.head, rows.tile);

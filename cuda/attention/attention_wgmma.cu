@@ -1,5 +1,5 @@
-// Attention on Hopper's tensor cores. While a warpgroup's products run, it works on the scores that
-// are ready.
+// Flash attention on Hopper, with TMA and wgmma. While a consumer warpgroup's wgmmas run, it
+// computes the softmax of the scores that are ready.
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(DTYPE_F32)
 #include "../common/kernel.cuh"
 #include "dq_accumulator.cuh"

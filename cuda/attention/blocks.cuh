@@ -1,5 +1,5 @@
-// The three passes where there is no copy engine. A block takes one item, and all its warps copy.
-// `Engine` multiplies:
+// Flash attention's three passes before Hopper, with cp.async in place of TMA. A block takes one
+// work item, and all its warps copy. `Engine` multiplies:
 //   Weights, weights_of(eight)         a fragment's weights, as it wants them
 //   find_scores<WIDTH>(scores, held, row, streamed, head_size)    scores = held streamed^T
 //   add_weighted(sums, weights, streamed, column)                 sums += weights streamed

@@ -1,6 +1,7 @@
-// Makes dq in the pass by keys, which spares computing the scores twice. Every tile of keys adds a
-// term to a tile of dq, in f32. They take turns in the order of the keys, so the bits repeat. An
-// item waits only for one that was claimed before it, and is as a rule ahead of it already.
+// Accumulates dq in the dk/dv pass, which spares recomputing the scores. Every tile of keys adds a
+// term to a tile of dq, in f32, by a TMA reduction. They take turns in the order of the keys, so
+// the result is deterministic. An item waits only for one that was claimed before it, and is as a
+// rule ahead of it already.
 #pragma once
 #include "dq_sums.cuh"
 #include "producer.cuh"

@@ -20,8 +20,9 @@ struct Heads {
   }
 };
 
-// The queries or the keys of a sample, in segments. Packed sequences are a segment each, and so are
-// the tokens before the first and after the last. Otherwise there is one.
+// The queries or the keys of a sample, in segments. With `offsets` (cu_seqlens), each packed
+// sequence is a segment, and so are the tokens before the first and after the last. Otherwise there
+// is one.
 struct Tokens {
   const unsigned* offsets;
   int count, heads;

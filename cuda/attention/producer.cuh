@@ -1,5 +1,6 @@
-// What keeps Hopper's warpgroups supplied. A block stays on its SM, and one of its warps claims
-// items and starts their copies: the rows that are held, then two streams of columns.
+// The producer warp of Hopper's warp-specialised, persistent kernel. It claims work items from a
+// dynamic scheduler and starts their TMA loads: the rows that are held, then two streams of
+// columns.
 #pragma once
 #include "../tile/tma.cuh"
 #include "../tile/wgmma.cuh"

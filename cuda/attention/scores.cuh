@@ -43,7 +43,7 @@ DEVICE float along_row(const float (&values)[N], int which, Combine combine) {
   return combine(even, odd);
 }
 
-// The softmax of a lane's two rows, one step at a time.
+// The online softmax of a lane's two rows.
 struct OnlineSoftmax {
   float largest[2] = {-INFINITY, -INFINITY};
   float sum[2] = {};  // of the lane's own columns

@@ -1,4 +1,4 @@
-// A warpgroup's two kinds of product. A tile is its rows of the first 64 columns, then of the next.
+// A warpgroup's two kinds of wgmma. A tile is its rows of the first 64 columns, then of the next.
 #pragma once
 #include "../tile/wgmma.cuh"
 
@@ -37,8 +37,8 @@ DEVICE auto& box_of(float (&scores)[N], int box) {
   return reinterpret_cast<float (*)[BOX / 2]>(scores)[box];
 }
 
-// Makes the groups start their products in rotation, so that the tensor cores serve one while the
-// others work on their scores.
+// Ping-pong scheduling: the warpgroups start their wgmmas in rotation, so that the tensor cores
+// serve one while the others compute their softmax.
 template <int GROUPS>
 struct PingPong {
   static constexpr int NEXT_BARRIER = 1 + GROUPS;

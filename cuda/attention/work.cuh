@@ -1,5 +1,5 @@
-// How a pass is cut into items. An item holds some rows of the scores, and walks along their
-// columns in steps. The rows are queries, or in the pass BY_KEYS they are keys.
+// The tile scheduler. A work item holds some rows of the scores, and walks along their columns in
+// steps. The rows are queries, or in the pass BY_KEYS they are keys.
 #pragma once
 #include "job.cuh"
 

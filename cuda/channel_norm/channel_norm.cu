@@ -1,14 +1,14 @@
 // GroupNorm, BatchNorm and weight_norm: y = (x - mean) * inv_std * weight + bias, with statistics
-// for each set and parameters for each channel. If GROUPED a set's lines are its channels;
-// otherwise the set is one channel. src/kernels/channel_norm/cuda.rs mirrors the structs.
+// for each group and parameters for each channel. If GROUPED a group's segments are its channels;
+// otherwise the group is one channel. src/kernels/channel_norm/cuda.rs mirrors the structs.
 #include "../common/strided_reduce.cuh"
 
 struct Formula {
   Parameter weight;  // [channels]
   size_t channels, num_groups, group_channels;
-  float per_count;  // what turns a set's sum into its mean
-  int centered;     // whether the mean is the set's own
-  int has_mean;     // whether a set's statistics are (mean, inv_std), or inv_std alone
+  float per_count;  // what turns a group's sum into its mean
+  int centered;     // whether the mean is the group's own
+  int has_mean;     // whether a group's statistics are (mean, inv_std), or inv_std alone
 
   template <bool GROUPED>
   DEVICE size_t first_channel(size_t group) const {
@@ -21,9 +21,9 @@ struct Forward : StridedOperator {
   GroupView inputs[1], output;
   Formula formula;
   Parameter bias;
-  Parameter given_mean, given_variance;  // [sets], in place of the sets' own; or absent
-  float* stats;                          // [sets, 1 + has_mean], or null
-  float* moments;                        // [sets, (mean, variance)], or null
+  Parameter given_mean, given_variance;  // [groups], in place of the groups' own; or absent
+  float* stats;                          // [groups, 1 + has_mean], or null
+  float* moments;                        // [groups, (mean, variance)], or null
   float eps;
 
   static constexpr int INPUTS = 1;
@@ -70,7 +70,7 @@ struct Forward : StridedOperator {
   }
 };
 
-// With g = dy * weight and n the normalised set:
+// With g = dy * weight and n the normalised group:
 //   dx = inv_std * (g - n * mean(g * n) - mean(g) if centred), or inv_std * g for given statistics
 template <bool GROUPED>
 struct Backward : StridedOperator {
@@ -79,7 +79,7 @@ struct Backward : StridedOperator {
   const float* stats;
   // [samples * parts if GROUPED, or else members, (dweight, dbias), channels], or null
   float* partials;
-  Destination dweight, dbias;  // where a set's summary is its channel's gradients
+  Destination dweight, dbias;  // where a group's accumulator is its channel's gradients
   int given_stats;
 
   static constexpr int INPUTS = 2;
@@ -125,7 +125,7 @@ struct Backward : StridedOperator {
     acc.merge({sums[0] * weight, sums[1] * weight});
   }
 
-  // Up to a warp of the set's threads adds up each line.
+  // Up to a warp of the group's threads adds up each segment.
   DEVICE void end_chunk(const State& state, const StridedGeometry& geometry,
                         const Chunk& chunk) const {
     if (!GROUPED || !partials) return;

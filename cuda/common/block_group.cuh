@@ -1,10 +1,10 @@
-// Lets the blocks of a team exchange summaries, through a board in global memory that starts as
-// zeros. Nothing guarantees that they run at the same time, so no wait here is unbounded.
+// Lets the blocks of a block group exchange partial accumulators, through a buffer in global memory
+// that starts as zeros. The launch is not cooperative, so no wait here is unbounded.
 #pragma once
 #include "element.cuh"
 
 struct PartialsBuffer {
-  uint4* places;  // one for each summary
+  uint4* places;  // one for each accumulator
 
   // Each word is its own flag, which spares a fence: it is stored inverted, and zero is "not yet".
   template <class Accumulator>
@@ -20,7 +20,7 @@ struct PartialsBuffer {
                  : "memory");
   }
 
-  // False if the summary has not been posted yet.
+  // False if the accumulator has not been posted yet.
   template <class Accumulator>
   DEVICE bool read(size_t place, Accumulator& acc) const {
     static_assert(sizeof(Accumulator) <= sizeof(uint4));
@@ -38,8 +38,8 @@ struct PartialsBuffer {
     return complete;
   }
 
-  // Merges the summaries at every `step`-th place from `first` to `end`, reading BATCH at a time.
-  // False if one is overdue.
+  // Merges the partial accumulators at every `step`-th place from `first` to `end`, reading BATCH
+  // at a time. False if one is overdue.
   template <int BATCH, class Accumulator>
   DEVICE bool collect(size_t first, size_t end, unsigned step, Accumulator& total) const {
     total = {};

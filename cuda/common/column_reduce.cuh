@@ -1,4 +1,4 @@
-// Skeletons for operators that also sum over the rows, as weight gradients do. Beyond what
+// Templates for operators that also sum over the rows, as weight gradients do. Beyond what
 // row_reduce.cuh asks, the operator supplies
 //
 //   COLUMN_SUMS, partials                 f32 [groups of rows, COLUMN_SUMS, width]

@@ -1,4 +1,5 @@
-// The map skeleton: each result depends on the same element of each input. An operator supplies
+// The elementwise template: each result depends on the same element of each input. An operator
+// supplies
 //
 //   INPUTS, inputs[INPUTS]   the tensors that it reads
 //   write(span, packs)       stores its results with `span.store`

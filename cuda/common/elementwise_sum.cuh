@@ -1,4 +1,4 @@
-// A map over rows that also sums one term for each element, in one pass. An operator supplies
+// An elementwise pass over rows that also sums one term for each element. An operator supplies
 //
 //   INPUTS, inputs[INPUTS]            the tensors that it reads
 //   open(row) -> Row                  what it needs to know about a row

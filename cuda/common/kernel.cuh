@@ -2,8 +2,8 @@
 #pragma once
 #include "element.cuh"
 
-// From capability 9.0 on, src/backend/cuda/launch.rs lets a kernel start while the one before it
-// is finishing. So nothing may touch memory before this returns.
+// From capability 9.0 on, src/backend/cuda/launch.rs uses programmatic dependent launch: a kernel
+// starts while the one before it is finishing. So nothing may touch memory before this returns.
 DEVICE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" : : : "memory");
@@ -29,16 +29,16 @@ DEVICE void start_later_kernel() {
 #define KERNEL(name, max_threads, body, First, Second) \
   KERNEL_WITH(name, __launch_bounds__(max_threads), , body, First, Second)
 
-// The same, with few enough registers for `blocks` on an SM.
+// A kernel with few enough registers for `blocks` on an SM.
 #define MIN_BLOCKS_KERNEL(name, threads, blocks, body, First, Second) \
   KERNEL_WITH(name, __launch_bounds__(threads, blocks), , body, First, Second)
 
-// The same, for blocks that have an SM each. `prepare` gets the second argument ahead of the wait,
-// and must leave global memory alone.
+// A persistent kernel, whose blocks have an SM each. `prepare` gets the second argument ahead of
+// the wait, and must leave global memory alone.
 #define PERSISTENT_KERNEL(name, threads, prepare, body, First, Second) \
   KERNEL_WITH(name, __launch_bounds__(threads, 1), prepare(second), body, First, Second)
 
-// The same, in clusters of `blocks`.
+// A persistent kernel in thread block clusters of `blocks`.
 #define CLUSTER_KERNEL(name, threads, blocks, prepare, body, First, Second)                        \
   KERNEL_WITH(name, __launch_bounds__(threads, 1) __cluster_dims__(blocks), prepare(second), body, \
               First, Second)

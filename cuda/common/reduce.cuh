@@ -1,5 +1,5 @@
-// Summaries of a row, and their reduction over the row's threads in a fixed order.
-// A summary is a struct of floats whose zero value is the summary of no columns.
+// Accumulators, and their reduction over a row's threads in a fixed order. An accumulator is a
+// struct of floats whose zero value stands for no columns.
 #pragma once
 #include "math.cuh"
 

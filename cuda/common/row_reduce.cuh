@@ -1,11 +1,12 @@
-// The row-reduction skeleton: summarise each row, then write it. An operator supplies
+// The row-reduction template: reduce each row, then write it. An operator supplies
 //
 //   INPUTS, input(i)                    the tensors that it reads row by row
-//   Summary, Row                        what it gathers over a row, and what it knows about one
+//   Accumulator, Row                        what it gathers over a row, and what it knows about one
 //   open(row) -> Row                    loads what an earlier pass saved
-//   gather(Row, span, packs, Summary&)  first pass
-//   close(Row&, Summary, row, 1/width)  between the passes; thread 0 of the row saves statistics
-//   write(Row, span, packs, offset)     second pass; `offset` is the row's start in the outputs
+//   gather(Row, span, packs, Accumulator&)  first pass
+//   close(Row&, Accumulator, row, 1/width)  between the passes; thread 0 of the row saves
+//   statistics write(Row, span, packs, offset)     second pass; `offset` is the row's start in the
+//   outputs
 //
 // threadIdx.x runs along a row, and threadIdx.y over the block's rows.
 #pragma once

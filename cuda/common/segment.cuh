@@ -1,18 +1,18 @@
-// Spans of a line: elements at a fixed stride, in any tensor. Loading is apart from widening, so
+// Spans of a segment: elements at a fixed stride, in any tensor. Loading is apart from widening, so
 // that a thread can have many loads in flight.
 #pragma once
 #include <type_traits>
 
 #include "element.cuh"
 
-// How a line is cut into spans. Mirrored in src/backend/cuda/segment.rs.
+// How a segment is cut into spans. Mirrored in src/backend/cuda/segment.rs.
 struct Cut {
   size_t length, spans;
   size_t longer;  // this many spread spans have one element more than `least`
   int least;
 };
 
-// Adjacent elements, moved in one access. The line must start and end on a 16-byte boundary.
+// Adjacent elements, moved in one access. The segment must start and end on a 16-byte boundary.
 struct PackedSpan {
   static constexpr bool ALIGNED = true, WHOLE = true;
   size_t column;
@@ -46,13 +46,13 @@ struct PackedSpan {
   }
 };
 
-// The part of a 16-byte access that lies in the line, which may start anywhere but must have at
-// least a pack's length. The last span of a line may be empty.
+// The part of a 16-byte access that lies in the segment, which may start anywhere but must have at
+// least a pack's length. The last span of a segment may be empty.
 struct ClippedSpan : PackedSpan {
   static constexpr bool WHOLE = false;
-  unsigned mask;  // a bit for each element that is the line's
+  unsigned mask;  // a bit for each element that is the segment's
 
-  // `skew` is how many elements past a 16-byte boundary the line starts.
+  // `skew` is how many elements past a 16-byte boundary the segment starts.
   DEVICE ClippedSpan(size_t index, const Cut& cut, unsigned skew) : PackedSpan(index, cut) {
     column -= skew;
     const int end = max(int(min(ptrdiff_t(cut.length - column), ptrdiff_t(PACK))), 0);
@@ -84,8 +84,8 @@ struct LooseElements {
   }
 };
 
-// Elements as far apart as the line has spans, moved one by one, so that neighbouring spans'
-// accesses coalesce. Those past the end of the line load as zero.
+// Elements as far apart as the segment has spans, moved one by one, so that neighbouring spans'
+// accesses coalesce. Those past the end of the segment load as zero.
 struct SpreadSpan {
   static constexpr bool ALIGNED = false, WHOLE = false;
   size_t column, step;

@@ -1,4 +1,4 @@
-// Asynchronous copies of rows into shared memory. They hold no registers while in flight, so a
+// Stages rows in shared memory with cp.async. The copies hold no registers while in flight, so a
 // block can have whole rows on their way, and they leave the L1 cache to the weights.
 #pragma once
 #include "element.cuh"

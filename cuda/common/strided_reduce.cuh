@@ -1,17 +1,16 @@
-// The set-reduction skeleton: summarise each set of elements, then write it. A set is some lines
-// of equal length, at any strides: one line for softmax, a group's channels for GroupNorm, a
-// channel's planes for BatchNorm. An operator supplies
+// The strided-reduction template: reduce each group of elements, then write it. A reduction group
+// is some segments of equal length, at any strides: one for softmax, a group's channels for
+// GroupNorm, a channel's planes for BatchNorm. An operator supplies
 //
 //   INPUTS, inputs[INPUTS], output     its tensors
-//   Summary, State                     what it gathers over a set, and what it knows about one
-//   open(set, geometry) -> State          loads what an earlier pass saved
-//   gather(State, span, packs, Summary&)
-//   close(State&, Summary, Closing)    between the passes
+//   Accumulator, State                     what it gathers over a group, and what it knows about
+//   one open(group, geometry) -> State          loads what an earlier pass saved gather(State,
+//   span, packs, Accumulator&) close(State&, Accumulator, Closing)    between the passes
 //   result(State, span, packs) -> Pack
 //
-// and may override what `StridedOperator` has. A block holds a chunk of a set in shared memory
-// between the passes. A team of blocks shares a larger set, and only one too large for that is read
-// twice.
+// and may override what `StridedOperator` has. A block holds a chunk of a group in shared memory
+// between the passes. A block group of blocks shares a larger group, and only one too large for
+// that is read twice.
 #pragma once
 #include "block_group.cuh"
 #include "held.cuh"
@@ -30,13 +29,14 @@ enum class Format : int { F32, F16, BF16 };
 struct StridedGeometry {
   size_t groups, segments;
   Cut cut;
-  PartialsBuffer partials_buffer;  // if null, each block closes with the summary of its own chunks
-  unsigned block_group;            // the blocks that share a set
-  // A chunk is several whole lines, or one of a line's `parts`.
+  PartialsBuffer
+      partials_buffer;   // if null, each block closes with the accumulator of its own chunks
+  unsigned block_group;  // the blocks that share a group
+  // A chunk is several whole segments, or one of a segment's `parts`.
   unsigned chunks, parts, chunk_segments, chunk_spans;
   unsigned chunk_spans_inverse;  // 2^31 / chunk_spans, rounded up
   int held;                      // spans per thread and input
-  int across;                    // threadIdx.x runs over sets, and threadIdx.y within one
+  int across;                    // threadIdx.x runs over groups, and threadIdx.y within one
   int gathers;                   // 0 skips the first pass
   // A waiting block prefetches `prefetched` spans of each input for the block `ahead` of it.
   unsigned ahead, prefetched;
@@ -55,7 +55,7 @@ struct Chunk {
     spans = min(geometry.cut.spans - first_span, size_t(geometry.chunk_spans));
   }
 
-  // Only a chunk of one line can have fewer spans than `chunk_spans`, so there are no gaps.
+  // Only a chunk of one segment can have fewer spans than `chunk_spans`, so there are no gaps.
   DEVICE unsigned places() const { return segments * spans; }
 };
 
@@ -68,16 +68,16 @@ struct GroupSpan : Span {
 struct Closing {
   size_t group;
   unsigned member;
-  bool is_first;  // of the set's threads in this block
+  bool is_first;  // of the group's threads in this block
 
-  // Whether this is the one thread that should save the set's statistics.
+  // Whether this is the one thread that should save the group's statistics.
   DEVICE bool leads() const { return is_first && member == 0; }
 };
 
 struct StridedOperator {
   // Whether the operator has a `format` for its output.
   static constexpr bool CONVERTS = false;
-  // Whether its teams are large enough to pay for the registers that prefetching takes.
+  // Whether its block groups are large enough to pay for the registers that prefetching takes.
   static constexpr bool PREFETCHES = false;
 
   // Every thread of the block calls it, after gathering a chunk.
@@ -102,7 +102,7 @@ DEVICE void store_result(const Op& op, const GroupSpan<Span>& span, size_t start
   store_as(Element{});
 }
 
-// Memory would idle while a large team waits for its summaries.
+// Memory would idle while a large block group waits for its partial accumulators.
 template <class Op>
 DEVICE void prefetch_ahead(const Op& op, const StridedGeometry& geometry) {
   constexpr unsigned RUN = 16;  // spans per thread
@@ -131,7 +131,7 @@ DEVICE void strided_reduce(const Op& op, const StridedGeometry& geometry) {
   const unsigned block_group =
       geometry.block_group_size == 1 ? blockIdx.x : blockIdx.x / geometry.block_group_size;
   const unsigned member = blockIdx.x - block_group * geometry.block_group_size;
-  // Threads past the last set stay for the barriers.
+  // Threads past the last group stay for the barriers.
   const bool active = size_t(block_group) * groups_per_block + group_in_block < geometry.groups;
   const size_t group = active ? size_t(block_group) * groups_per_block + group_in_block : 0;
 
@@ -186,7 +186,7 @@ DEVICE void strided_reduce(const Op& op, const StridedGeometry& geometry) {
                              partials_buffer.read(place_of(other), unused));
   };
 
-  // The block summarises the share of `member ^ distance`. That is its own, unless a member is
+  // The block reduces the share of `member ^ distance`. That is its own, unless a member is
   // overdue: other kernels may have left it no room to start. Then the block does every missing
   // share, in an order of its own, and last its own again. Who does a share changes no bit.
   unsigned index = member, distance = 0;
@@ -212,7 +212,8 @@ DEVICE void strided_reduce(const Op& op, const StridedGeometry& geometry) {
     if (lane == 0) partials_buffer.post(place_of(member ^ distance), acc);
     if (distance == 0) {
       if (Op::PREFETCHES && Span::WHOLE && geometry.prefetched) prefetch_ahead(op, geometry);
-      // Sets side by side have few threads each, so each thread has many summaries to read.
+      // Groups side by side have few threads each, so each thread has many partial accumulators to
+      // read.
       const bool complete = partials_buffer.collect<Span::ALIGNED ? 1 : 4>(
           place_of(lane), place_of(geometry.block_group_size), lanes * groups_per_block, acc);
       if (__syncthreads_and(complete)) {

@@ -1,5 +1,5 @@
-// Holds a checkpointed function's second output to its first. src/kernels/compare/cuda.rs mirrors
-// the struct.
+// Compares a checkpoint's recomputed output with its first. src/kernels/compare/cuda.rs mirrors the
+// struct.
 #include "../common/elementwise.cuh"
 #include "../common/ids.cuh"
 

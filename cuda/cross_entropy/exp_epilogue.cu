@@ -26,7 +26,7 @@ struct Work {
   Incoming incoming;
 };
 
-// A warp for each row. One without a target gets powers of zero.
+// A warp for each row. One without a target gets exponentials of zero.
 DEVICE void find_shifts(const Loss& loss, const Work& work) {
   const size_t row = size_t(blockIdx.x) * blockDim.y + threadIdx.y;
   if (row >= work.rows) return;

@@ -52,7 +52,7 @@ struct Loss {
     return {cap * squashed, fmaf(-squashed, squashed, 1.f)};
   }
 
-  // Of a pack of classes.
+  // The class weights of one pack of columns.
   DEVICE Pack weights_from(size_t column) const {
     if (!class_weights.data) return pack_of([](int) { return 1.f; });
     const float* at = static_cast<const float*>(class_weights.data) + column;

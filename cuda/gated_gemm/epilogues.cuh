@@ -21,7 +21,7 @@ DEVICE uint4 read_pack(const char* strips, int strip, int row) {
   return *reinterpret_cast<const uint4*>(pack);
 }
 
-// The strips alternate between gate and up. A chore takes four rows of both.
+// The strips alternate between gate and up. A slice takes four rows of both.
 template <class Formula>
 struct Forward {
   static constexpr bool TRANSPOSED = false;
@@ -49,8 +49,8 @@ struct Forward {
   }
 };
 
-// The products are the gradient of `inner`. A chore takes two rows of both strips. Its gate and up
-// are read a chore ahead, and brought to L2 before that.
+// The products are the gradient of `inner`. A slice takes two rows of both strips. Its gate and up
+// are read a slice ahead, and brought to L2 before that.
 template <class Formula>
 struct Backward {
   static constexpr bool TRANSPOSED = true;
@@ -120,7 +120,7 @@ class DeferredEpilogue {
  public:
   DEVICE DeferredEpilogue(const GatedGemm& job, char* strips) : job(job), strips(strips) {}
 
-  // The last tile's chores must be done.
+  // The last tile's slices must be done.
   DEVICE void take(int top, int left, const float (&products)[128]) {
     epilogue.top = top, epilogue.left = left, done = 0;
     epilogue.start(job);

@@ -1,6 +1,7 @@
-// The two products of a gated MLP that have the gate in their epilogue, on Hopper. Pairs of blocks
-// stay on their SMs, and share the weights of two tiles that lie one above the other. In each block
-// two warps start the copies and two warpgroups multiply, 64 x 256 each.
+// The two GEMMs of a gated MLP that have the gate in their epilogue, on Hopper. This is a
+// persistent kernel with 2-CTA clusters, in which TMA multicasts the weights that two stacked tiles
+// share. In each block two producer warps start the loads, and two consumer warpgroups run wgmma on
+// 64 x 256 each.
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(DTYPE_F32)
 #include "../activation/formulas.cuh"
 #include "../common/kernel.cuh"
@@ -31,7 +32,7 @@ DEVICE Shared& shared_memory() {
 }
 
 // Calls `visit(row, column)` for this block's tiles. They go down bands of a few rows, so that
-// those that run together find both factors in the cache.
+// those that run together find both operands in the cache.
 template <int COLUMNS, class Visit>
 DEVICE void for_tiles(const GatedGemm& job, Visit visit) {
   constexpr unsigned BAND = 8;
@@ -70,7 +71,7 @@ DEVICE void multiply(const GatedGemm& job, int warp) {
   Shared& shared = shared_memory();
   const int lane = threadIdx.x % WARP, steps = tiles_over(job.k, BOX);
   DeferredEpilogue<Epilogue> waiting(job, shared.strips[warp]);
-  // The last tile's chores are spread over this one's steps.
+  // The last tile's epilogue is interleaved with this tile's mainloop, a slice at a time.
   const unsigned pace = tiles_over(Epilogue::SLICES << 16, steps);
   float products[128] = {};
   Stages::Turn stage;

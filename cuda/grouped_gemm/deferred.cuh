@@ -1,4 +1,4 @@
-// The epilogue for results of the factors' own dtype, on Hopper. Rounded, a warp's products take
+// The epilogue for results of the operands' own dtype, on Hopper. Rounded, a warp's products take
 // half the registers, so they wait there and are written while the tensor cores run the next tile.
 #pragma once
 #include "../tile/tma.cuh"
@@ -29,7 +29,7 @@ struct SharedBias {
   }
 };
 
-// Turns a warp's rounded products into powers, and sums them. A lane has two rows, eight apart.
+// Exponentiates a warp's rounded logits, and sums them. A lane has two rows, eight apart.
 struct RowExps {
   float shifts[2], sums[2];
   float* to;  // at the lane's first row
@@ -96,7 +96,7 @@ class Deferred {
     if (IS_EXP_EPILOGUE) exps.start(tile, row);
   }
 
-  // Works until at least `count` of the tile's chores are done.
+  // Works until at least `count` of the tile's slices are done.
   DEVICE void work_up_to(unsigned count) {
     const unsigned end = min(count, SLICES);
     if (!IS_EXP_EPILOGUE && job.gelu == Gelu::NONE) {

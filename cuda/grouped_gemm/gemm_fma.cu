@@ -1,14 +1,14 @@
-// The grouped product in plain f32 arithmetic: for f32, any alignment, and any GPU. A block takes
-// one tile, and each thread 8 x 8 of it, in the places that the epilogue expects.
+// The grouped GEMM in plain f32 arithmetic: for f32, any alignment, and any GPU. A block takes one
+// tile, and each thread 8 x 8 of it, in the places that the epilogue expects.
 #include "../common/kernel.cuh"
 #include "epilogue.cuh"
 
 constexpr int SIDE = TILE_ROWS, THREADS = 256, STEP = 16, LOADS = SIDE * STEP / THREADS;
 
-// One step of a factor, [STEP, SIDE]. The padding spreads a column over the banks.
+// One step of an operand, [STEP, SIDE]. The padding spreads a column over the banks.
 using Panel = float[STEP][SIDE + 4];
 
-// A thread's share of each step of a factor, with neighbouring lanes on neighbouring elements.
+// A thread's share of each step of an operand, with neighbouring lanes on neighbouring elements.
 struct Loader {
   const Element* next;
   size_t between_loads, between_steps;

@@ -1,4 +1,4 @@
-// What a grouped product needs beside the product: its plan, and sums over each group's rows.
+// What a grouped GEMM needs beside the product: its plan, and sums over each group's rows.
 // src/kernels/grouped_gemm/cuda.rs mirrors the structs.
 #include "../common/ids.cuh"
 #include "../common/kernel.cuh"
@@ -7,7 +7,7 @@
 struct Division {
   Ids ends;  // u32, and at most the rows, which are one less than its limit
   int groups;
-  unsigned row_tiles;  // of each result if the groups divide the depth, and otherwise 0
+  unsigned row_tiles;  // of each result if the groups divide K, and otherwise 0
   unsigned column_tiles;
   unsigned long_rows;  // groups with more go first, longest first, so that none is left to the end
 };

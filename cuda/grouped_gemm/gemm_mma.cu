@@ -1,4 +1,4 @@
-// The grouped product on the tensor cores of capability 8.0 and later. A block takes one tile, and
+// The grouped GEMM on the tensor cores of capability 8.0 and later. A block takes one tile, and
 // each of its warps 32 x 64 of it.
 #if __CUDA_ARCH__ >= 800 && !defined(DTYPE_F32)
 #include "../common/kernel.cuh"

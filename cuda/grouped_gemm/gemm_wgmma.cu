@@ -1,6 +1,6 @@
-// The grouped product on Hopper's tensor cores. Pairs of blocks stay on their SMs and claim items.
-// In each block two warps start the copies and two warpgroups multiply, 64 x 256 each. The factor
-// that both blocks need is read once, and sent to both.
+// The grouped GEMM on Hopper: a persistent, warp-specialised kernel with 2-CTA clusters and a
+// dynamic tile scheduler. In each block two producer warps start TMA loads, and two consumer
+// warpgroups run wgmma on 64 x 256 each. TMA multicasts the operand that both blocks share.
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(DTYPE_F32)
 #include "../common/kernel.cuh"
 #include "../tile/tma.cuh"
@@ -40,7 +40,8 @@ struct Shared {
   }
 };
 
-// One warp of the pair looks up tiles ahead, which takes several trips to memory.
+// One warp of the cluster is the tile scheduler. It works ahead, since a lookup takes several trips
+// to memory.
 DEVICE void schedule(const Job& job, Shared& shared) {
   const unsigned lane = threadIdx.x % WARP, pairs = gridDim.x / BLOCKS, items = job.plan->items;
   unsigned item = blockIdx.x / BLOCKS;
@@ -61,7 +62,7 @@ DEVICE void schedule(const Job& job, Shared& shared) {
   }
 }
 
-// One warp starts the copies of each factor. Its lanes stay together: idle ones would spin, and
+// One warp starts the copies of each operand. Its lanes stay together: idle ones would spin, and
 // take turns from the warps that multiply.
 template <bool IS_A, bool TRANSPOSED>
 DEVICE void copy(const TensorMap<BOX>& map, size_t stride, Shared& shared) {
@@ -138,7 +139,7 @@ DEVICE void multiply(const Job& job, const Maps& maps, Shared& shared, int warp)
       repeat<128>([&](int i) { products[i] = empty; });
     } else {
       if (has_bias) prefetch(tile.bias + min(8 * lane, tile.columns - 1) * bytes_of(job.bias.kind));
-      // The last tile's chores are spread over this one's steps.
+      // The last tile's epilogue is interleaved with this tile's mainloop, a slice at a time.
       const unsigned pace = tiles_over(Later::SLICES << 16, steps);
 #pragma unroll 1
       for (int step = 0; step < steps; ++step, ++stage) {

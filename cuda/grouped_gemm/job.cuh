@@ -1,8 +1,8 @@
-// What the kernels of a grouped product are told. src/kernels/grouped_gemm/cuda.rs mirrors the
+// What the kernels of a grouped GEMM are told. src/kernels/grouped_gemm/cuda.rs mirrors the
 // structs.
 //
 // Each group's result is `a b^T`. The groups divide either the rows of `a` and of the result, or,
-// for a weight gradient, the depth of both factors.
+// for a weight gradient, K of both operands.
 #pragma once
 #include "../activation/formulas.cuh"
 #include "plan.cuh"
@@ -59,7 +59,7 @@ struct alignas(16) Tile {
   bool side_by_side;
 };
 
-// For a loss, on Hopper, with one group. All are null otherwise.
+// The epilogue of linear_cross_entropy, on Hopper and with one group. All are null otherwise.
 struct ExpEpilogue {
   const float* shifts;  // the result is e^(product - shift), with a shift for each row
   float* sums;          // of that, [tiles across, rows]
@@ -71,13 +71,13 @@ struct Job {
   Matrices a, b, result;
   Matrices before_gelu;  // written, or with `differentiates` read
   Matrices bias;
-  // Where the groups divide the depth, the sums of `a` along it. Otherwise the result's sums over
-  // each strip of rows, in f32.
+  // Where the groups divide K, the sums of `a` along it. Otherwise the result's sums over each
+  // strip of rows, in f32.
   Matrices sums;
   ExpEpilogue exp_epilogue;
   int groups;
   int rows, columns, k;  // of each product, but for the one that the groups divide
-  int a_transposed;      // and so the groups divide the depth
+  int a_transposed;      // and so the groups divide K
   int b_transposed;
   Gelu gelu;
   int differentiates, accumulates;
@@ -119,10 +119,10 @@ struct Job {
                               : Tile{};
   }
 
-  // What a tile without depth holds.
+  // What a tile with a K of 0 holds.
   DEVICE float empty_product(const Tile& tile) const { return tile.vacant ? plan->vacancy : 0.f; }
 
-  // Finishes the sum of one line of `a` along the depth.
+  // Finishes the sum of one line of `a` along K.
   DEVICE void store_line_sum(const Tile& tile, int row, float sum) const {
     if (row >= tile.rows || (tile.vacant && accumulates)) return;
     const float start = accumulates ? load_value(tile.sums, sums.kind, row) : empty_product(tile);

@@ -1,6 +1,6 @@
-// How a grouped product is cut into tiles. src/kernels/grouped_gemm/cuda.rs mirrors the structs.
+// How a grouped GEMM is cut into tiles. src/kernels/grouped_gemm/cuda.rs mirrors the structs.
 //
-// An item of work is two tiles of one group that need the same part of one factor: one above the
+// An item of work is two tiles of one group that need the same part of one operand: one above the
 // other, or side by side in a last odd row of tiles.
 #pragma once
 #include "../common/element.cuh"

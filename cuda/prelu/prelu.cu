@@ -49,7 +49,7 @@ struct BackwardByRow : Prelu {
   }
 };
 
-// For the skeleton of column_reduce.cuh, of which it needs no summary of a row.
+// For the template of column_reduce.cuh, of which it needs no accumulator of a row.
 struct BackwardByColumn : Prelu {
   static constexpr int INPUTS = 2, COLUMN_SUMS = 1;
   using Accumulator = Sums<1>;

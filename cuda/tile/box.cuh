@@ -1,6 +1,6 @@
 // A box is 64 rows of 64 half-precision elements in shared memory: the unit that tiles are made of.
-// Its 16-byte chunks are swizzled, so that eight rows of one column lie in different banks. The
-// copy engine writes this layout, and both kinds of tensor-core instruction read it.
+// Its 16-byte chunks are swizzled, so that eight rows of one column lie in different banks. TMA
+// writes this layout, and both kinds of tensor-core instruction read it.
 #pragma once
 #include "../common/stage.cuh"
 
@@ -49,14 +49,14 @@ DEVICE void start_box_copy(char* box, const Window& from) {
   }
 }
 
-// 16 x 16 elements of a box in a warp's registers. Lane `l` has two neighbours along the depth in
-// each word, from `2 (l % 4)` on, in line `l / 4`. Odd words are 8 lines on, the last two 8 deeper.
+// 16 x 16 elements of a box in a warp's registers. Lane `l` has two neighbours along K in each
+// word, from `2 (l % 4)` on, in line `l / 4`. Odd words are 8 lines on, the last two 8 deeper.
 struct Fragment {
   unsigned words[4];
 };
 
-// `line` and `k` are multiples of 16, so a lane's own part of the address has only four values.
-// A RIGHT factor has its middle words swapped, so that those of one line are neighbours.
+// `line` and `k` are multiples of 16, so a lane's own part of the address has only four values. A
+// RIGHT operand has its middle words swapped, so that those of one line are neighbours.
 template <bool TRANSPOSED, bool RIGHT = false>
 DEVICE Fragment load_fragment(const char* box, int line, int k) {
   const unsigned lane = threadIdx.x % WARP, row = TRANSPOSED ? k : line,
@@ -103,7 +103,7 @@ DEVICE Pack widen(const Fragment& fragment) {
   return widen(make_uint4(w[0], w[1], w[2], w[3]));
 }
 
-// Sums of 16 lines along the depth.
+// Sums of 16 lines along K.
 struct LineSums {
   float upper = 0.f, lower = 0.f;
 

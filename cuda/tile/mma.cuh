@@ -1,4 +1,4 @@
-// A warp's matrix product, and the copies that feed it, from capability 8.0 on.
+// mma.sync, and the cp.async groups that feed it, from capability 8.0 on.
 #pragma once
 #include "box.cuh"
 

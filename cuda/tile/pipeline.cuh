@@ -1,4 +1,4 @@
-// Rings of buffers between the warps of a cluster of blocks, from capability 9.0 on.
+// Producer-consumer pipelines on mbarriers, between the warps of a cluster, from capability 9.0 on.
 #pragma once
 #include "box.cuh"
 
@@ -83,7 +83,8 @@ struct Barrier {
   }
 };
 
-// Writers wait for a slot to be `free`, and readers for it to be `full`. Each counts its own turns.
+// Producers wait for a stage to be `free`, and consumers for it to be `full`. Each counts its own
+// turns.
 template <int SLOTS>
 struct Pipeline {
   Barrier full[SLOTS], free[SLOTS];

@@ -1,4 +1,4 @@
-// Copies of boxes by the copy engine, from capability 9.0 on.
+// TMA loads and stores of boxes, from capability 9.0 on.
 #pragma once
 #include "pipeline.cuh"
 
@@ -13,7 +13,8 @@ struct alignas(128) TensorMap {
 
   DEVICE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
 
-  // Counts the box's bytes on `barrier`. With `blocks`, a mask of ranks, it does both in each.
+  // Counts the box's bytes on `barrier`. With `blocks`, a mask of cluster ranks, it multicasts to
+  // each.
   DEVICE void start_load(char* box, const Window& from, Barrier& barrier,
                          uint16_t blocks = 0) const {
     const int4 at = locate(from);
@@ -77,7 +78,7 @@ DEVICE void start_floats_store(float* to, const void* from, int bytes, bool adds
 #undef STORE_FLOATS
 }
 
-// Orders this thread's accesses to global memory and those that it has the copy engine make.
+// Orders this thread's accesses to global memory and those that it has TMA make.
 DEVICE void fence_global_for_tma() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
 
 // Makes what the warp has written to shared memory visible to the stores that it starts next.

@@ -1,4 +1,4 @@
-// A warpgroup's asynchronous matrix product, on Hopper alone.
+// wgmma, a warpgroup's asynchronous matrix multiply, on Hopper alone.
 #pragma once
 #include "box.cuh"
 
@@ -12,7 +12,7 @@ DEVICE void sync_threads(int barrier) {
 // Each warpgroup needs a `barrier` of its own, from 1 on.
 DEVICE void sync_warpgroup(int barrier) { sync_threads<WARPGROUP>(barrier); }
 
-// How the tensor cores find 16 steps of the depth in adjacent boxes of ROWS.
+// The wgmma descriptor of 16 steps along K in adjacent boxes of ROWS.
 template <bool TRANSPOSED, int ROWS = BOX>
 DEVICE uint64_t smem_descriptor(const char* boxes, int k) {
   constexpr unsigned NEXT_BOX = ROWS * BOX_ROW_BYTES / 16;
@@ -40,7 +40,7 @@ DEVICE uint64_t smem_descriptor(const char* boxes, int k) {
   TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) \
   "%120, %121, %122, %123, %124, %125, %126, %127"
 
-// Defines two functions for 64 rows, `columns` and a depth of 16. Each warp has 16 rows of `d`, as
+// Defines two functions for 64 rows, `columns` and a K of 16. Each warp has 16 rows of `d`, as
 // fragments from left to right. One starts `d = a b^T`, or `d += a b^T`. The other always adds, and
 // takes `a` from registers. The last six arguments number the operands that follow `d`.
 #define DEFINE_PRODUCTS(columns, N, n0, n1, n2, n3, n4, n5)                                  \
@@ -94,7 +94,7 @@ DEVICE void fence_registers(unsigned (&words)[4]) {
   asm volatile("" : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])::"memory");
 }
 
-// Waits for all batches but the latest few.
+// Waits for all wgmma groups but the latest few.
 template <int UNFINISHED>
 DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(UNFINISHED) : "memory");
@@ -107,7 +107,7 @@ DEVICE void wgmma_wait_for(float (&d)[N]) {
   fence_registers(d);
 }
 
-// Warpgroups that only copy hand their registers to those that multiply.
+// Producer warpgroups hand their registers to the consumers (setmaxnreg).
 template <int REGISTERS>
 DEVICE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));

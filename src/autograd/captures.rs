@@ -48,7 +48,7 @@ pub(crate) fn within<R>(
     (result, captures.unwrap_or_default())
 }
 
-/// Of the innermost scope, or 0.
+/// When the innermost checkpoint began, or 0 outside any.
 pub(super) fn start() -> Time {
     INNERMOST.with_borrow(|scope| scope.as_ref().map_or(0, |scope| scope.start))
 }

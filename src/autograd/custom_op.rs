@@ -1,4 +1,4 @@
-//! Nodes of candle's graph with any number of edges.
+//! Autograd nodes with any number of edges, built from candle's `CustomOp`s.
 
 use std::cell::Cell;
 use std::collections::HashMap;
@@ -92,7 +92,7 @@ enum Branch {
 }
 
 impl Branch {
-    /// With the tensor that it ends in.
+    /// Returns the tensor that the branch ends in, and the branch.
     fn new(name: &'static str, edges: &[&Tensor]) -> Result<(Tensor, Self)> {
         if let [only] = *edges {
             return Ok((only.clone(), Self::Direct));

@@ -1,4 +1,4 @@
-//! Chooses between an operator's kernels and its composed version in plain candle ops.
+//! The conditions that choose between an operator's kernels and its reference in plain candle ops.
 
 use std::sync::LazyLock;
 
@@ -7,7 +7,7 @@ use candle_core::{Device, Result, Tensor};
 use super::mode::is_tracked;
 use crate::backend::dtype::is_kernel_dtype;
 
-/// Where a composed version can borrow a kernel for `x`. Metal has none.
+/// Where a reference can borrow a kernel for `x`. Metal has none.
 pub(crate) fn kernel_device(x: &Tensor) -> &Device {
     if x.device().is_metal() {
         &Device::Cpu

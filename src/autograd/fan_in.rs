@@ -45,7 +45,7 @@ impl Drop for Uses {
 #[derive(Clone)]
 struct Collector {
     node: Tensor,
-    /// Of its deferred sum.
+    /// The key of the collector's deferred sum.
     key: TensorId,
 }
 
@@ -104,7 +104,7 @@ impl Use {
         self.collector.as_ref().map(|collector| &collector.node)
     }
 
-    /// From the gradient of the variable to that of the edge.
+    /// Turns the gradient of the variable into that of the edge.
     pub fn pass_on(&self, gradient: Option<Tensor>) -> Result<Option<Tensor>> {
         self.uses.is_closed.store(true, Relaxed);
         let Some(Collector { node, key }) = &self.collector else {

@@ -1,4 +1,5 @@
-//! Takes the gradients of variables past candle's engine, which would add each to a tensor of zeros.
+//! Collects the gradients of leaves past candle's autograd engine, which would add each to a tensor
+//! of zeros.
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
@@ -22,7 +23,7 @@ struct Collection {
     found: HashMap<TensorId, (Tensor, DType)>,
     /// Older nodes belong to an enclosing pass.
     start: Time,
-    /// What those were left.
+    /// The gradients that were deferred for the enclosing pass.
     deferred: Vec<Arc<Sum>>,
 }
 

@@ -1,4 +1,4 @@
-//! Joins finished outputs to candle's graph.
+//! Attaches finished outputs to candle's autograd graph.
 //!
 //! Kernels run first and are attached afterwards, so one launch can feed several nodes, and a node
 //! can depend on any number of tensors of any dtype.
@@ -92,7 +92,8 @@ fn attach_boxed(
 
 /// Makes all `outputs` depend on all `inputs`, which must be tracked, with one call of `backward`.
 ///
-/// That gets the gradients of the outputs that were used, and returns those of the inputs that have one.
+/// That gets the gradients of the outputs that were used, and returns those of the inputs that have
+/// one.
 pub(crate) fn attach_outputs(
     name: &'static str,
     mut outputs: Vec<Output>,

@@ -1,13 +1,13 @@
-//! A tensor seen as sets of elements that are reduced together.
+//! A tensor seen as reduction groups: the elements that softmax or a norm reduces together.
 
-/// Which elements form a set.
+/// Which elements form a group.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Grouping {
-    /// Those that differ only along this axis.
+    /// The elements that differ only along this axis.
     Along(usize),
-    /// Those that agree along this axis.
+    /// The elements that agree along this axis.
     Channel(usize),
-    /// Those of one sample, axis 0, in one of this many groups of channels, axis 1.
+    /// The elements of one sample (axis 0) in one of this many groups of channels (axis 1).
     Groups(usize),
 }
 
@@ -15,12 +15,12 @@ pub(crate) enum Grouping {
 #[derive(Clone, Copy)]
 pub(crate) struct ReductionShape {
     pub outer: usize,
-    /// The rows that a set runs through.
+    /// The rows that a group runs through.
     pub segments: usize,
     pub interleaved: usize,
     pub width: usize,
     pub axes: usize,
-    /// Whether each column belongs to a set of its own. Otherwise sets have whole rows.
+    /// Whether each column belongs to a group of its own. Otherwise groups have whole rows.
     pub across: bool,
 }
 
@@ -55,7 +55,7 @@ impl ReductionShape {
         self.outer * self.interleaved * if self.across { self.width } else { 1 }
     }
 
-    /// The elements of one set.
+    /// The elements of one group.
     pub fn group_len(self) -> usize {
         self.segments * if self.across { 1 } else { self.width }
     }

@@ -52,7 +52,7 @@ pub(crate) struct RowLayout {
     pub offset: usize,
     /// Outermost first.
     pub strides: [usize; 3],
-    /// Of the two inner axes; both are 1 when one stride is enough.
+    /// The sizes of the two inner axes. Both are 1 when one stride is enough.
     pub sizes: [u32; 2],
 }
 
@@ -76,7 +76,7 @@ impl RowLayout {
         Self::over(layout.start_offset(), &merged(0..split))
     }
 
-    /// From the merged axes that index the rows.
+    /// Describes the rows from the merged axes that index them.
     pub fn over(offset: usize, leading: &[(usize, usize)]) -> Option<Self> {
         if leading.len() > 1 {
             // The GPU splits a row number with 32-bit division.

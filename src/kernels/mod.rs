@@ -1,7 +1,8 @@
 //! The operators, a folder for each family.
 //!
-//! `mod.rs` has a family's public functions with their forward and backward passes, `op.rs` its checks
-//! and dispatch, `reference.rs` its definition in plain candle ops, and `cpu.rs` and `cuda.rs` its kernels.
+//! `mod.rs` has a family's public functions with their forward and backward passes, `op.rs` its
+//! checks and dispatch, `reference.rs` its definition in plain candle ops, and `cpu.rs` and
+//! `cuda.rs` its kernels.
 
 pub(crate) mod activation;
 pub(crate) mod attention;

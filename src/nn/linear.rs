@@ -78,7 +78,7 @@ impl Linear {
         }
     }
 
-    /// With its adapter as one call applies it.
+    /// The layer with its adapter as one call applies it.
     pub(crate) fn for_call(&self) -> Result<Self> {
         Ok(Self {
             lora: self.lora().map(Lora::for_call).transpose()?.flatten(),

@@ -81,7 +81,7 @@ impl LSTM {
         Ok(Self { gates, config })
     }
 
-    /// What it was made from.
+    /// The configuration that the layer was built from.
     pub fn config(&self) -> &LSTMConfig {
         &self.config
     }
@@ -152,7 +152,7 @@ impl GRU {
         Ok(Self { gates, config })
     }
 
-    /// What it was made from.
+    /// The configuration that the layer was built from.
     pub fn config(&self) -> &GRUConfig {
         &self.config
     }

@@ -30,8 +30,9 @@ pub(in crate::api) fn is_wrong_in_candle_nn(
         && q.dims().get(1) == Some(&1)
 }
 
-/// [`attention_with`](crate::ops::attention_with) on `[batch, heads, tokens, head size]`, with candle-nn's arguments: `mask` is
-/// additive, and a `softcapping` of 1 is none. Unlike candle-nn's, it runs on every device.
+/// [`attention_with`](crate::ops::attention_with) on `[batch, heads, tokens, head size]`, with
+/// candle-nn's arguments: `mask` is additive, and a `softcapping` of 1 is none. Unlike candle-nn's,
+/// it runs on every device.
 ///
 /// ```
 /// # use candle_core::{DType, Device, Tensor};

@@ -127,8 +127,8 @@ impl<T: WithDType> Buffer<T> {
         wanted.then(|| Self::new(dims)).transpose()
     }
 
-    /// Says whether the kernel computes much between stores. Those must not bypass the cache, which
-    /// would then send many lines to memory half written.
+    /// Says whether the kernel computes much between stores. Non-temporal ones would then send many
+    /// cache lines to memory half written.
     #[must_use]
     pub fn written_slowly(self, written_slowly: bool) -> Self {
         Self {
@@ -137,7 +137,7 @@ impl<T: WithDType> Buffer<T> {
         }
     }
 
-    /// Its size, if stores to it may bypass the cache.
+    /// The buffer's size if it may take non-temporal stores, and otherwise 0.
     pub fn non_temporal_bytes(&self) -> usize {
         if self.written_slowly {
             0

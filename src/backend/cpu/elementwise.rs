@@ -1,4 +1,5 @@
-//! The map skeleton: rows are cut into pieces that fit the L1 cache, and spread over threads.
+//! The elementwise template: rows are cut into pieces that fit the L1 cache, and spread over
+//! threads.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;

@@ -1,5 +1,5 @@
-//! Stores that bypass the cache, on x86-64. An ordinary store first reads its line from memory,
-//! which is wasted on an output that will not fit the cache anyway.
+//! Non-temporal stores, on x86-64. An ordinary store first reads its cache line from memory, which
+//! is wasted on an output that will not fit the cache anyway.
 
 use std::arch::x86_64::{
     __m128i, __m512i, _mm_loadu_si128, _mm_stream_si128, _mm512_loadu_si512, _mm512_stream_si512,
@@ -21,8 +21,8 @@ pub(super) enum StoreKind {
 
 const CHUNK: usize = 16;
 
-/// Whether a row that starts at `row` should bypass the cache. Each span must be aligned chunks.
-/// `stream` is how many elements are written between one tail or jump and the next.
+/// Whether a row that starts at `row` should take non-temporal stores. Each span must be aligned
+/// chunks. `stream` is how many elements are written between one tail or jump and the next.
 #[inline(always)]
 pub(super) fn suits<S: Simd, T>(
     row: *mut T,
@@ -73,8 +73,8 @@ pub(super) unsafe fn copy<S: Simd, T>(target: *mut T, values: *const T) {
         }
     )+};
 }
-        // SAFETY: registers of a line's size are only chosen on a CPU with AVX-512, whose lanes are whole
-        // lines in any dtype. The caller vouches for both pointers, and `target` is aligned.
+        // SAFETY: registers of a line's size are only chosen on a CPU with AVX-512, whose lanes are
+        // whole lines in any dtype. The caller vouches for both pointers, and `target` is aligned.
         unsafe {
             if const { size_of::<S::Register>() == CACHE_LINE }
                 && target.addr().is_multiple_of(CACHE_LINE)
@@ -92,7 +92,7 @@ pub(super) unsafe fn copy<S: Simd, T>(target: *mut T, values: *const T) {
     }
 }
 
-/// Makes this thread's bypassing stores visible.
+/// Makes this thread's non-temporal stores visible.
 #[inline(always)]
 pub(super) fn flush() {
     #[cfg(target_arch = "x86_64")]

@@ -1,6 +1,6 @@
-//! The set-reduction skeleton. A kernel makes its passes over one set whose lines are rows, or over
-//! a strip of sets that are columns, with the same formulas: what it knows about each set is an
-//! array of `W` values, where `W` is 1 for rows.
+//! The strided-reduction template. A kernel makes its passes over one reduction group whose
+//! segments are rows, or over a strip of groups that are columns, with the same formulas. What it
+//! knows about each group is an array of `W` values, where `W` is 1 for rows.
 
 use std::cell::Cell;
 use std::marker::PhantomData;
@@ -16,7 +16,7 @@ use crate::backend::reduction::ReductionShape;
 
 /// The most columns in a strip.
 const STRIP: usize = 512;
-/// Column sums restart in f32 after this many lines, and go on in f64.
+/// Column sums restart in f32 after this many segments, and go on in f64.
 const SEGMENTS_PER_RUN: usize = 16;
 const MOST_SCRATCH: usize = 1 << 18;
 
@@ -25,8 +25,8 @@ thread_local! {
 }
 
 pub(crate) trait StridedReduceKernel: Sync {
-    /// Writes these sets of every output. `scratch` has a place for each column of a line, or none
-    /// if the kernel does not want it or it would not stay in the cache.
+    /// Writes these groups of every output. `scratch` has a place for each column of a segment, or
+    /// none if the kernel does not want it or it would not stay in the cache.
     fn groups<S: Simd, const W: usize>(&self, groups: ReductionGroups<S, W>, scratch: &mut [f32]);
 
     fn wants_scratch(&self) -> bool {
@@ -34,7 +34,7 @@ pub(crate) trait StridedReduceKernel: Sync {
     }
 }
 
-/// Runs `kernel` on every set. The shape must not be empty.
+/// Runs `kernel` on every group. The shape must not be empty.
 pub(crate) fn strided_reduce<K: StridedReduceKernel>(
     kernel: &K,
     shape: ReductionShape,
@@ -121,7 +121,7 @@ impl<K: StridedReduceKernel, const W: usize> WithSimd for Task<'_, K, W> {
     }
 }
 
-/// Up to `W` sets. While it exists, its thread alone writes them in the outputs.
+/// Up to `W` groups. While it exists, its thread alone writes them in the outputs.
 pub(crate) struct ReductionGroups<S: Simd, const W: usize> {
     first_group: usize,
     first_row: usize,
@@ -134,13 +134,13 @@ pub(crate) struct ReductionGroups<S: Simd, const W: usize> {
 }
 
 impl<S: Simd, const W: usize> ReductionGroups<S, W> {
-    /// Their numbers among all sets.
+    /// Their numbers among all groups.
     #[inline(always)]
     pub fn indices(&self) -> Range<usize> {
         self.first_group..self.first_group + if W == 1 { 1 } else { self.columns }
     }
 
-    /// A value for each set, from its place in the arrays.
+    /// A value for each group, from its place in the arrays.
     #[inline(always)]
     pub fn each<V: Copy + Default>(&self, value: impl Fn(usize) -> V) -> [V; W] {
         let mut values = [V::default(); W];
@@ -150,7 +150,7 @@ impl<S: Simd, const W: usize> ReductionGroups<S, W> {
         values
     }
 
-    /// The sets' values, as the lanes of `span` belong to them.
+    /// The groups' values, as the lanes of `span` belong to them.
     #[inline(always)]
     pub fn spread(&self, span: Span<S>, values: &[f32; W]) -> Lanes<S> {
         if W == 1 {
@@ -181,7 +181,7 @@ impl<S: Simd, const W: usize> ReductionGroups<S, W> {
     }
 
     /// What to prefetch while the last pass is at `segment` of `x`, if that is contiguous: the same
-    /// line of the next set, or for a strip, which may not fit the cache, a later line.
+    /// segment of the next group, or for a strip, which may not fit the cache, a later segment.
     #[inline(always)]
     pub fn ahead<T>(&self, segment: &[T]) -> *const T {
         let rows = match (W, self.row_step) {
@@ -192,7 +192,7 @@ impl<S: Simd, const W: usize> ReductionGroups<S, W> {
         segment.as_ptr().wrapping_add(rows * self.width)
     }
 
-    /// The sets' parts in `segments`.
+    /// The groups' parts in `segments`.
     #[inline(always)]
     pub fn within(&self, segments: Range<usize>) -> Self {
         assert!(segments.end <= self.segments);
@@ -203,7 +203,7 @@ impl<S: Simd, const W: usize> ReductionGroups<S, W> {
         }
     }
 
-    /// Writes column `k` of a buffer that has a row of `len` for each set.
+    /// Writes column `k` of a buffer that has a row of `len` for each group.
     #[inline(always)]
     pub fn save<V: WithDType>(
         &self,
@@ -214,12 +214,12 @@ impl<S: Simd, const W: usize> ReductionGroups<S, W> {
         let Some(buffer) = buffer else { return };
         assert!(k < len);
         for (group, &value) in self.indices().zip(values) {
-            // SAFETY: `part` checks the bounds, and the set is this thread's.
+            // SAFETY: `part` checks the bounds, and the group is this thread's.
             unsafe { buffer.part(group * len + k, 1).write(value) };
         }
     }
 
-    /// `N` sums over each set. `body` adds the terms of a span of `inputs` to the running lanes.
+    /// `N` sums over each group. `body` adds the terms of a span of `inputs` to the running lanes.
     #[inline(always)]
     pub fn sums<T: Element, const I: usize, const N: usize>(
         &self,
@@ -266,7 +266,7 @@ impl<S: Simd, const W: usize> ReductionGroups<S, W> {
         totals
     }
 
-    /// Each set's largest element, but at least the lowest finite f32. Unspecified with a NaN.
+    /// Each group's largest element, but at least the lowest finite f32. Unspecified with a NaN.
     #[inline(always)]
     pub fn largest<T: Element>(&self, x: &Rows<T>) -> [f32; W] {
         let (mut largest, mut running) = ([f32::MIN; W], Lanes::<S>::splat(f32::MIN));
@@ -293,12 +293,12 @@ impl<S: Simd, const W: usize> ReductionGroups<S, W> {
         }
     }
 
-    /// Each set's mean and variance, from its deviations from the mean of a few elements. If that
+    /// Each group's mean and variance, from its deviations from the mean of a few elements. If that
     /// proves so far off that the variance cancels, they are measured again from the true mean.
     #[inline(always)]
     pub fn moments<T: Element>(&self, x: &Rows<T>) -> [[f64; W]; 2] {
         const SAMPLE: usize = 64;
-        // Offsets from the first element are exactly zero in a constant set.
+        // Offsets from the first element are exactly zero in a constant group.
         let first = self.segment(0).of(x);
         let mut center = self.each(|place| first[place].widen());
         let columns = if W == 1 {
@@ -331,7 +331,7 @@ impl<S: Simd, const W: usize> ReductionGroups<S, W> {
                 let (shift, mean_square) = (offsets[place] / count, squares[place] / count);
                 moments[0][place] = f64::from(center[place]) + shift;
                 moments[1][place] = mean_square - shift * shift;
-                // A set that is good keeps its centre, so its neighbours change none of its bits.
+                // A group that is good keeps its centre, so its neighbours change none of its bits.
                 if attempt == 0 || 4.0 * shift * shift > mean_square {
                     (center[place], cancels) = (moments[0][place] as f32, true);
                 }

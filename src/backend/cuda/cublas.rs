@@ -18,7 +18,7 @@ use candle_core::{DType, Error, Result};
 use super::{Address, Buffer, Gpu, PACK_BYTES};
 use crate::backend::lock;
 
-/// What Hopper's kernels may ask for.
+/// The largest workspace that Hopper's kernels may ask for.
 const MOST_WORKSPACE: usize = 32 << 20;
 /// Sequences of ever new lengths must not fill the memory with plans.
 const MOST_PLANS: usize = 4096;
@@ -31,27 +31,27 @@ pub(crate) struct Matrix {
     pub transposed: bool,
 }
 
-/// `scale * a b + bias`, for factors of the [`Gpu`]'s dtype, summed in f32.
+/// `scale * a b + bias`, for operands of the [`Gpu`]'s dtype, summed in f32.
 pub(crate) struct Gemm {
     pub a: Matrix,
     pub b: Matrix,
-    /// Rows, columns and depth, none of them zero.
+    /// M, N and K, none of which is zero.
     pub shape: [usize; 3],
     pub scale: f32,
-    /// Of the result's dtype; see [`Gpu::fuses_bias`].
+    /// The bias has the result's dtype; see [`Gpu::fuses_bias`].
     pub bias: Address,
     /// What it is added to, if anything: the result itself, or a matrix like it. It may be rounded
     /// before that.
     pub addend: Address,
 }
 
-/// All that the choice of a kernel depends on. The choice is cuBLAS's own rule and never a timing,
-/// so that every process gets the same bits.
+/// Everything that the choice of a kernel depends on. cuBLASLt's heuristic chooses, never
+/// autotuning, so that every process gets the same bits.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Problem {
     handle: usize,
     shape: [usize; 3],
-    /// Of `a`, `b` and the result.
+    /// The row strides of `a`, `b` and the result.
     strides: [usize; 3],
     alignments: [u32; 3],
     transposed: [bool; 2],
@@ -164,7 +164,7 @@ impl Plan {
             (Wish::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, a),
             (Wish::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, result),
             (Wish::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, result),
-            // Other ways to split the depth round its parts to the result's dtype.
+            // The other split-K schemes round their partial sums to the result's dtype.
             (
                 Wish::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
                 sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32,

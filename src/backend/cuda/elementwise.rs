@@ -1,4 +1,4 @@
-//! Launches the skeleton in cuda/common/elementwise.cuh.
+//! Launches the template in cuda/common/elementwise.cuh.
 
 use candle_core::Result;
 

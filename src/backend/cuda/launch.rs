@@ -129,7 +129,8 @@ impl Gpu<'_> {
         config: LaunchConfig,
         (first, second): (&First, &Second),
     ) -> Result<()> {
-        // Lets the launch overlap the end of the kernel before; see cuda/common/kernel.cuh.
+        // Programmatic dependent launch lets this kernel start while the one before it ends; see
+        // cuda/common/kernel.cuh.
         let mut overlap = sys::CUlaunchAttribute {
             id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
             pad: [0; 4],

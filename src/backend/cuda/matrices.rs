@@ -159,7 +159,7 @@ impl Gpu<'_> {
         })
     }
 
-    /// Of the first element, whatever the strides.
+    /// The address of the first element, whatever the strides.
     pub fn address(&self, tensor: &Tensor) -> Result<Address> {
         let offset = tensor.layout().start_offset() * tensor.dtype().size_in_bytes();
         Ok(self.mark_read(self.operands.hold(tensor.clone()))?.0 + offset as Address)

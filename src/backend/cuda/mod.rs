@@ -45,7 +45,7 @@ pub(crate) use tensor_map::TensorMap;
 const PACK_BYTES: usize = 16;
 pub(crate) const WARP: usize = 32;
 
-/// The memory that the origin of a copy engine's map needs.
+/// The memory that the origin of a tensor map needs.
 pub(crate) const ORIGIN_WORDS: usize = 64;
 
 /// A device address; 0 stands for an absent tensor.

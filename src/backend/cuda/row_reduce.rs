@@ -1,4 +1,5 @@
-//! Launch plans for the skeletons in cuda/common/row_reduce.cuh, column_reduce.cuh and elementwise_sum.cuh.
+//! Launch plans for the templates in cuda/common/row_reduce.cuh, column_reduce.cuh and
+//! elementwise_sum.cuh.
 
 use std::ops::RangeInclusive;
 
@@ -25,7 +26,7 @@ const MIN_ROWS_PER_PARTIAL: usize = 16;
 const IDEAL_IN_FLIGHT: RangeInclusive<usize> = 30 << 10..=34 << 10;
 const TOO_MUCH_IN_FLIGHT: usize = 44 << 10;
 
-/// A family of kernels that one of the skeletons' macros defines.
+/// A family of kernels that one of the templates' macros defines.
 pub(crate) struct RowReduceKernel<'a> {
     pub module: &'a PtxModule,
     pub name: &'a str,

@@ -1,4 +1,4 @@
-//! How the kernels of cuda/common/segment.cuh cut a line into spans.
+//! How the kernels of cuda/common/segment.cuh cut a segment into spans.
 
 use super::Gpu;
 
@@ -24,7 +24,7 @@ impl Gpu<'_> {
         }
     }
 
-    /// For `ClippedSpan`: enough spans for a line that starts anywhere in a pack.
+    /// For `ClippedSpan`: enough spans for a segment that starts anywhere in a pack.
     pub(super) fn clipped_cut(&self, length: usize) -> Cut {
         Cut {
             length,

@@ -1,4 +1,4 @@
-//! Operands and launch plans for the skeleton in cuda/common/strided_reduce.cuh.
+//! Operands and launch plans for the template in cuda/common/strided_reduce.cuh.
 
 use candle_core::cuda::cudarc::driver::CudaFunction;
 use candle_core::{Context, DType, Layout, Result, Tensor};
@@ -8,19 +8,20 @@ use super::{Address, Buffer, Cut, Gpu, PACK_BYTES, PtxModule, Rows, WARP, config
 use crate::backend::reduction::{Grouping, ReductionShape};
 use crate::backend::rows::{RowLayout, merge_axes};
 
-/// Lines shorter than this that alternate between sets would waste most of each memory access.
+/// Segments shorter than this that alternate between groups would waste most of each memory access.
 const SHORT_SEGMENT: usize = 16;
-/// Of all inputs together.
+/// The 16-byte packs that a thread holds, over all inputs together.
 const PACKS_PER_THREAD: usize = 8;
-/// A team's blocks have a fixed cost, so they take more: unaligned, then aligned.
+/// A block group's blocks have a fixed cost, so they take more: unaligned, then aligned.
 const BLOCK_GROUP_PACKS_PER_THREAD: [usize; 2] = [12, 16];
-/// Every member reads every summary. Beyond this, reading the set twice in a smaller team is cheaper.
+/// Every member reads every accumulator. Beyond this, reading the group twice in a smaller block
+/// group is cheaper.
 const PARTIALS_PER_THREAD: usize = 16;
 /// A waiting block prefetches for a later one: how far ahead, of the blocks that run at once, and how
 /// much of its chunk. More would leave the L2 cache before it is read.
 const AHEAD_EIGHTHS: usize = 5;
 const PREFETCHED_EIGHTHS: usize = 6;
-/// Enough for a set's threads to read whole cache lines.
+/// Enough for a group's threads to read whole cache lines.
 const MIN_LANES: usize = 8;
 const MIN_THREADS: usize = 128;
 const MAX_THREADS: usize = 1024;
@@ -30,7 +31,7 @@ const ACROSS_THREADS: usize = 256;
 /// As in cuda/common/block_group.cuh.
 const WORDS_PER_PLACE: usize = 4;
 
-/// Mirrors `GroupView` in the skeleton.
+/// Mirrors `GroupView` in the template.
 #[repr(C)]
 #[derive(Default)]
 pub(crate) struct GroupView {
@@ -39,18 +40,19 @@ pub(crate) struct GroupView {
     element_stride: usize,
 }
 
-/// How far past a 16-byte boundary the lines of the operands so far start.
+/// How far past a 16-byte boundary the segments of the operands so far start.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) enum Skews {
     #[default]
     NoOperand,
-    /// Each line as far in all of them: their strides, modulo a pack, and the sizes of their axes.
+    /// Each segment as far in all of them: their strides, modulo a pack, and the sizes of their
+    /// axes.
     Shared([usize; 4], [u32; 2]),
-    /// Or the elements of a line are not adjacent.
+    /// Or the elements of a segment are not adjacent.
     Different,
 }
 
-/// Mirrors `Format` in the skeleton.
+/// Mirrors `Format` in the template.
 #[repr(i32)]
 pub(crate) enum Format {
     F32,
@@ -68,7 +70,7 @@ impl From<DType> for Format {
     }
 }
 
-/// Where sets start, and the strides of their lines and elements. `None` if that needs a copy.
+/// Where groups start, and the strides of their segments and elements. `None` if that needs a copy.
 fn group_layout(layout: &Layout, grouping: Grouping) -> Option<(RowLayout, [usize; 2])> {
     let (mut dims, mut strides) = (layout.dims().to_vec(), layout.stride().to_vec());
     let rank = dims.len();
@@ -96,11 +98,11 @@ fn group_layout(layout: &Layout, grouping: Grouping) -> Option<(RowLayout, [usiz
     Some((starts, inner))
 }
 
-/// What an operator needs of the first pass.
+/// What an operator needs the first pass to accumulate.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Accumulation {
     None,
-    /// Each block's own, so that none waits for another.
+    /// Each block keeps its own accumulator, so that none waits for another.
     PerChunk,
     PerGroup,
 }
@@ -117,7 +119,7 @@ pub(crate) struct StridedReduceKernel<'a> {
     pub shape: ReductionShape,
 }
 
-/// Mirrors `StridedGeometry` in the skeleton.
+/// Mirrors `StridedGeometry` in the template.
 #[repr(C)]
 struct StridedGeometry {
     groups: usize,
@@ -137,7 +139,7 @@ struct StridedGeometry {
     prefetched: u32,
 }
 
-/// How blocks cover the sets.
+/// How blocks cover the groups.
 pub(crate) struct StridedPlan {
     function: CudaFunction,
     geometry: StridedGeometry,
@@ -145,17 +147,17 @@ pub(crate) struct StridedPlan {
     block: (usize, usize),
     groups_per_block: usize,
     shared_bytes: usize,
-    /// Whether a team's blocks wait for one another's summaries.
+    /// Whether a block group's blocks wait for one another's partial accumulators.
     has_partials_buffer: bool,
 }
 
 impl StridedPlan {
-    /// The chunks that each line is cut into.
+    /// The chunks that each segment is cut into.
     pub fn parts(&self) -> usize {
         self.geometry.parts as usize
     }
 
-    /// The blocks that share each set.
+    /// The blocks that share each group.
     pub fn block_group(&self) -> usize {
         self.geometry.block_group as usize
     }
@@ -258,7 +260,7 @@ impl Gpu<'_> {
             if kernel.accumulation != Accumulation::PerGroup || chunks == 1 {
                 (chunks, 0, 0)
             } else {
-                // A team that cannot all run at once is right, but slow.
+                // A block group that cannot all run at once is right, but slow.
                 let resident = self.resident_blocks(&function, threads, shared_bytes)?;
                 if chunks <= resident.min(lanes * PARTIALS_PER_THREAD) {
                     let prefetched = chunk_segments * chunk_spans * PREFETCHED_EIGHTHS / 8;
@@ -308,8 +310,8 @@ impl Gpu<'_> {
         })
     }
 
-    /// The threads of a set, the sets of a block, and the spans of a thread, where neighbouring
-    /// threads take neighbouring sets.
+    /// The threads of a group, the groups of a block, and the spans of a thread, where neighbouring
+    /// threads take neighbouring groups.
     fn threads_across(
         kernel: &StridedReduceKernel,
         spans: usize,
@@ -321,7 +323,7 @@ impl Gpu<'_> {
         (lanes, ACROSS_THREADS / lanes, held)
     }
 
-    /// The same, where neighbouring threads share a set.
+    /// The same, where neighbouring threads share a group.
     fn threads_along(
         &self,
         kernel: &StridedReduceKernel,
@@ -337,8 +339,8 @@ impl Gpu<'_> {
             few @ ..WARP => few.max(cut.spans.min(MIN_LANES)).next_power_of_two(),
             many => many.next_multiple_of(WARP),
         };
-        // A block that has an SM to itself is slower than a team, unless each chunk ends with work of
-        // the operator's own.
+        // A block that has an SM to itself is slower than a block group, unless each chunk ends
+        // with work of the operator's own.
         let most = if kernel.span_bytes > 0 {
             MAX_THREADS
         } else {

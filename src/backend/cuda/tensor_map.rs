@@ -1,4 +1,4 @@
-//! Builds the copy engine's `TensorMap`, which cuda/tile/tma.cuh explains.
+//! Builds the `TensorMap`, TMA's descriptor, which cuda/tile/tma.cuh explains.
 
 use std::mem::MaybeUninit;
 
@@ -18,11 +18,11 @@ pub(crate) struct TensorMap {
 }
 
 impl Gpu<'_> {
-    /// For boxes of `rows` in half-precision matrices with this `stride`. A factor that is
-    /// `read_along_rows` has the next box's lines fetched too.
+    /// A tensor map for boxes of `rows` in half-precision matrices with this `stride`. An operand
+    /// that is `read_along_rows` gets 256-byte L2 promotion.
     ///
-    /// The engine visits `origin` for whatever it fills with zeros. So 256 bytes there must be
-    /// allocated, and it is slow if a kernel writes them.
+    /// TMA reads `origin` for whatever it fills with zeros. So 256 bytes there must be allocated,
+    /// and it is slow if a kernel writes them.
     pub fn tensor_map(
         &self,
         stride: usize,

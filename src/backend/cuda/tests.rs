@@ -22,7 +22,8 @@ pub(super) fn crowd(gpu: &Gpu, module: &PtxModule, name: &str, planned: usize) -
     Ok(bytes)
 }
 
-/// Every result of three operators, each with one team: of one row, of columns, and of planes.
+/// Every result of three operators, each with one block group: of one row, of columns, and of
+/// planes.
 fn results_of_teams(x: &Tensor, dy: &Tensor) -> Result<Vec<Tensor>> {
     let y = ops::softmax(x, 0)?;
     let mut results = vec![backward::softmax(dy, &y, 0, DType::F32)?, y];
@@ -59,7 +60,7 @@ fn a_team_finishes_although_its_blocks_cannot_all_run_at_once() -> Result<()> {
         .into_iter()
         .take(2 - usize::from(is_small))
     {
-        // The slope gives every block's share another summary.
+        // The slope gives every block's share another accumulator.
         let wave = |frequency: f64| {
             let steps = Tensor::arange(0, count, &Device::Cpu)?.to_dtype(DType::F64)?;
             ((&steps * frequency)?.sin()? + (steps / f64::from(count))?)?.to_dtype(DType::F32)

@@ -1,4 +1,4 @@
-//! Lets a thread run a function again without its side effects: it gets the same random keys, and
+//! Lets a checkpoint recompute a function without its side effects: it gets the same RNG keys, and
 //! leaves running statistics alone.
 
 use std::cell::RefCell;
@@ -14,7 +14,7 @@ pub(crate) struct Tape(Vec<RandomKey>);
 
 enum Frame {
     Recording(Vec<RandomKey>),
-    /// The keys, how many have been asked for, and when the replay began.
+    /// The keys, how many have been asked for, and when the recomputation began.
     Recomputing(Vec<RandomKey>, usize, Time),
 }
 
@@ -65,7 +65,8 @@ pub(crate) fn is_recomputing() -> bool {
     })
 }
 
-/// The innermost replay's next key, or else a `fresh` one. The recordings inside that note it.
+/// The innermost recomputation's next key, or else a `fresh` one. The recordings inside it note the
+/// key.
 pub(crate) fn next_key(fresh: impl FnOnce() -> RandomKey) -> RandomKey {
     FRAMES.with_borrow_mut(|frames| {
         let (mut recordings, mut replayed) = (Vec::new(), None);
@@ -73,7 +74,7 @@ pub(crate) fn next_key(fresh: impl FnOnce() -> RandomKey) -> RandomKey {
             match frame {
                 Frame::Recording(keys) => recordings.push(keys),
                 Frame::Recomputing(keys, asked, _) => {
-                    // Any key will do past the end, because the replay then fails.
+                    // Any key will do past the end, because the recomputation then fails.
                     replayed = Some(keys.get(*asked).copied().unwrap_or(RandomKey::new(0, 0)));
                     *asked += 1;
                     break;

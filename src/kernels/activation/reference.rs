@@ -1,4 +1,4 @@
-//! The specification, in plain candle ops. candle's own `gelu` and `gelu_erf` have gradients of six
+//! The reference, in plain candle ops. candle's own `gelu` and `gelu_erf` have gradients of six
 //! digits, and its `silu` and `relu` other ones at their edges, so these start from smaller ops.
 
 use std::f64::consts::FRAC_1_SQRT_2;

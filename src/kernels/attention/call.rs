@@ -20,7 +20,7 @@ pub(crate) struct Sizes {
 }
 
 impl Sizes {
-    /// The heads of q that share one of k and v.
+    /// The query heads that share one KV head (GQA).
     pub fn group(self) -> usize {
         self.heads / self.kv_heads
     }
@@ -43,7 +43,7 @@ pub(crate) struct AttentionOp {
     /// q, k and v, detached, as `[batch, tokens, heads, head size]`.
     pub(crate) views: [Tensor; 3],
     pub(crate) sizes: Sizes,
-    /// Its key mask is u8.
+    /// The options, with the key mask converted to u8.
     pub(crate) options: AttentionOptions,
     pub(crate) window: SlidingWindow,
 }

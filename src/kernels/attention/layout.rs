@@ -19,7 +19,7 @@ pub(crate) enum QkvLayout {
 
 /// Where a kernel writes a result.
 pub(crate) struct OutputView {
-    /// Of the whole tensor that holds it.
+    /// The shape of the whole tensor that holds the view.
     pub dims: Vec<usize>,
     pub view: Layout,
 }
@@ -90,7 +90,7 @@ impl QkvLayout {
         }
     }
 
-    /// Of a result that fills its tensor.
+    /// The view of a result that fills its tensor.
     pub(crate) fn place(self, rank: usize, view: [usize; 4]) -> Result<OutputView> {
         let dims = self.dims(rank, view);
         let view = match self {
@@ -100,7 +100,7 @@ impl QkvLayout {
         Ok(OutputView { dims, view })
     }
 
-    /// Of the gradient of view `i`, which has `dims`.
+    /// Where the gradient of view `i` goes, which has shape `dims`.
     pub(crate) fn gradient_place(
         self,
         rank: usize,

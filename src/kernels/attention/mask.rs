@@ -1,4 +1,4 @@
-//! Which keys each query sees. cuda/attention/work.cuh mirrors it.
+//! The attention mask: which keys each query attends to. cuda/attention/work.cuh mirrors it.
 
 use std::ops::Range;
 
@@ -9,7 +9,7 @@ use crate::backend::index_error::read_ends;
 
 pub(crate) const OFFSETS_NAMES: [&str; 2] = ["the queries' offsets", "the keys' offsets"];
 
-/// How far a query sees from the key that it is aligned with.
+/// How far a query attends from the key that it is aligned with. A causal mask has an `after` of 0.
 #[derive(Clone, Copy)]
 pub(crate) struct SlidingWindow {
     pub before: i64,

@@ -156,7 +156,8 @@ pub fn attention_qkv(
     AttentionOp::new("attention_qkv", layout, &[qkv], options)?.apply()
 }
 
-/// `(y, lse)` of [`ops::attention_qkv`](crate::ops::attention_qkv), as for [`attention`](crate::forward::attention).
+/// `(y, lse)` of [`ops::attention_qkv`](crate::ops::attention_qkv), as for
+/// [`attention`](crate::forward::attention).
 ///
 /// ```
 /// # use candle_core::{Device, Tensor, test_utils::to_vec3_round};

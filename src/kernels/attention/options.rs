@@ -28,7 +28,7 @@ pub struct AttentionOptions {
     pub causal: bool,
     /// How many keys a query sees before, and after, the one that it is aligned with.
     pub window: Option<(usize, usize)>,
-    /// What the logits are squashed to within.
+    /// The bound of the logits' soft cap, `cap * tanh(logits / cap)`.
     pub soft_cap: Option<f64>,
     /// 0 for the keys that no query sees.
     pub key_mask: Option<Tensor>,
@@ -82,8 +82,9 @@ impl AttentionOptions {
         self
     }
 
-    /// Makes a batch of 1 several sequences that do not see each other. Sequence `s` has the tokens
-    /// from `offsets[s]` up to `offsets[s + 1]`; other tokens see nothing and are not seen.
+    /// Packs several sequences into a batch of 1, like FlashAttention's `cu_seqlens`. Sequence `s`
+    /// has the tokens from `offsets[s]` up to `offsets[s + 1]`, and sees no others. Tokens outside
+    /// all sequences see nothing and are not seen.
     ///
     /// Both are u32 on the device of `q`, and in self-attention they are the same. Offsets that
     /// decrease or pass the tokens are an error, which on CUDA comes from

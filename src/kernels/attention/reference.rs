@@ -1,4 +1,4 @@
-//! The specification, in plain candle ops. It stores every score.
+//! The reference, in plain candle ops. It stores every score.
 
 use candle_core::{D, Result, Tensor};
 

@@ -146,8 +146,8 @@ pub fn batch_norm_forward(
 /// `[dx, dweight, dbias]` of [`ops::batch_norm`](crate::ops::batch_norm), in training or in
 /// evaluation as `options` says. An absent parameter has no gradient.
 ///
-/// Training has the formulas of [`layer_norm`](crate::backward::layer_norm), with means over each channel. In evaluation
-/// `dx = dy weight inv_std`.
+/// Training has the formulas of [`layer_norm`](crate::backward::layer_norm), with means over each
+/// channel. In evaluation `dx = dy weight inv_std`.
 ///
 /// ```
 /// # use candle_core::{Device, Tensor};

@@ -1,5 +1,5 @@
 //! GroupNorm, BatchNorm and weight_norm: `y = (x - mean) * inv_std * weight + bias`, with
-//! statistics for each set of elements and parameters for each channel.
+//! statistics for each group of elements and parameters for each channel.
 
 use candle_core::shape::Dim;
 use candle_core::{Result, Tensor};
@@ -21,11 +21,11 @@ pub(super) struct ChannelNorm {
     pub name: &'static str,
     pub grouping: Grouping,
     pub eps: f64,
-    /// Whether the mean is each set's own.
+    /// Whether the mean is each group's own.
     pub centered: bool,
     /// Whether mean and variance are the running ones, and so constants.
     pub given_stats: bool,
-    /// Whether `inv_std` is one over the set's norm, and is saved without a mean.
+    /// Whether `inv_std` is one over the group's norm, and is saved without a mean.
     pub by_norm: bool,
     pub momentum: f64,
 }
@@ -50,7 +50,7 @@ pub(super) struct ChannelNormOp {
 #[derive(Clone, Copy)]
 pub(super) struct Blend<F> {
     pub kept: F,
-    /// For the mean, and for the biased variance.
+    /// The shares of the batch's mean and of its biased variance.
     pub taken: [F; 2],
 }
 
@@ -203,7 +203,7 @@ impl ChannelNormOp {
         2 - usize::from(self.norm.by_norm)
     }
 
-    /// The groups, if a set's lines are its channels. Otherwise a set is one channel.
+    /// The groups, if a group's segments are its channels. Otherwise a group is one channel.
     pub fn num_groups(&self) -> Option<usize> {
         match self.norm.grouping {
             Grouping::Groups(num_groups) => Some(num_groups),
@@ -211,7 +211,7 @@ impl ChannelNormOp {
         }
     }
 
-    /// What turns a sum over a set into its mean.
+    /// What turns a sum over a group into its mean.
     pub fn per_count(&self) -> f64 {
         if self.norm.by_norm {
             1.0

@@ -1,4 +1,4 @@
-//! Holds a function's second output to its first.
+//! Compares a checkpoint's recomputed output with its first.
 
 #[cfg(feature = "cuda")]
 mod cuda;

@@ -16,7 +16,7 @@ pub(super) struct Chunk<'a> {
     pub objective: Objective<'a>,
     pub hidden: Operand,
     pub weight: &'a Operand,
-    /// Among all targets.
+    /// The chunk's rows among all targets.
     pub rows: Range<usize>,
 }
 
@@ -29,7 +29,8 @@ pub(super) struct LogitGrads {
 }
 
 impl LogitGrads {
-    /// Applies what the rows of `dlogits` lack to a matrix that they are multiplied with, or gave.
+    /// The exp epilogue leaves each row of `dlogits` without its normaliser. This applies it to a
+    /// matrix that `dlogits` is multiplied with, or to their product.
     pub fn scale_rows(&self, matrix: Tensor) -> Result<Tensor> {
         #[cfg(feature = "cuda")]
         if let Some(factors) = &self.row_factors {

@@ -213,7 +213,7 @@ fn total(stats: &Tensor, column: usize) -> Result<f64> {
     Ok(values.copied().map(f64::from).sum())
 }
 
-/// For each row, or one for all.
+/// The incoming gradient's factor for each row, or one for all.
 fn factors(incoming: Incoming) -> Result<Vec<f32>> {
     let scale = match incoming.mean_of.map(|stats| total(stats, 1)).transpose()? {
         Some(0.0) => 0.0,

@@ -1,4 +1,4 @@
-//! linear_cross_entropy: an output layer and its loss, a chunk of rows at a time.
+//! linear_cross_entropy: an LM head and its loss, a chunk of rows at a time.
 //!
 //! A reduced loss has one incoming gradient for all rows. So the forward pass computes the gradients
 //! for an incoming 1 while it has each chunk's logits, and the backward pass only scales them.
@@ -116,7 +116,8 @@ impl Operator<2> for LinearCrossEntropy {
         saved: &Mutex<LinearCrossEntropySaved>,
         needs_grad: HeadInputs<bool>,
     ) -> Result<HeadInputs<Option<Tensor>>> {
-        // The early gradients are freed before candle copies the results. A second `backward()` does without.
+        // The early gradients are freed before candle copies the results. A second `backward()`
+        // does without.
         let saved = {
             let mut kept = lock(saved);
             LinearCrossEntropySaved {

@@ -183,7 +183,8 @@ pub fn linear_cross_entropy_forward(
 /// [`loss::linear_cross_entropy_with`](crate::loss::linear_cross_entropy_with). If the forward did
 /// not save a wanted gradient, the logits are computed again.
 ///
-/// With the `dlogits` of [`cross_entropy`](crate::backward::cross_entropy), they are `dlogits weight` and `dlogits^T hidden`.
+/// With the `dlogits` of [`cross_entropy`](crate::backward::cross_entropy), they are `dlogits
+/// weight` and `dlogits^T hidden`.
 ///
 /// ```
 /// # use candle_core::{DType, Device, Tensor};

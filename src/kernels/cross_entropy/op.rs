@@ -19,7 +19,7 @@ pub(super) const NAME: &str = "cross_entropy";
 pub(super) struct Flattened {
     pub logits: Tensor,
     pub targets: Tensor,
-    /// Of the targets, if they have several axes.
+    /// The shape of the targets, if they have several axes.
     dims: Option<Vec<usize>>,
 }
 

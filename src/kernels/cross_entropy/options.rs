@@ -43,13 +43,13 @@ pub enum Reduction {
 pub struct CrossEntropyOptions {
     /// The target that is ignored, beside `u32::MAX`.
     pub ignore_index: i64,
-    /// One for each class.
+    /// A weight for each class.
     pub class_weights: Option<Tensor>,
     /// The share of the target that is spread over all classes.
     pub label_smoothing: f64,
     /// The factor of `logsumexp(row)^2` in a row's loss.
     pub z_loss: f64,
-    /// What the logits are squashed to within.
+    /// The bound of the logits' soft cap, `cap * tanh(logits / cap)`.
     pub soft_cap: Option<f64>,
     /// How the rows' losses become the result.
     pub reduction: Reduction,
@@ -75,7 +75,7 @@ impl Default for CrossEntropyOptions {
 }
 
 impl CrossEntropyOptions {
-    /// Those of the plain calls.
+    /// The options of the plain calls.
     pub fn new() -> Self {
         Self::default()
     }

@@ -1,4 +1,4 @@
-//! The specification, in plain candle ops. They only ever see targets in range.
+//! The reference, in plain candle ops. They only ever see targets in range.
 
 use candle_core::{D, DType, Result, Tensor};
 

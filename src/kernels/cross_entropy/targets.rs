@@ -132,7 +132,7 @@ impl<'a> Objective<'a> {
         }
     }
 
-    /// The shares of the target, and of every class.
+    /// The weights that label smoothing gives the target, and every class.
     pub fn target_weights(self) -> [f64; 2] {
         let smoothing = self.options.label_smoothing;
         [1.0 - smoothing, smoothing / self.classes as f64]

@@ -114,7 +114,7 @@ impl Rate {
         Ok((y, mask.map(Output::into_tensor)))
     }
 
-    /// The specification, in plain candle ops, but for the mask: only the kernels can draw one.
+    /// The reference, in plain candle ops, but for the mask: only the kernels can draw one.
     fn reference(self, x: &Tensor, choice: Choice) -> Result<(Tensor, Option<Tensor>)> {
         let mask = match choice {
             Choice::Mask(mask) => mask.detach().ne(0u8)?,

@@ -19,7 +19,7 @@ trait Formula: Copy + Sync {
     fn slopes<S: Simd>(self, x: Lanes<S>, target: Lanes<S>) -> [Lanes<S>; 2];
 }
 
-/// With its `delta`.
+/// Huber's loss, with its `delta`.
 #[derive(Clone, Copy)]
 struct Huber(f32);
 
@@ -113,7 +113,7 @@ pub(super) fn backward<T: Element>(
     needs_grad: LossInputs<bool>,
 ) -> Result<LossInputs<Option<Output>>> {
     let (operands, delta) = (Operands::default(), criterion.delta());
-    // Two interleaved streams of stores past the cache are slow too.
+    // Two interleaved streams of non-temporal stores are slow too.
     let is_slow = delta.is_none() || (needs_grad.inp && needs_grad.target);
     let [dinp, dtarget] =
         [needs_grad.inp, needs_grad.target].map(|needed| Buffer::when(needed, inp.dims()));

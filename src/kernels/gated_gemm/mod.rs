@@ -19,7 +19,7 @@ struct GatedGemm {
     gate_up: Address,
     dgate_up: Address,
     inner: Address,
-    /// Rows, width and depth.
+    /// M, N and K.
     sizes: [u32; 3],
 }
 
@@ -98,7 +98,7 @@ fn sizes_for(input: &Tensor, width: usize) -> Result<Option<[u32; 3]>> {
     Ok(applies.then(|| sizes.map(|size| size as u32)))
 }
 
-/// Copies `tensor` only if it has another dtype, or the copy engine cannot read it.
+/// Copies `tensor` only if it has another dtype, or TMA cannot read it.
 fn in_packs(gpu: &Gpu, tensor: &Tensor, dtype: DType) -> Result<Address> {
     let tensor = tensor.detach().to_dtype(dtype)?;
     match tensor.layout().start_offset().is_multiple_of(gpu.pack()) {

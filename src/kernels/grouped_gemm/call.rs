@@ -1,4 +1,4 @@
-//! One grouped product on checked arguments, whose groups differ only in their rows.
+//! One grouped GEMM on checked arguments, whose groups differ only in their rows.
 
 use std::ops::Range;
 
@@ -61,7 +61,7 @@ impl<'a> Groups<'a> {
 }
 
 impl GemmLayout {
-    /// Of the second factor, and of the result.
+    /// How the second operand and the result are packed.
     pub(crate) fn packings(self) -> [Packing; 2] {
         match self {
             Self::WeightGradient => [Packing::Rows, Packing::Groups],
@@ -79,10 +79,10 @@ pub(crate) struct GroupedGemm<'a> {
     pub(crate) splits: Splits<'a>,
     pub(crate) options: GroupedGemmOptions<'a>,
     pub(crate) groups: usize,
-    /// Of all groups, and past the last.
+    /// The rows of all groups, and those past the last one.
     pub(crate) rows: usize,
     pub(crate) a_columns: usize,
-    /// Of the result.
+    /// The columns of the result.
     pub(crate) columns: usize,
     pub(crate) dtype: DType,
     pub(crate) bias_gradient_dtype: DType,
@@ -116,7 +116,7 @@ impl<'a> GroupedGemm<'a> {
         cpu::run(call, b_transposed)
     }
 
-    /// Has the factors' dtype and device.
+    /// Has the operands' dtype and device.
     pub(crate) fn first(&self) -> &'a Tensor {
         &self.a.tensors()[0]
     }

@@ -1,4 +1,4 @@
-//! Checks a grouped product's arguments, before anything is written.
+//! Checks a grouped GEMM's arguments, before anything is written.
 
 use std::fmt::Display;
 
@@ -19,7 +19,7 @@ struct Argument<'a> {
     name: &'static str,
     groups: Groups<'a>,
     packing: Packing,
-    /// Of one group's tensor.
+    /// The rank of one group's tensor.
     rank: usize,
 }
 

@@ -17,7 +17,7 @@ static MMA: PtxModule = include_module!("gemm_mma");
 
 const TILE_ROWS: usize = 128;
 const STRIP_ROWS: usize = 16;
-/// The origin of the copy engine's maps follows the plan.
+/// The origin of the tensor maps follows the plan.
 const PLAN_WORDS: usize = (4 + 4 * (MAX_GROUPS + 1)).next_multiple_of(ORIGIN_WORDS);
 
 #[repr(C)]

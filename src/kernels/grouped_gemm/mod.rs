@@ -97,7 +97,7 @@ fn run_together(checked: &Checked) -> Result<GroupedGemmOutput> {
     })
 }
 
-/// For groups of different widths.
+/// Runs the groups one by one, since their widths differ.
 fn run_in_turn(checked: &Checked) -> Result<GroupedGemmOutput> {
     let (call, mut output) = (checked.call(), GroupedGemmOutput::default());
     let ([b_packing, packing], options) = (call.layout.packings(), call.options);

@@ -118,7 +118,7 @@ pub struct GroupedGemmOptions<'a> {
 }
 
 impl<'a> GroupedGemmOptions<'a> {
-    /// Plain products, packed in a new tensor of the factors' dtype.
+    /// Plain products, packed in a new tensor of the operands' dtype.
     pub fn new() -> Self {
         Self::default()
     }
@@ -166,7 +166,7 @@ impl<'a> GroupedGemmOptions<'a> {
         self
     }
 
-    /// Rounds new results to f32, f16 or bf16, whichever of those the factors have.
+    /// Rounds new results to f32, f16 or bf16, whichever of those the operands have.
     pub fn with_output_dtype(mut self, dtype: DType) -> Self {
         self.dtype = Some(dtype);
         self

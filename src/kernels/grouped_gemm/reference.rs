@@ -1,4 +1,4 @@
-//! The specification, in plain candle ops: a loop over the groups, which reads `ends` on the host.
+//! The reference, in plain candle ops: a loop over the groups, which reads `ends` on the host.
 
 use std::ops::Range;
 

@@ -87,7 +87,8 @@ pub fn grouped_linear_forward(
 /// `[dx, dweight, dbias]` of [`ops::grouped_linear`](crate::ops::grouped_linear). An absent bias has
 /// no gradient.
 ///
-/// Each group has the formulas of [`linear`](crate::backward::linear), for `dy gelu'(before_gelu)` if there is a GELU.
+/// Each group has the formulas of [`linear`](crate::backward::linear), for `dy gelu'(before_gelu)`
+/// if there is a GELU.
 ///
 /// ```
 /// # use candle_core::{Device, Tensor};

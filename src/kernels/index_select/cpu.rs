@@ -152,12 +152,12 @@ struct Tree<'a, T> {
     count: usize,
     positions: Vec<usize>,
     width: usize,
-    /// From level 1.
+    /// The levels above the leaves.
     levels: Vec<Level>,
 }
 
 struct Level {
-    /// Those that were computed, in order.
+    /// The nodes that were computed, in order.
     nodes: Vec<usize>,
     /// `[outer, nodes, width]`.
     sums: Vec<f32>,

@@ -10,7 +10,7 @@ use crate::backend::output::Output;
 
 static MODULE: PtxModule = include_module!("index_select");
 
-/// As in the kernels.
+/// These constants mirror the kernels'.
 const SPANS_PER_THREAD: usize = 2;
 const THREADS: usize = 128;
 

@@ -53,7 +53,7 @@ pub fn index_select_backward(
     IndexSelectOp::along(x, ids, dim)?.backward(dy)
 }
 
-/// [`index_select`] of the rows of a `[words, width]` table, with options for its gradient.
+/// [`index_select`] of the rows of a `[vocab_size, width]` table, with options for its gradient.
 ///
 /// ```
 /// # use candle_core::{Device, Tensor, Var};

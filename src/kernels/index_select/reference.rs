@@ -1,4 +1,4 @@
-//! The specification, in plain candle ops. They only ever see indices in range.
+//! The reference, in plain candle ops. They only ever see indices in range.
 
 use candle_core::{DType, Result, Tensor};
 
@@ -20,7 +20,7 @@ pub(super) fn forward(select: &IndexSelectOp) -> Result<Tensor> {
     along_axis[axis] = select.count();
     let found = probe(select, &ids)?;
     let in_range = found.eq(1f32)?;
-    // What the others give: zero, or NaN for a bad index.
+    // An index that is not in range gives zero, or NaN if it is bad.
     let fill = found.reshape(&along_axis[..])?.to_dtype(x.dtype())?;
     let mut dims = x.dims().to_vec();
     dims[axis] = select.count();

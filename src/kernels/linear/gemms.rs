@@ -1,4 +1,4 @@
-//! The products of a linear map's two passes, on checked arguments.
+//! The GEMMs of a linear layer's two passes, on checked arguments.
 
 use candle_core::{Result, Tensor};
 
@@ -26,7 +26,8 @@ pub(crate) struct LinearParams<'a> {
     pub lora: Option<&'a Lora>,
 }
 
-/// What the parameters' gradients are made of. Each is there if a wanted gradient needs it.
+/// The tensors that the parameters' gradients are computed from. Each is there if a needed gradient
+/// reads it.
 #[derive(Clone, Copy)]
 pub(crate) struct LinearGradInputs<'a> {
     pub dy: &'a Operand,

@@ -36,7 +36,7 @@ pub(super) fn multiply(product: &Product, dest: Dest) -> Result<Output> {
     if let (FloatRows::F32(a), FloatRows::F32(b), FloatBuffer::F32(whole)) = (a, b, &result)
         && height.min(width).min(k) > 4
     {
-        // SAFETY: the factors and the result have the product's shape, and it writes all of that.
+        // SAFETY: the operands and the result have the product's shape, and it writes all of that.
         unsafe {
             in_place::multiply(product, [a, b], &bias, whole, adds);
             return Ok(result.finish());

@@ -39,7 +39,7 @@ pub(super) fn multiply(product: &Product, dest: Dest) -> Result<Output> {
         bias: product.bias.map_or(Ok(0), |bias| gpu.contiguous(bias))?,
         addend,
     };
-    // SAFETY: the factors describe their tensors, and the callers size the place from them.
+    // SAFETY: the operands describe their tensors, and the callers size the place from them.
     unsafe {
         if gemm.bias == 0 || gpu.fuses_bias(&gemm) {
             gpu.gemm(&gemm, &result)?;

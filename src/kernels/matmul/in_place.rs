@@ -1,7 +1,7 @@
-//! The CPU's f32 product, from the factors' own memory straight into the result.
+//! The CPU's f32 product, from the operands' own memory straight into the result.
 //!
-//! Tiles depend on the shapes alone, and `gemm`'s threads never share the depth, so the number of
-//! threads changes no bit.
+//! Tiles depend on the shapes alone, and `gemm`'s threads never share K, so the number of threads
+//! changes no bit.
 
 use std::ops::Range;
 
@@ -32,7 +32,7 @@ impl<'a> Strided<'a> {
 }
 
 /// # Safety
-/// The factors and `result` must have the product's shape. `result` must hold values if it `adds`.
+/// The operands and `result` must have the product's shape. `result` must hold values if it `adds`.
 pub(super) unsafe fn multiply(
     product: &Product,
     [a, b]: [Rows<f32>; 2],
@@ -44,7 +44,8 @@ pub(super) unsafe fn multiply(
 
     let ([height, width, k], scale) = (product.shape(), product.scale as f32);
     let (a, b) = (Strided::of(a, &product.a), Strided::of(b, &product.b));
-    // A step's part of `b` should stay in L2. Each tile packs a transposed `a` again, so those are wide.
+    // A step's part of `b` should stay in L2. Each tile packs a transposed `a` again, so those are
+    // wide.
     let (largest, longest_step) = match product.a.transposed {
         true => ([512, 576], 256),
         false => ([512, 192], k),

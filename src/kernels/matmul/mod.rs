@@ -1,4 +1,4 @@
-//! Products of whole matrices, and their bias gradient: what Linear and its relatives are made of.
+//! Dense GEMMs and their bias gradient, which Linear and its relatives are made of.
 
 mod cpu;
 #[cfg(feature = "cuda")]
@@ -17,7 +17,7 @@ use crate::backend::rows::{RowLayout, RowShape};
 #[derive(Clone)]
 pub(crate) struct Operand {
     tensor: Tensor,
-    /// Between rows, whose elements are adjacent.
+    /// The stride between rows, whose elements are adjacent.
     #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     stride: usize,
     transposed: bool,
@@ -68,7 +68,7 @@ impl Operand {
         }
     }
 
-    /// As it is stored.
+    /// The tensor as it is stored, without any transpose.
     pub fn tensor(&self) -> &Tensor {
         &self.tensor
     }
@@ -78,7 +78,7 @@ impl Operand {
         self.transposed
     }
 
-    /// Rows and columns.
+    /// The rows and the columns.
     fn shape(&self) -> [usize; 2] {
         let RowShape { rows, width } = RowShape::of(&self.tensor, 1);
         if self.transposed {
@@ -116,18 +116,19 @@ pub(crate) struct Product<'a> {
     bias: Option<&'a Tensor>,
 }
 
-/// Where a product goes.
+/// Where a GEMM writes its result.
 pub(crate) enum Dest {
-    /// The last axis has the columns. On a GPU it may be longer, and the rest stays unwritten.
+    /// A new tensor whose last axis has the columns. On a GPU that may be longer, and the rest
+    /// stays unwritten.
     New(Vec<usize>, DType),
-    /// It is added to this.
+    /// The result is accumulated into this tensor, in place.
     Accumulate(Output),
-    /// It is added to a copy of this, which has the result's dtype.
+    /// The result is added to this residual, which has its dtype and is left as it is.
     AddResidual(Tensor),
 }
 
 impl Dest {
-    /// For the gradient of `tensor`.
+    /// A new tensor for the gradient of `tensor`.
     pub fn like(tensor: &Tensor) -> Self {
         Self::New(tensor.dims().to_vec(), tensor.dtype())
     }
@@ -148,13 +149,13 @@ impl<'a> Product<'a> {
         Self { bias, ..self }
     }
 
-    /// Rows, columns and depth.
+    /// M, N and K.
     fn shape(&self) -> [usize; 3] {
         let ([rows, k], [_, columns]) = (self.a.shape(), self.b.shape());
         [rows, columns, k]
     }
 
-    /// The result has the factors' dtype, or f32.
+    /// The result has the operands' dtype, or f32.
     pub fn run(self, dest: Dest) -> Result<Output> {
         let first = &self.a.tensor;
         let on_blas = HAS_BLAS && first.device().is_cpu() && first.dtype() == DType::F32;

@@ -13,7 +13,7 @@ use crate::backend::lock;
 /// The tiles that `cut` makes from a long and a short side, and whether they are worth threads.
 /// `work` counts multiplications.
 pub(crate) fn sizes_for<T>(work: usize, cut: impl Fn(usize, usize) -> Vec<T>) -> (Vec<T>, bool) {
-    /// Each tile packs its factors again, so they shrink only while there are too few.
+    /// Each tile packs its operands again, so they shrink only while there are too few.
     const SIZES: [[usize; 2]; 5] = [[1024, 256], [512, 256], [256, 256], [256, 128], [128, 64]];
     const ENOUGH_TILES: usize = 32;
     const PRODUCTS_PER_TASK: usize = 1 << 21;
@@ -43,7 +43,7 @@ pub(crate) fn even_ranges(
         .map(move |start| start..len.min(start + step))
 }
 
-/// Rows and columns.
+/// The rows and the columns.
 pub(super) type Tile = [Range<usize>; 2];
 
 pub(super) fn cut([rows, columns]: [usize; 2], largest: [usize; 2]) -> Vec<Tile> {
@@ -110,16 +110,16 @@ pub(crate) struct Panel<'a> {
     pub transposed: bool,
 }
 
-/// Values with their strides across and along the depth.
+/// Values with their strides across and along K.
 struct Strided<'a>(&'a [f32], isize, isize);
 
 impl Panel<'_> {
-    /// Whether this has enough lines for reading the other factor to cost less than multiplying.
+    /// Whether this has enough lines for reading the other operand to cost less than multiplying.
     fn has_many_lines(&self) -> bool {
         self.lines.len() > 4
     }
 
-    /// The lines and the depth to take at once, which also bound what is widened.
+    /// The lines and K to take at once, which also bound what is widened.
     fn largest_part(&self, other: &Self, k: usize) -> [usize; 2] {
         if self.transposed || other.has_many_lines() {
             return [self.lines.len(), 512];

@@ -131,7 +131,7 @@ pub(super) fn backward_and_output(
         let bias = op.bias.as_ref().filter(|_| needs_grad.bias);
         gpu.parameter_gradients(partials, kernel.shape.width, [weight, bias])?
     } else {
-        // SAFETY: as above; this skeleton does not touch the partials.
+        // SAFETY: as above; this template does not touch the partials.
         unsafe { gpu.row_reduce(&kernel, &args)? };
         [None, None]
     };

@@ -1,4 +1,4 @@
-//! The specification, in plain candle ops.
+//! The reference, in plain candle ops.
 
 use candle_core::{D, Result, Tensor};
 

@@ -1,4 +1,4 @@
-//! Copies a few matrices into one, in one pass, so that one product can serve several layers.
+//! Packs a few matrices into one, in one pass, so that one GEMM can serve several layers.
 
 mod cpu;
 #[cfg(feature = "cuda")]

@@ -185,7 +185,7 @@ impl<T: Element> RowReduceKernel for Backward<'_, T> {
         }
         partials[3] += sums[3] as f32;
 
-        // A pass for each output: interleaved streams of stores past the cache flush each other.
+        // A pass for each output: interleaved streams of non-temporal stores flush each other.
         let scale = from_fn(|k| weight[k] * inv_rms[k]);
         if let Some(dx) = &self.dx {
             let dx = row.target(dx);

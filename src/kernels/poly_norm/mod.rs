@@ -114,7 +114,8 @@ pub fn poly_norm_mul(
     PolyNormOp::new(gate, Some(up), weight, bias, eps)?.apply()
 }
 
-/// `(y, stats)` of [`ops::poly_norm_mul`](crate::ops::poly_norm_mul), as for [`poly_norm`](crate::forward::poly_norm).
+/// `(y, stats)` of [`ops::poly_norm_mul`](crate::ops::poly_norm_mul), as for
+/// [`poly_norm`](crate::forward::poly_norm).
 ///
 /// ```
 /// # use candle_core::{Device, Tensor, test_utils::to_vec1_round};
@@ -139,7 +140,8 @@ pub fn poly_norm_mul_forward(
 
 /// `[dgate, dup, dweight, dbias]` of [`ops::poly_norm_mul`](crate::ops::poly_norm_mul).
 ///
-/// `dup = dy poly_norm(gate)`, and the others are those of [`poly_norm`](crate::backward::poly_norm) for `dy up`.
+/// `dup = dy poly_norm(gate)`, and the others are those of
+/// [`poly_norm`](crate::backward::poly_norm) for `dy up`.
 ///
 /// ```
 /// # use candle_core::{Device, Tensor};

@@ -8,7 +8,7 @@ use crate::backend::output::Output;
 
 static MODULE: PtxModule = include_module!("rope");
 
-/// As there.
+/// These constants mirror the kernel's.
 const HEADS: usize = 2;
 const THREADS: usize = 256;
 

@@ -28,7 +28,7 @@ pub(super) struct RopeLaunch<'a> {
     pub x: &'a Tensor,
     /// The cosines and sines, with the positions in use alone.
     pub tables: &'a [Tensor; 2],
-    /// Of the angles.
+    /// The sign of the angles: 1 in the forward pass, and -1 in the backward pass.
     pub sign: f32,
 }
 

@@ -13,7 +13,7 @@ use crate::backend::operands::Operands;
 use crate::backend::output::Output;
 use crate::backend::rows::RowShape;
 
-/// The fields of a `Routing`, and the shares.
+/// The fields of a `Routing`, and the routing weights.
 pub(super) fn choose(choice: Choice) -> Result<([Output; 4], Output)> {
     let (operands, top_k) = (Operands::default(), choice.top_k);
     let (tokens, experts) = choice.probabilities.dims2()?;
@@ -186,7 +186,7 @@ pub(super) fn spread<T: Element>(
 }
 
 struct Spread<'a, T> {
-    /// Of each row, in `[tokens, top_k]`.
+    /// Each row's position in `[tokens, top_k]`.
     positions: Vec<usize>,
     top_k: usize,
     dy: Rows<'a, T>,

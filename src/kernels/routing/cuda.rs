@@ -38,7 +38,7 @@ unsafe fn launch<Op>(gpu: &Gpu, name: &str, items: usize, op: &Op, sizes: &Sizes
 struct Choose {
     probabilities: Address,
     experts: Address,
-    /// The shares, or in the backward their gradient.
+    /// The routing weights, or in the backward their gradient.
     routing_weights: Address,
     dprobabilities: Address,
     normalises: i32,

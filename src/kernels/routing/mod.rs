@@ -35,7 +35,7 @@ struct Choice<'a> {
 }
 
 impl Routing {
-    /// With each chosen expert's share of its token's output, `[tokens, top_k]`, in the graph.
+    /// Also returns the routing weights, `[tokens, top_k]`, in the graph.
     pub fn choose(
         probabilities: &Tensor,
         top_k: usize,
@@ -118,8 +118,8 @@ impl Routing {
         self.ends()? - self.starts.narrow(0, 0, self.starts.elem_count() - 1)?
     }
 
-    /// For each token, the sum of its rows of `values + more`, each times its share if those are
-    /// given. `dims` are the result's.
+    /// For each token, the sum of its rows of `values + more`, each times its routing weight if
+    /// those are given. `dims` are the result's.
     pub fn combine(
         &self,
         values: &Tensor,

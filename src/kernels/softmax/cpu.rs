@@ -1,4 +1,4 @@
-//! The CPU kernels. Later passes read a set from the cache.
+//! The CPU kernels. Later passes read a group from the cache.
 
 use candle_core::{DType, Result, Tensor};
 use half::{bf16, f16};
@@ -28,7 +28,7 @@ fn forward_to<T: Element, Y: Element>(config: SoftmaxConfig, x: &Tensor) -> Resu
         y: Buffer::new(x.dims())?.written_slowly(shape.across && config.kind == SoftmaxKind::Plain),
     };
     strided_reduce(&kernel, shape)?;
-    // SAFETY: every set has been written.
+    // SAFETY: every group has been written.
     Ok(unsafe { kernel.y.finish() })
 }
 
@@ -114,7 +114,7 @@ fn backward_to<Y: Element, T: Element>(
         dx: Buffer::new(y.dims())?.written_slowly(config.kind == SoftmaxKind::Log),
     };
     strided_reduce(&kernel, shape)?;
-    // SAFETY: every set has been written.
+    // SAFETY: every group has been written.
     Ok(unsafe { kernel.dx.finish() })
 }
 
@@ -134,7 +134,7 @@ impl<Y: Element, T: Element> StridedReduceKernel for Backward<'_, Y, T> {
             [&self.dy, &self.y],
             #[inline(always)]
             |span, [dy, y], [sum]| {
-                // Sets side by side are prefetched by `sums` itself.
+                // Groups side by side are prefetched by `sums` itself.
                 if W == 1 {
                     span.prefetch(groups.ahead(dy));
                     span.prefetch(groups.ahead(y));

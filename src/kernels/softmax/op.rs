@@ -24,7 +24,7 @@ pub(crate) enum SoftmaxKind {
 pub(super) struct SoftmaxConfig {
     pub kind: SoftmaxKind,
     pub axis: usize,
-    /// Of the pass's result.
+    /// The dtype of the pass's result.
     pub dtype: DType,
 }
 

@@ -22,7 +22,7 @@ use crate::backend::rng::tape::LastAppend;
 #[derive(Clone, Debug)]
 pub struct ConcatKvCache {
     stock: candle_nn::kv_cache::ConcatKvCache,
-    /// Of the keys, and of the values.
+    /// One belongs to the keys, and one to the values.
     prefixes: [TrackedPrefix; 2],
     last_append: LastAppend,
 }

@@ -32,7 +32,7 @@ pub struct MoeConfig {
     pub norm_topk_prob: bool,
     /// The width inside an expert that every token also goes to, if there is one.
     pub shared_expert_size: Option<usize>,
-    /// Of each expert's gate, up and down projections.
+    /// The checkpoint's names for an expert's gate, up and down projections.
     pub(super) names: [&'static str; 3],
 }
 

@@ -1,4 +1,4 @@
-//! The experts as one node of the graph: gather, three grouped products, and the weighted sum.
+//! The experts as one node of the graph: gather, three grouped GEMMs, and the weighted sum.
 
 use candle_core::{Context, DType, Result, Tensor, bail};
 
@@ -93,7 +93,7 @@ fn product(
 struct Saved {
     x: Tensor,
     routing_weights: Tensor,
-    /// In the dtype of `x`.
+    /// The weights, in the dtype of `x`.
     weights: Vec<Tensor>,
     weight_dtype: DType,
     routing: Routing,
@@ -103,7 +103,7 @@ struct Saved {
 }
 
 impl Saved {
-    /// For `x`, the shares and each weight.
+    /// The gradients of `x`, the routing weights and each expert's weights.
     fn backward(&self, dy: &Tensor, needs_grad: &[bool]) -> Result<Vec<Option<Tensor>>> {
         let [needs_dx, _, of_weights @ ..] = needs_grad else {
             bail!("moe: an input is missing")
@@ -174,7 +174,7 @@ impl Saved {
     }
 }
 
-/// The specification, in differentiable operators.
+/// The reference, in differentiable operators.
 fn reference(
     x: &Tensor,
     routing_weights: &Tensor,

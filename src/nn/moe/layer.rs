@@ -120,7 +120,7 @@ pub fn moe(config: MoeConfig, vb: VarBuilder) -> Result<Moe> {
 }
 
 impl Moe {
-    /// What it was made from.
+    /// The configuration that the layer was built from.
     pub fn config(&self) -> MoeConfig {
         self.config
     }

@@ -34,17 +34,17 @@ const NAME: &str = "self_attention";
 pub struct SelfAttentionConfig {
     /// The width of the input and output.
     pub hidden_size: usize,
-    /// Of the queries.
+    /// The number of query heads.
     pub heads: usize,
-    /// Of the keys and values. It divides `heads`.
+    /// The number of key and value heads (GQA). It divides `heads`.
     pub kv_heads: usize,
-    /// An even number.
+    /// The width of one head, which must be even for RoPE.
     pub head_size: usize,
-    /// The norm's.
+    /// The RMSNorm's epsilon.
     pub eps: f64,
     /// Whether `q_proj`, `k_proj` and `v_proj` have biases.
     pub qkv_bias: bool,
-    /// Whether `o_proj` has one.
+    /// Whether `o_proj` has a bias.
     pub output_bias: bool,
 }
 
@@ -62,21 +62,21 @@ impl SelfAttentionConfig {
         }
     }
 
-    /// For a configuration's `head_dim`.
+    /// Sets the width of one head, which configurations call `head_dim`.
     #[must_use]
     pub fn with_head_size(mut self, head_size: usize) -> Self {
         self.head_size = head_size;
         self
     }
 
-    /// Qwen2 has these biases.
+    /// Gives `q_proj`, `k_proj` and `v_proj` biases, as in Qwen2.
     #[must_use]
     pub fn with_qkv_bias(mut self, qkv_bias: bool) -> Self {
         self.qkv_bias = qkv_bias;
         self
     }
 
-    /// Llama's `attention_bias` means this one and those.
+    /// Gives `o_proj` a bias. For Llama's `attention_bias`, set this and [`Self::with_qkv_bias`].
     #[must_use]
     pub fn with_output_bias(mut self, output_bias: bool) -> Self {
         self.output_bias = output_bias;
@@ -162,7 +162,8 @@ impl SelfAttention {
         Ok(self)
     }
 
-    /// Keeps the input alone, and computes the rest again in the backward pass.
+    /// Turns on activation checkpointing: only the input is kept, and the backward pass recomputes
+    /// the rest.
     #[must_use]
     pub fn with_checkpointing(mut self, checkpointing: bool) -> Self {
         self.0.checkpointing = checkpointing;
@@ -187,12 +188,12 @@ impl SelfAttention {
     }
 }
 
-/// What lies between the projections.
+/// RoPE and causal attention, which lie between the projections.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Heads {
     heads: usize,
     kv_heads: usize,
-    /// How many earlier tokens one sees.
+    /// The sliding window: how many earlier tokens a token attends to.
     window: Option<usize>,
 }
 
@@ -219,7 +220,7 @@ impl Heads {
         Ok(())
     }
 
-    /// Of q, k and v.
+    /// The widths of the q, k and v projections.
     pub fn widths(self, inner: usize) -> [usize; 3] {
         [self.heads, self.kv_heads, self.kv_heads].map(|count| inner / self.heads * count)
     }

@@ -16,7 +16,7 @@ use crate::nn::linear::{Linear, linear_b};
 #[derive(Clone, Debug)]
 pub(super) struct Sublayer {
     pub norm: RmsNorm,
-    /// Those that read the normed input, and last the one that writes the output.
+    /// The projections that read the normed input, and last the one that writes the output.
     pub projections: Vec<Linear>,
     pub kind: SublayerKind,
     pub checkpointing: bool,
@@ -43,7 +43,7 @@ impl SublayerKind {
         }
     }
 
-    /// Each weight's, given the width that the last projection reads.
+    /// The shape of each weight, given the width that the last projection reads.
     fn shapes(self, hidden: usize, inner: usize) -> Vec<[usize; 2]> {
         let widths = match self {
             Self::Attention(heads) => heads.widths(inner).to_vec(),
@@ -139,7 +139,7 @@ impl Sublayer {
         Ok(sublayer)
     }
 
-    /// With its adapters as one call applies them.
+    /// The sublayer with its adapters as one call applies them.
     pub fn for_call(&self) -> Result<Self> {
         let projections = self.projections.iter().map(Linear::for_call);
         Ok(Self {
@@ -157,7 +157,7 @@ impl Sublayer {
         &self.projections[self.projections.len() - 1]
     }
 
-    /// The norm's weight, then those of each projection.
+    /// The norm's weight, then each projection's parameters.
     pub fn parameters(&self) -> impl Iterator<Item = &Tensor> {
         let rest = (self.projections.iter()).flat_map(|layer| layer.params().tensors());
         std::iter::once(self.norm.weight()).chain(rest)
@@ -183,7 +183,7 @@ impl Sublayer {
         Ok(())
     }
 
-    /// The specification, in single operators.
+    /// The reference, in single operators.
     pub fn reference(
         &self,
         x: &Tensor,

@@ -33,16 +33,16 @@ const WITH_SILU: SublayerKind = SublayerKind::Gate(Gate {
 pub struct GatedMlpConfig {
     /// The width of the input and output.
     pub hidden_size: usize,
-    /// The width inside.
+    /// The width of the gate and up projections.
     pub intermediate_size: usize,
-    /// The norm's.
+    /// The RMSNorm's epsilon.
     pub eps: f64,
     /// Whether the projections have biases.
     pub bias: bool,
 }
 
 impl GatedMlpConfig {
-    /// Without biases.
+    /// A configuration without biases.
     pub fn new(hidden_size: usize, intermediate_size: usize, eps: f64) -> Self {
         Self {
             hidden_size,
@@ -52,7 +52,7 @@ impl GatedMlpConfig {
         }
     }
 
-    /// For Llama's `mlp_bias`.
+    /// Gives the projections biases, as Llama's `mlp_bias` does.
     #[must_use]
     pub fn with_bias(mut self, bias: bool) -> Self {
         self.bias = bias;
@@ -117,7 +117,8 @@ impl GatedMlp {
         Ok(self)
     }
 
-    /// Keeps the input alone, and computes the rest again in the backward pass.
+    /// Turns on activation checkpointing: only the input is kept, and the backward pass recomputes
+    /// the rest.
     #[must_use]
     pub fn with_checkpointing(mut self, checkpointing: bool) -> Self {
         self.0.checkpointing = checkpointing;

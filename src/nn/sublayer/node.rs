@@ -16,7 +16,7 @@ use crate::backend::output::Output;
 struct Visit {
     sublayer: Sublayer,
     x: Tensor,
-    /// The first backward pass frees it, and any later one computes it again.
+    /// The first backward pass frees the activations, and any later one recomputes them.
     saved: Mutex<Option<Saved>>,
 }
 

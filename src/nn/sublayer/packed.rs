@@ -1,4 +1,4 @@
-//! Linear layers that share their input, as one whose output has theirs side by side.
+//! Linear layers that share their input, packed into one GEMM as in a fused QKV projection.
 //!
 //! The copy is made again for each pass. So it is never stale, and only one exists at a time.
 

@@ -1,7 +1,7 @@
 //! A sublayer's two passes outside the graph.
 //!
-//! The backward pass makes the normed input, and a gate's product, again. On a GPU they come from the
-//! kernels of their own gradients, which have their inputs at hand.
+//! The backward pass recomputes the normed input and the gate's output. On a GPU the kernels of
+//! their own gradients do that, since they have the inputs at hand.
 
 use candle_core::{Context, Result, Tensor};
 
@@ -20,7 +20,7 @@ use crate::kernels::norm::op::{Norm, NormInputs, NormOp};
 /// What the backward pass needs beside the input.
 pub(super) struct Saved {
     stats: Tensor,
-    /// The first projections' outputs side by side, after any rotation.
+    /// `qkv` after RoPE, or `gate_up`: the input projections' outputs side by side.
     projected: Tensor,
     /// Attention's output and log-sum-exp.
     attended: Option<(Tensor, Tensor)>,
@@ -49,7 +49,8 @@ impl SublayerPass<'_> {
         Norm::rms(norm.options()).of(self.x, Some(norm.weight()), None)
     }
 
-    /// With what the last projection reads. It packs the first ones unless it gets them.
+    /// Returns the output projection's input. It packs the input projections unless it gets them
+    /// `packed`.
     fn up_to_output(&self, packed: Option<&Packed>) -> Result<(Tensor, Saved)> {
         let (normed, stats) = self.norm()?.forward()?;
         let finish = |inner: Tensor, projected, attended, lora_hidden| {
@@ -94,8 +95,8 @@ impl SublayerPass<'_> {
         }
     }
 
-    /// `dx`, and the gradients of [`Sublayer::parameters`] that are tracked. Without `saved` it computes
-    /// that first.
+    /// `dx`, and the gradients of the tracked [`Sublayer::parameters`]. Without `saved` it
+    /// recomputes the forward pass first.
     pub fn backward(
         &self,
         dy: &Tensor,

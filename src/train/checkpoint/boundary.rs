@@ -50,7 +50,7 @@ pub(super) struct Boundary {
     start: Time,
 }
 
-/// Each once, and the last of the graph first.
+/// The nodes behind `outputs`, each once, with the last of the graph first.
 fn nodes_of<'a>(outputs: &[&'a Tensor]) -> Vec<&'a Tensor> {
     let (nodes, mut seen) = (
         outputs.iter().flat_map(|y| y.sorted_nodes()),

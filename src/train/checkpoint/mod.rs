@@ -1,4 +1,4 @@
-//! Activation checkpointing: part of a model forgets its activations, and computes them again in the
+//! Activation checkpointing: part of a model drops its activations, and recomputes them in the
 //! backward pass.
 
 mod boundary;
@@ -138,7 +138,7 @@ type BoxedFunction = Box<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync>
 /// The outputs, a stand-in for each tracked input, and what was captured.
 type Run = (Vec<Tensor>, Vec<Option<Tensor>>, Vec<Capture>);
 
-/// With all that a second run needs to be like the first.
+/// A checkpointed function, with all that its recomputation needs to be like the first run.
 struct Function {
     call: BoxedFunction,
     inputs: Vec<Tensor>,
@@ -166,7 +166,7 @@ struct Recompute {
     boundary: Boundary,
     /// The outputs that have a gradient.
     reaching: Vec<usize>,
-    /// Their values.
+    /// The values that those outputs had in the first run.
     first_outputs: Arc<OnceLock<Vec<Tensor>>>,
     tape: Tape,
 }

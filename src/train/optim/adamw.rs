@@ -42,7 +42,7 @@ pub struct AdamW {
     pub(super) steps: u64,
     /// Whether the last step had any gradient.
     pub(super) has_report: bool,
-    /// With a loss scale, once there are variables.
+    /// The scaler exists with a loss scale, once there are variables.
     scaler: Option<Scaler>,
 }
 
@@ -58,9 +58,9 @@ pub(super) struct DeviceState {
 pub(super) struct ParamState {
     pub variable: Var,
     group: usize,
-    /// From the variable's first gradient on.
+    /// The moments exist from the variable's first gradient on.
     pub state: Option<State>,
-    /// Of the gradients that wait for a step.
+    /// The sum of the gradients that wait for a step.
     pub sum: Option<Tensor>,
 }
 

@@ -1,4 +1,5 @@
-//! Launches the kernels of cuda/optim/adamw.cu, whose structs this mirrors. Each takes a table of tensors.
+//! Launches the kernels of cuda/optim/adamw.cu, whose structs this mirrors. Each takes a table of
+//! tensors.
 
 use candle_core::{DType, Result, Tensor};
 
@@ -14,7 +15,7 @@ static MODULE: PtxModule = PtxModule {
     bf16: PTX,
 };
 
-/// As there.
+/// These constants mirror the kernel's.
 const CHUNK: usize = 8192;
 const BINS: usize = 256;
 

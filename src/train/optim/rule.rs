@@ -1,5 +1,5 @@
-//! One step on the host: whether it is taken, and with which coefficients. cuda/optim/adamw.cu decides the
-//! same on the GPU.
+//! One step on the host: whether it is taken, and with which coefficients. cuda/optim/adamw.cu
+//! decides the same on the GPU.
 
 use candle_core::{DType, Device, Result, Tensor, Var};
 use candle_nn::ParamsAdamW;
@@ -15,8 +15,8 @@ pub(super) struct State {
     pub steps: Tensor,
     pub exp_avg: Tensor,
     pub exp_avg_sq: Tensor,
-    /// Of a half-precision variable. An element counts only while it rounds to the variable's, and
-    /// is otherwise taken from there, so that it never undoes a `Var::set`.
+    /// The f32 master weights of a half-precision variable. An element counts only while it rounds
+    /// to the variable's, and is otherwise taken from there, so that it never undoes a `Var::set`.
     pub master: Option<Tensor>,
 }
 
@@ -39,7 +39,7 @@ impl State {
 /// One variable's part in a step.
 pub(super) struct Update<'a> {
     pub variable: &'a Var,
-    /// Of the variable's dtype or its moments'.
+    /// The gradient has the dtype of the variable or of its moments.
     pub gradient: Tensor,
     pub state: &'a mut State,
     pub params: &'a ParamsAdamW,
@@ -54,9 +54,9 @@ pub(super) struct Term<'a> {
 /// The outcome of a step. It is kept as an f32 tensor, which cuda/optim/adamw.cu reads and writes.
 #[derive(Clone, Copy)]
 pub(super) struct Status {
-    /// For the next step.
+    /// The loss scale of the next step.
     pub loss_scale: f32,
-    /// Since the scale last changed.
+    /// The steps without overflow since the scale last changed.
     pub good_steps: f32,
     pub norm: f32,
     pub skipped: bool,

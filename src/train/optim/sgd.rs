@@ -11,7 +11,8 @@ use crate::train::unclaimed;
 
 const NAME: &str = "SGD";
 
-/// candle-nn's SGD, with each step rounded once, and with the checks of [`gradients`](crate::gradients).
+/// candle-nn's SGD, with each step rounded once, and with the checks of
+/// [`gradients`](crate::gradients).
 ///
 /// ```
 /// # use candle_core::{Device, Var};

@@ -72,8 +72,9 @@ impl Pretrained {
     /// Opens a safetensors file, a `.json` index of shards, or a folder with `model.safetensors` or
     /// `model.safetensors.index.json`. Tensors are read when the model asks for them.
     ///
-    /// An output layer is tied to the embedding if the files lack it or hold equal values for it, unless
-    /// a `config.json` beside them has `tie_word_embeddings` false. Both names then give one tensor.
+    /// An output layer is tied to the embedding if the files lack it or hold equal values for it,
+    /// unless a `config.json` beside them has `tie_word_embeddings` false. Both names then give one
+    /// tensor.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Self::from_files(&shards::files_at(path.as_ref())?)
     }
@@ -111,8 +112,8 @@ impl Pretrained {
         }
     }
 
-    /// Makes `name` a second name of `source`, for a tie that [`Self::open`] does not know. If the files
-    /// have both, their values must be equal.
+    /// Makes `name` a second name of `source`, for a tie that [`Self::open`] does not know. If the
+    /// files have both, their values must be equal.
     pub fn with_tie(mut self, name: &str, source: &str) -> Result<Self> {
         let shards = Arc::make_mut(&mut self.shards);
         let ties = &shards.ties.sources;

@@ -46,7 +46,7 @@ fn matrix_of(shards: &Shards, layer: &str) -> Option<[usize; 2]> {
     shards.dims(&format!("{layer}.weight"))?.try_into().ok()
 }
 
-/// Of the layer's two matrices.
+/// The names of the layer's two LoRA matrices.
 pub(super) fn matrix_names(layer: &str) -> [String; 2] {
     MATRIX_NAMES.map(|matrix| format!("{layer}.{matrix}"))
 }

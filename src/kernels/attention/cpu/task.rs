@@ -15,7 +15,7 @@ use crate::kernels::matmul::tile::for_tasks;
 
 const TILE_QUERIES: usize = 64;
 
-/// Terms of dk and dv.
+/// One task's partial sums of dk and dv.
 pub(super) type KeySums = [Matrix; 2];
 
 /// A view's rows.

@@ -47,7 +47,7 @@ fn keep_seen<'a>(row: &'a mut [f32], seen: &Range<usize>, first_key: usize) -> &
     &mut row[from..to]
 }
 
-/// One query's softmax over the tiles so far.
+/// One query's online softmax over the tiles so far.
 #[derive(Clone, Copy)]
 pub(super) struct OnlineSoftmax {
     largest: f32,
@@ -87,7 +87,7 @@ fn shift(largest: f32) -> f32 {
     }
 }
 
-/// Replaces the scores with `e^(logit - largest)`, and fades the `sums` if `largest` has grown.
+/// Replaces the scores with `e^(logit - largest)`, and rescales the `sums` if `largest` has grown.
 pub(super) struct Weights<'a> {
     pub logits: Logits,
     pub scores: &'a mut Matrix,

@@ -86,7 +86,7 @@ pub(super) struct Job {
     pub v: Heads,
     pub y: Heads,
     pub dy: Heads,
-    /// Of q, k and v.
+    /// The gradients of q, k and v.
     pub gradients: [Heads; 3],
     tokens: [Tokens; 2],
     padding: Address,
@@ -108,7 +108,7 @@ pub(super) struct Job {
 }
 
 impl Job {
-    /// With the inputs and options; the rest is absent.
+    /// A job with the inputs and options. The outputs and scratch memory are still absent.
     pub fn new(gpu: &Gpu, call: &AttentionOp) -> Result<Self> {
         let (sizes, options) = (call.sizes, &call.options);
         let sequences = options

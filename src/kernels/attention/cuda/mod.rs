@@ -142,13 +142,14 @@ impl<'a> Launcher<'a> {
         }
     }
 
-    /// Of 128 keys and one of their heads.
+    /// The number of tiles of 128 keys, over all samples and KV heads.
     fn key_tiles(&self) -> usize {
         let sizes = self.call.sizes;
         sizes.batch * sizes.kv_heads * sizes.keys.div_ceil(128)
     }
 
-    /// Few keys would leave SMs idle, unless several items share the heads that see them.
+    /// With few keys SMs would idle, so the query heads of a KV head are split over several work
+    /// items.
     fn parts(&self) -> usize {
         let (group, enough) = (self.call.sizes.group(), 3 * self.sms / 2);
         let suffices =
@@ -156,8 +157,8 @@ impl<'a> Launcher<'a> {
         (1..group).find(suffices).unwrap_or(group)
     }
 
-    /// The relay spares two products of seven, but sends dq through memory in f32. That pays when
-    /// rows are long and wide.
+    /// Accumulating dq in the dk/dv pass spares two GEMMs of seven, but sends dq through memory in
+    /// f32. That pays for long sequences with wide heads.
     fn suits_dq_accumulator(&self) -> bool {
         const LONG: usize = 4096;
         let (sizes, window) = (self.call.sizes, self.call.window);

@@ -25,7 +25,7 @@ pub(super) struct Shape {
     pub name: String,
     pub threads: usize,
     pub shared_bytes: usize,
-    /// Of the grid.
+    /// The grid's second dimension, which is 2 where the head's width is split.
     pub halves: usize,
     #[cfg_attr(not(hopper), expect(dead_code))]
     pub step: usize,

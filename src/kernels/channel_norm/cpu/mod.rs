@@ -1,4 +1,4 @@
-//! The CPU kernels. A set is read twice, the second time from the cache if it fits.
+//! The CPU kernels. A group is read twice, the second time from the cache if it fits.
 
 mod small_planes;
 
@@ -27,7 +27,7 @@ impl<'a> PerChannel<'a> {
             .map(Self)
     }
 
-    /// For each set, the value of the channel that is so many after `first`.
+    /// For each group, the value of the channel that is so many after `first`.
     #[inline(always)]
     fn of<S: Simd, const W: usize>(
         &self,
@@ -44,7 +44,7 @@ impl<'a> PerChannel<'a> {
 }
 
 impl ChannelNormOp {
-    /// The channels of a set, or those of the first of `groups`.
+    /// The channels of a group, or those of the first of `groups`.
     #[inline(always)]
     fn channels<S: Simd, const W: usize>(&self, groups: &ReductionGroups<S, W>) -> Range<usize> {
         let group = groups.indices().start;
@@ -58,7 +58,7 @@ impl ChannelNormOp {
         self.num_groups().map_or(1, |_| self.shape.segments)
     }
 
-    /// The lines of a set's `nth` channel.
+    /// The segments of a group's `nth` channel.
     #[inline(always)]
     fn segments_of(&self, nth: usize) -> Range<usize> {
         self.num_groups()
@@ -89,7 +89,7 @@ pub(super) fn forward<T: Element>(
         moments: Buffer::when(update.is_some(), &[op.shape.groups(), 2])?,
     };
     strided_reduce(&kernel, op.shape)?;
-    // SAFETY: every set has written all its buffers.
+    // SAFETY: every group has written all its buffers.
     let (y, stats, moments) = unsafe {
         let stats = kernel.stats.map(|stats| stats.finish());
         (
@@ -136,7 +136,7 @@ struct Forward<'a, T> {
     given: [PerChannel<'a>; 2],
     y: Buffer<T>,
     stats: Option<Buffer<f32>>,
-    /// Each set's mean and variance.
+    /// Each group's mean and variance.
     moments: Option<Buffer<f64>>,
 }
 
@@ -220,7 +220,7 @@ pub(super) fn backward<T: Element>(
         )?,
     };
     strided_reduce(&kernel, shape)?;
-    // SAFETY: every set has written its part of both.
+    // SAFETY: every group has written its part of both.
     let (dx, partials) = unsafe {
         (
             kernel.dx.map(|dx| dx.finish()),
@@ -255,8 +255,8 @@ pub(super) fn backward<T: Element>(
     })
 }
 
-/// With `g = dy * weight` and `n` the normalised set:
-/// `dx = inv_std * (g - n * mean(g * n) - mean(g) if centred)`, or `inv_std * g` for given statistics.
+/// With `g = dy * weight` and `n` the normalised group: `dx = inv_std * (g - n * mean(g * n) -
+/// mean(g) if centred)`, or `inv_std * g` for given statistics.
 struct Backward<'a, T> {
     op: &'a ChannelNormOp,
     x: Rows<'a, T>,
@@ -264,7 +264,7 @@ struct Backward<'a, T> {
     weight: PerChannel<'a>,
     stats: &'a [f32],
     dx: Option<Buffer<T>>,
-    /// For each channel of each set, the sums of `dy * n` and `dy`.
+    /// For each channel of each group, the sums of `dy * n` and `dy`.
     partials: Option<Buffer<f64>>,
 }
 

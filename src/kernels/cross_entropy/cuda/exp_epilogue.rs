@@ -1,4 +1,5 @@
-//! The logits' gradient without a pass over them, as cuda/cross_entropy/exp_epilogue.cu explains. This mirrors its structs.
+//! The exp epilogue, which gives the logits' gradient without a pass over them.
+//! cuda/cross_entropy/exp_epilogue.cu explains it, and this mirrors its structs.
 
 use candle_core::{DType, Result, Tensor};
 
@@ -47,10 +48,10 @@ impl ExpEpilogue {
             && is_in_pieces(weight))
     }
 
-    /// Writes `x weight^T`, or its powers, to `result`.
+    /// Writes `x weight^T`, or its exponentials, to `result`.
     ///
     /// # Safety
-    /// The factors must suit, and the addresses be null or have room for the rows of `x`.
+    /// The operands must suit, and the addresses be null or have room for the rows of `x`.
     unsafe fn multiply(
         self,
         name: &'static str,
@@ -95,7 +96,7 @@ struct Work {
     incoming: Factors,
 }
 
-/// What each row of the powers must still be multiplied by.
+/// What each row of the exponentials must still be multiplied by.
 pub(in crate::kernels::cross_entropy) struct RowFactors {
     factors: Buffer,
     overflowed: Buffer,
@@ -146,7 +147,7 @@ pub(in crate::kernels::cross_entropy) fn logit_grads(
     let in_place = gpu.target(Some(&exps), objective.classes);
     let dlogits = exps.finish()?.into_tensor();
     let (block, gate) = ((WARP, THREADS / WARP), work.overflowed);
-    // SAFETY: the structs mirror the kernels', and the buffers were sized from the factors.
+    // SAFETY: the structs mirror the kernels', and the buffers were sized from the operands.
     unsafe {
         gpu.launch(
             &MODULE,

@@ -13,7 +13,7 @@ use crate::backend::output::Output;
 
 static MODULE: PtxModule = include_module!("cross_entropy");
 
-/// As there.
+/// These constants mirror the kernel's.
 const UNROLL: usize = 4;
 const PACK_BYTES: usize = 16;
 
@@ -60,7 +60,7 @@ struct Factors {
 }
 
 impl Factors {
-    /// With the totals, which must outlive the launch.
+    /// Also returns the totals, which must outlive the launch.
     fn new(gpu: &Gpu, incoming: Incoming) -> Result<(Self, Option<Buffer>)> {
         let totals = incoming
             .mean_of
@@ -123,7 +123,7 @@ unsafe fn launch(
     const LEAST_BLOCK_THREADS: usize = 128;
     /// The widest row of which an H100's SM holds two.
     const PACKS_FOR_TWO_BLOCKS: usize = 7000;
-    /// For the reduction's scratch.
+    /// The static shared memory is the reduction's scratch.
     const STATIC_SHARED_MEMORY: usize = 2 << 10;
 
     let packs = objective.classes.div_ceil(gpu.pack());

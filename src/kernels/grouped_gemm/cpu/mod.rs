@@ -1,5 +1,5 @@
-//! The CPU's grouped product. Threads take tiles from all groups, and the `gemm` crate multiplies
-//! each in f32. Tiles depend on the shapes alone, so any number of threads gives the same bits.
+//! The CPU's grouped GEMM. Threads take tiles from all groups, and the `gemm` crate multiplies each
+//! in f32. Tiles depend on the shapes alone, so any number of threads gives the same bits.
 
 mod results;
 
@@ -26,9 +26,9 @@ struct Tile {
 struct Kernel<'a> {
     call: GroupedGemm<'a>,
     b_transposed: bool,
-    /// Also of the rows past the last group.
+    /// Each group's rows, and last the rows past all groups.
     ranges: &'a [Range<usize>],
-    /// By group; empty if absent.
+    /// These have one entry for each group, or none if the operand is absent.
     a: Vec<FloatRows<'a>>,
     b: Vec<FloatRows<'a>>,
     bias: Vec<FloatRows<'a>>,

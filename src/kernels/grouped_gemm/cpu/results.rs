@@ -18,7 +18,7 @@ enum Target<'a> {
 pub(super) struct Sink<'a> {
     place: Target<'a>,
     width: usize,
-    /// Of each group, in the packed result.
+    /// Where each group starts in the packed result.
     offsets: Vec<usize>,
 }
 

@@ -29,9 +29,9 @@ enum class Format : int { F32, F16, BF16 };
 struct StridedGeometry {
   size_t groups, segments;
   Cut cut;
-  PartialsBuffer
-      partials_buffer;   // if null, each block closes with the accumulator of its own chunks
-  unsigned block_group;  // the blocks that share a group
+  // If null, each block closes with the accumulator of its own chunks.
+  PartialsBuffer partials_buffer;
+  unsigned block_group_size;  // the blocks that share a group
   // A chunk is several whole segments, or one of a segment's `parts`.
   unsigned chunks, parts, chunk_segments, chunk_spans;
   unsigned chunk_spans_inverse;  // 2^31 / chunk_spans, rounded up

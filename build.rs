@@ -11,6 +11,7 @@ fn main() {
 
 #[cfg(feature = "cuda")]
 mod cuda {
+    use std::collections::BTreeSet;
     use std::error::Error;
     use std::path::{Path, PathBuf};
     use std::process::Command;
@@ -29,7 +30,7 @@ mod cuda {
         ("bf16", "-DDTYPE_BF16"),
     ];
 
-    /// Writes `$OUT_DIR/<dtype>/<kernel file>.ptx`, and `$OUT_DIR/capability`.
+    /// Writes `<dtype>/<kernel file>.ptx`, `abi/<kernel file>.rs` and `capability` in `$OUT_DIR`.
     pub fn compile() -> Result<()> {
         println!("cargo::rerun-if-changed=cuda");
         println!("cargo::rerun-if-env-changed=CUDA_COMPUTE_CAP");
@@ -83,7 +84,53 @@ mod cuda {
                 .build_ptx()
                 .map_err(|error| format!("nvcc failed: {error:?}"))?;
         }
-        Ok(())
+        fs::create_dir_all(out.join("abi"))?;
+        kernels
+            .iter()
+            .try_for_each(|source| write_abi(source, &out))
+    }
+
+    /// Lists the sizes that src/backend/cuda/ptx.rs holds the host's structs to: those of each kernel's
+    /// arguments in every dtype, and those that the source states with `MIRRORED`.
+    fn write_abi(source: &Path, out: &Path) -> Result<()> {
+        let stem = Path::new(source.file_stem().unwrap_or_default());
+        let mut signatures = BTreeSet::new();
+        for (dtype, _) in DTYPES {
+            let ptx = fs::read_to_string(out.join(dtype).join(stem.with_extension("ptx")))?;
+            for entry in ptx.split(".entry ").skip(1) {
+                let (name, rest) = entry.split_once('(').ok_or("an entry has no arguments")?;
+                let arguments = rest.split(')').next().unwrap_or_default().split(',');
+                let sizes: Option<Vec<usize>> = arguments.map(argument_size).collect();
+                let sizes = sizes.ok_or(format!("cannot read the arguments of {name}"))?;
+                signatures.insert((name.to_string(), sizes));
+            }
+        }
+        for line in fs::read_to_string(source)?.lines() {
+            let stated = line
+                .strip_prefix("MIRRORED(")
+                .and_then(|rest| rest.split_once(", "));
+            if let Some((name, bytes)) = stated {
+                signatures.insert((
+                    name.to_string(),
+                    vec![bytes.trim_end_matches(')').parse()?, 0],
+                ));
+            }
+        }
+        let table = format!("&{:?}", Vec::from_iter(signatures));
+        Ok(fs::write(
+            out.join("abi").join(stem.with_extension("rs")),
+            table,
+        )?)
+    }
+
+    /// Reads an array such as `.param .align 8 .b8 name[48]`, or a scalar such as `.param .u32 name`.
+    fn argument_size(declaration: &str) -> Option<usize> {
+        let bits = |word: &str| word.strip_prefix('.')?.get(1..)?.parse::<usize>().ok();
+        let count = match declaration.split_once('[') {
+            Some((_, rest)) => rest.trim().strip_suffix(']')?.parse().ok()?,
+            None => 1,
+        };
+        Some(declaration.split_whitespace().find_map(bits)? / 8 * count)
     }
 
     /// Checks up front what bindgen_cuda would panic on.

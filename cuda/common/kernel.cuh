@@ -42,3 +42,7 @@ DEVICE void start_later_kernel() {
 #define CLUSTER_KERNEL(name, threads, blocks, prepare, body, First, Second)                        \
   KERNEL_WITH(name, __launch_bounds__(threads, 1) __cluster_dims__(blocks), prepare(second), body, \
               First, Second)
+
+// States the size of a struct that the host writes and kernels reach through a pointer. PTX shows
+// only the sizes of arguments, so build.rs takes this one from here; see src/backend/cuda/ptx.rs.
+#define MIRRORED(Struct, bytes) static_assert(sizeof(Struct) == bytes);

@@ -212,6 +212,10 @@ DEVICE void add_chunk(const Table<Term>& table, const float& weight) {
   });
 }
 
+MIRRORED(ParamState, 128)
+MIRRORED(Term, 40)
+MIRRORED(Status, 20)
+
 KERNEL(squares, 1024, add_squares, Table<ParamState>, Control)
 KERNEL(decide, BINS, decide_step, Table<ParamState>, Control)
 KERNEL(update, 1024, update_chunk, Table<ParamState>, Control)

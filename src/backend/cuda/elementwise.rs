@@ -6,7 +6,7 @@ use super::{Address, Buffer, Gpu, PtxModule, Rows, config, variant};
 use crate::backend::rows::RowShape;
 
 #[repr(C)]
-struct ElementwiseGeometry {
+pub(crate) struct ElementwiseGeometry {
     count: usize,
     width: usize,
 }

@@ -6,6 +6,7 @@ mod ids;
 mod instruction;
 mod launch;
 mod matrices;
+pub(crate) mod ptx;
 mod row_reduce;
 mod segment;
 mod sort;
@@ -30,14 +31,18 @@ use super::operands::Operands;
 use super::output::Output;
 use super::rows::RowLayout;
 pub(crate) use cublas::{Gemm, Matrix};
+pub(crate) use elementwise::ElementwiseGeometry;
 pub(crate) use ids::{Ids, take_index_error};
 pub(crate) use instruction::Instruction;
 use launch::CAPABILITY;
 pub(crate) use launch::{config, variant};
 pub(crate) use matrices::{Matrices, kind};
-pub(crate) use row_reduce::{ChannelSums, RowReduceKernel};
+pub(crate) use ptx::{PtxModule, ptx_module};
+pub(crate) use row_reduce::{ChannelSums, Chunks, RowGeometry, RowReduceKernel};
 pub(crate) use segment::Cut;
-pub(crate) use strided_reduce::{Accumulation, Format, GroupView, StridedReduceKernel};
+pub(crate) use strided_reduce::{
+    Accumulation, Format, GroupView, StridedGeometry, StridedReduceKernel,
+};
 #[cfg(hopper)]
 pub(crate) use tensor_map::TensorMap;
 
@@ -50,37 +55,6 @@ pub(crate) const ORIGIN_WORDS: usize = 64;
 
 /// A device address; 0 stands for an absent tensor.
 pub(crate) type Address = u64;
-
-/// One `.cu` file's PTX, by dtype, each with a name for candle's module cache.
-pub(crate) struct PtxModule {
-    pub f32: (&'static str, &'static str),
-    pub f16: (&'static str, &'static str),
-    pub bf16: (&'static str, &'static str),
-}
-
-macro_rules! include_module {
-    ($file:literal) => {
-        $crate::backend::cuda::PtxModule {
-            f32: include_module!($file, "f32"),
-            f16: include_module!($file, "f16"),
-            bf16: include_module!($file, "bf16"),
-        }
-    };
-    ($file:literal, $dtype:literal) => {
-        (
-            concat!(
-                "candle-fused/",
-                env!("CARGO_PKG_VERSION"),
-                "/",
-                $dtype,
-                "/",
-                $file
-            ),
-            include_str!(concat!(env!("OUT_DIR"), "/", $dtype, "/", $file, ".ptx")),
-        )
-    };
-}
-pub(crate) use include_module;
 
 /// Mirrors `Rows` in cuda/common/layout.cuh.
 #[repr(C)]

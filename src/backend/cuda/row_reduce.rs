@@ -46,7 +46,7 @@ enum Prefetch {
 
 /// Mirrors `RowGeometry` in cuda/common/row_reduce.cuh.
 #[repr(C)]
-struct RowGeometry {
+pub(crate) struct RowGeometry {
     rows: usize,
     width: usize,
     spans: usize,
@@ -257,7 +257,7 @@ impl Gpu<'_> {
 
 /// Mirrors `Chunks` in cuda/common/elementwise_sum.cuh.
 #[repr(C)]
-struct Chunks {
+pub(crate) struct Chunks {
     rows: usize,
     width: usize,
     spans: usize,

@@ -2,9 +2,12 @@
 
 use candle_core::{DType, Result};
 
-use super::{Address, Buffer, Gpu, Ids, PtxModule, config, include_module};
+use super::{Address, Buffer, Gpu, Ids, PtxModule, config, ptx_module};
 
-static MODULE: PtxModule = include_module!("sort_ids");
+static MODULE: PtxModule = ptx_module!("sort_ids", {
+    "digits" => (Source, RadixPass),
+    "find_starts" => (Source, Address),
+});
 
 const THREADS: usize = 1024;
 const DIGIT_BITS: usize = 8;

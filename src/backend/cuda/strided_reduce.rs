@@ -121,12 +121,12 @@ pub(crate) struct StridedReduceKernel<'a> {
 
 /// Mirrors `StridedGeometry` in the template.
 #[repr(C)]
-struct StridedGeometry {
+pub(crate) struct StridedGeometry {
     groups: usize,
     segments: usize,
     cut: Cut,
     partials_buffer: Address,
-    block_group: u32,
+    block_group_size: u32,
     chunks: u32,
     parts: u32,
     chunk_segments: u32,
@@ -158,8 +158,8 @@ impl StridedPlan {
     }
 
     /// The blocks that share each group.
-    pub fn block_group(&self) -> usize {
-        self.geometry.block_group as usize
+    pub fn block_group_size(&self) -> usize {
+        self.geometry.block_group_size as usize
     }
 }
 
@@ -256,7 +256,7 @@ impl Gpu<'_> {
         let name = [kernel.name, variant].concat();
         let function = self.function(kernel.module, &name, shared_bytes)?;
         let block_groups = shape.groups().div_ceil(groups_per_block);
-        let (block_group, ahead, prefetched) =
+        let (block_group_size, ahead, prefetched) =
             if kernel.accumulation != Accumulation::PerGroup || chunks == 1 {
                 (chunks, 0, 0)
             } else {
@@ -286,7 +286,7 @@ impl Gpu<'_> {
                 segments,
                 cut,
                 partials_buffer: 0,
-                block_group: narrow(block_group)?,
+                block_group_size: narrow(block_group_size)?,
                 chunks: narrow(chunks)?,
                 parts: narrow(parts)?,
                 chunk_segments: chunk_segments as u32,
@@ -298,7 +298,7 @@ impl Gpu<'_> {
                 ahead: narrow(ahead)?,
                 prefetched: narrow(prefetched)?,
             },
-            blocks: block_groups * block_group,
+            blocks: block_groups * block_group_size,
             block: if across {
                 (groups_per_block, lanes)
             } else {
@@ -306,7 +306,8 @@ impl Gpu<'_> {
             },
             groups_per_block,
             shared_bytes,
-            has_partials_buffer: kernel.accumulation == Accumulation::PerGroup && block_group > 1,
+            has_partials_buffer: kernel.accumulation == Accumulation::PerGroup
+                && block_group_size > 1,
         })
     }
 

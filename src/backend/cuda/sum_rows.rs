@@ -2,10 +2,10 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::{Address, Buffer, Gpu, Parameter, PtxModule, config, include_module};
+use super::{Address, Buffer, Gpu, Parameter, PtxModule, config, ptx_module};
 use crate::backend::output::Output;
 
-static MODULE: PtxModule = include_module!("sum_rows");
+static MODULE: PtxModule = ptx_module!("sum_rows", { "sum_rows" => (Partials, Totals) });
 
 const BLOCK_THREADS: usize = 1024;
 /// Beyond this many rows for a thread, the rows are first spread over several blocks.

@@ -3,12 +3,18 @@
 use candle_core::{Result, Tensor};
 
 use super::op::{ActivationInputs, ActivationOp, Function};
-use crate::backend::cuda::{Buffer, Gpu, PtxModule, Rows, include_module};
+use crate::backend::cuda::{Buffer, ElementwiseGeometry, Gpu, PtxModule, Rows, ptx_module};
 use crate::backend::output::Output;
 use crate::backend::rows::RowShape;
 
-static USUAL: PtxModule = include_module!("activation");
-static RARE: PtxModule = include_module!("activation_rare");
+static USUAL: PtxModule = ptx_module!("activation", {
+    "forward" => (Op<3>, ElementwiseGeometry),
+    "backward" => (Op<6>, ElementwiseGeometry),
+});
+static RARE: PtxModule = ptx_module!("activation_rare", {
+    "forward" => (Op<3>, ElementwiseGeometry),
+    "backward" => (Op<6>, ElementwiseGeometry),
+});
 
 /// Some functions share their kernels.
 fn kernels_of(function: Function) -> (&'static PtxModule, &'static str) {

@@ -4,13 +4,17 @@ use candle_core::{DType, Result, Tensor};
 
 use super::op::{Blend, ChannelNormInputs, ChannelNormOp};
 use crate::backend::cuda::{
-    Accumulation, Address, Buffer, Gpu, GroupView, Parameter, PtxModule, StridedReduceKernel,
-    config, include_module,
+    Accumulation, Address, Buffer, Gpu, GroupView, Parameter, PtxModule, StridedGeometry,
+    StridedReduceKernel, config, ptx_module,
 };
 use crate::backend::in_place::{Writable, update_in_place};
 use crate::backend::output::Output;
 
-static MODULE: PtxModule = include_module!("channel_norm");
+static MODULE: PtxModule = ptx_module!("channel_norm", {
+    "forward" => (Forward, StridedGeometry),
+    "backward" => (Backward, StridedGeometry),
+    "update_running_stats" => (RunningStats, Blend<f32>),
+});
 
 #[repr(C)]
 struct Formula {

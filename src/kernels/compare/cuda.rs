@@ -3,11 +3,11 @@
 use candle_core::{DType, Result, Tensor};
 
 use crate::autograd::dispatch::has_kernel;
-use crate::backend::cuda::{Gpu, Ids, PtxModule, Rows, include_module};
+use crate::backend::cuda::{ElementwiseGeometry, Gpu, Ids, PtxModule, Rows, ptx_module};
 use crate::backend::index_error::CHANGED_OUTPUT;
 use crate::backend::rows::{RowShape, adjacent_axes};
 
-static MODULE: PtxModule = include_module!("compare");
+static MODULE: PtxModule = ptx_module!("compare", { "" => (Compare, ElementwiseGeometry) });
 
 /// Mirrors `Compare` in cuda/compare/compare.cu.
 #[repr(C)]

@@ -3,12 +3,14 @@
 use candle_core::{DType, Result, Tensor};
 
 use super::op::{Choice, Rate};
-use crate::backend::cuda::{Address, Buffer, Gpu, PtxModule, Rows, include_module};
+use crate::backend::cuda::{
+    Address, Buffer, ElementwiseGeometry, Gpu, PtxModule, Rows, ptx_module,
+};
 use crate::backend::output::Output;
 use crate::backend::rng::{ROUNDS, RandomKey};
 use crate::backend::rows::{RowShape, adjacent_axes};
 
-static MODULE: PtxModule = include_module!("dropout");
+static MODULE: PtxModule = ptx_module!("dropout", { "" => (Op, ElementwiseGeometry) });
 
 #[repr(C)]
 struct Op {

@@ -4,12 +4,16 @@ use candle_core::{Context, Result, Tensor};
 
 use super::op::{Criterion, LossInputs};
 use crate::backend::cuda::{
-    Address, Buffer, ChannelSums, Gpu, PtxModule, RowReduceKernel, Rows, include_module,
+    Address, Buffer, ChannelSums, Chunks, ElementwiseGeometry, Gpu, PtxModule, RowReduceKernel,
+    Rows, ptx_module,
 };
 use crate::backend::output::Output;
 use crate::backend::rows::{RowShape, adjacent_axes};
 
-static MODULE: PtxModule = include_module!("elementwise_loss");
+static MODULE: PtxModule = ptx_module!("elementwise_loss", {
+    "forward" => (Forward, Chunks),
+    "backward" => (Backward, ElementwiseGeometry),
+});
 
 #[repr(C)]
 struct Forward {

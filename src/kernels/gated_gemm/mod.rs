@@ -4,12 +4,14 @@
 
 use candle_core::{D, DType, Result, Tensor};
 
-use crate::backend::cuda::{Address, Buffer, Gpu, Instruction, PtxModule, config, include_module};
+use crate::backend::cuda::{
+    Address, Buffer, Gpu, Instruction, PtxModule, TensorMap, config, ptx_module,
+};
 use crate::backend::output::Output;
 use crate::kernels::activation::op::{Gate, PackedGateGradient};
 use crate::kernels::linear::gemms::{LinearParams, dims_with};
 
-static MODULE: PtxModule = include_module!("gated_gemm");
+static MODULE: PtxModule = ptx_module!("gated_gemm", { "" => (GatedGemm, [TensorMap; 2]) });
 const TILE_ROWS: usize = 128;
 
 #[repr(C)]

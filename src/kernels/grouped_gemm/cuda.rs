@@ -5,15 +5,20 @@ use candle_core::{DType, Result, bail};
 use super::MAX_GROUPS;
 use super::call::{GroupedGemm, Packing, Results};
 use super::options::{Groups, Splits};
+#[cfg(hopper)]
+use crate::backend::cuda::TensorMap;
 use crate::backend::cuda::{
     Address, Buffer, Gpu, Ids, Instruction, Matrices, ORIGIN_WORDS, PtxModule, WARP, config,
-    include_module,
+    ptx_module,
 };
 use crate::kernels::activation::op::Function;
 
-static GROUPS: PtxModule = include_module!("gemm_groups");
-static FMA: PtxModule = include_module!("gemm_fma");
-static MMA: PtxModule = include_module!("gemm_mma");
+static GROUPS: PtxModule = ptx_module!("gemm_groups", {
+    "plan_groups" => (Division, Address),
+    "sum_over_groups" => (GroupSums, Address),
+});
+static FMA: PtxModule = ptx_module!("gemm_fma", { "" => (Job, i32) });
+static MMA: PtxModule = ptx_module!("gemm_mma", { "" => (Job, i32) });
 
 const TILE_ROWS: usize = 128;
 const STRIP_ROWS: usize = 16;
@@ -275,7 +280,8 @@ fn multiply(gpu: &Gpu, call: GroupedGemm, job: &Job, kernel: Option<&str>) -> Re
             }
             #[cfg(hopper)]
             Instruction::Wgmma => {
-                static WGMMA: PtxModule = include_module!("gemm_wgmma");
+                static WGMMA: PtxModule =
+                    ptx_module!("gemm_wgmma", { "" => (Job, [TensorMap; 3]) });
                 const BOX: u32 = 64;
                 let defers =
                     call.dtype == call.first().dtype() && job.differentiates + job.accumulates == 0;

@@ -4,11 +4,15 @@ use candle_core::{DType, Result, Tensor};
 
 use super::op::IndexSelectOp;
 use crate::backend::cuda::{
-    Address, Buffer, Cut, Gpu, Ids, PtxModule, Rows, config, include_module, variant,
+    Address, Buffer, Cut, Gpu, Ids, PtxModule, Rows, config, ptx_module, variant,
 };
 use crate::backend::output::Output;
 
-static MODULE: PtxModule = include_module!("index_select");
+static MODULE: PtxModule = ptx_module!("index_select", {
+    "select_rows" => (SelectRows, Tiling),
+    "sum_nodes" => (SumNodes, Tiling),
+    "sum_selected" => (SumSelected, Tiling),
+});
 
 /// These constants mirror the kernels'.
 const SPANS_PER_THREAD: usize = 2;

@@ -4,11 +4,14 @@ use candle_core::{Context, DType, Result, Tensor};
 
 use super::{Dest, Operand, Product};
 use crate::backend::cuda::{
-    Address, Buffer, Gemm, Gpu, Matrix, PtxModule, config, include_module, variant,
+    Address, Buffer, Cut, Gemm, Gpu, Matrix, PtxModule, config, ptx_module, variant,
 };
 use crate::backend::output::Output;
 
-static MODULE: PtxModule = include_module!("bias");
+static MODULE: PtxModule = ptx_module!("bias", {
+    "sum_down" => (Columns, Cut),
+    "add_bias" => (Biased, usize),
+});
 
 pub(super) fn multiply(product: &Product, dest: Dest) -> Result<Output> {
     let gpu = Gpu::of(&product.a.tensor)?;

@@ -4,13 +4,19 @@ use candle_core::{DType, Result, Tensor};
 
 use super::op::{NormInputs, NormOp, Outputs};
 use crate::backend::cuda::{
-    Address, Buffer, Gpu, Parameter, PtxModule, RowReduceKernel, Rows, include_module,
+    Address, Buffer, Gpu, Parameter, PtxModule, RowGeometry, RowReduceKernel, Rows, ptx_module,
 };
 use crate::backend::output::Output;
 use crate::backend::rows::RowShape;
 
-static RMS_NORM: PtxModule = include_module!("rms_norm");
-static LAYER_NORM: PtxModule = include_module!("layer_norm");
+static RMS_NORM: PtxModule = ptx_module!("rms_norm", {
+    "forward" => (Forward, RowGeometry),
+    "backward" => (Backward, RowGeometry),
+});
+static LAYER_NORM: PtxModule = ptx_module!("layer_norm", {
+    "forward" => (Forward, RowGeometry),
+    "backward" => (Backward, RowGeometry),
+});
 
 #[repr(C)]
 struct Forward {

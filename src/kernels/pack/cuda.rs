@@ -3,10 +3,10 @@
 use candle_core::{Result, Tensor};
 
 use super::{MOST_PARTS, Placed};
-use crate::backend::cuda::{Address, Gpu, PtxModule, config, include_module, variant};
+use crate::backend::cuda::{Address, Gpu, PtxModule, config, ptx_module, variant};
 use crate::backend::output::Output;
 
-static MODULE: PtxModule = include_module!("pack");
+static MODULE: PtxModule = ptx_module!("pack", { "" => ([Part; MOST_PARTS], Whole) });
 
 const THREADS: usize = 512;
 

@@ -4,12 +4,15 @@ use candle_core::{DType, Result, Tensor};
 
 use super::op::{PolyNormInputs, PolyNormOp};
 use crate::backend::cuda::{
-    Address, Buffer, Gpu, Parameter, PtxModule, RowReduceKernel, Rows, include_module,
+    Address, Buffer, Gpu, Parameter, PtxModule, RowGeometry, RowReduceKernel, Rows, ptx_module,
 };
 use crate::backend::output::Output;
 use crate::backend::rows::RowShape;
 
-static MODULE: PtxModule = include_module!("poly_norm");
+static MODULE: PtxModule = ptx_module!("poly_norm", {
+    "forward" => (Forward, RowGeometry),
+    "backward" => (Backward, RowGeometry),
+});
 
 #[repr(C)]
 struct Forward {

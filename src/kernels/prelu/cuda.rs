@@ -4,13 +4,17 @@ use candle_core::{DType, Result, Tensor};
 
 use super::op::{PreluInputs, PreluOp, RowView};
 use crate::backend::cuda::{
-    Address, Buffer, ChannelSums, Gpu, Parameter, PtxModule, RowReduceKernel, Rows, config,
-    include_module,
+    Address, Buffer, ChannelSums, Chunks, Gpu, Parameter, PtxModule, RowGeometry, RowReduceKernel,
+    Rows, config, ptx_module,
 };
 use crate::backend::output::Output;
 use crate::backend::rows::RowShape;
 
-static MODULE: PtxModule = include_module!("prelu");
+static MODULE: PtxModule = ptx_module!("prelu", {
+    "by_sample" => (Op, Samples),
+    "backward_by_column" => (Op, RowGeometry),
+    "" => (Op, Chunks),
+});
 
 #[repr(C)]
 struct Op {

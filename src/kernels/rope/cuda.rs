@@ -3,10 +3,10 @@
 use candle_core::{Layout, Result, Tensor};
 
 use super::op::RopeLaunch;
-use crate::backend::cuda::{Address, Gpu, Parameter, PtxModule, config, include_module, variant};
+use crate::backend::cuda::{Address, Gpu, Parameter, PtxModule, config, ptx_module, variant};
 use crate::backend::output::Output;
 
-static MODULE: PtxModule = include_module!("rope");
+static MODULE: PtxModule = ptx_module!("rope", { "" => (Rotation, Geometry) });
 
 /// These constants mirror the kernel's.
 const HEADS: usize = 2;

@@ -3,10 +3,15 @@
 use candle_core::{DType, Result, Tensor};
 
 use super::Choice;
-use crate::backend::cuda::{Address, Gpu, PtxModule, Rows, WARP, config, include_module, variant};
+use crate::backend::cuda::{Address, Gpu, PtxModule, Rows, WARP, config, ptx_module, variant};
 use crate::backend::output::Output;
 
-static MODULE: PtxModule = include_module!("routing");
+static MODULE: PtxModule = ptx_module!("routing", {
+    "choose_experts" => (Choose, Sizes),
+    "place_rows" => (PlaceRows, Sizes),
+    "combine_rows" => (Combine, Sizes),
+    "spread_rows" => (Spread, Sizes),
+});
 
 const WARPS: usize = 8;
 

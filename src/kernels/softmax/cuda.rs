@@ -4,12 +4,16 @@ use candle_core::{Result, Tensor};
 
 use super::op::SoftmaxConfig;
 use crate::backend::cuda::{
-    Accumulation, Format, Gpu, GroupView, PtxModule, StridedReduceKernel, include_module,
+    Accumulation, Format, Gpu, GroupView, PtxModule, StridedGeometry, StridedReduceKernel,
+    ptx_module,
 };
 use crate::backend::output::Output;
 use crate::backend::reduction::{Grouping, ReductionShape};
 
-static MODULE: PtxModule = include_module!("softmax");
+static MODULE: PtxModule = ptx_module!("softmax", {
+    "forward" => (Op<1>, StridedGeometry),
+    "backward" => (Op<2>, StridedGeometry),
+});
 
 #[repr(C)]
 struct Op<const INPUTS: usize> {

@@ -4,16 +4,17 @@
 use candle_core::{DType, Result, Tensor};
 
 use super::AdamWOptions;
-use super::rule::{Term, Update};
-use crate::backend::cuda::{Address, Buffer, Gpu, PtxModule, config, include_module, kind};
+use super::rule::{Status, Term, Update};
+use crate::backend::cuda::{Address, Buffer, Gpu, PtxModule, config, kind, ptx_module};
 
 /// Its kernels take every dtype.
-const PTX: (&str, &str) = include_module!("adamw", "f32");
-static MODULE: PtxModule = PtxModule {
-    f32: PTX,
-    f16: PTX,
-    bf16: PTX,
-};
+static MODULE: PtxModule = ptx_module!("adamw" in "f32", {
+    "ParamState" => (ParamState, ()),
+    "Term" => (Entry, ()),
+    "Status" => ([f32; Status::LEN], ()),
+    "accumulate" => (Table, f32),
+    "" => (Table, Control),
+});
 
 /// These constants mirror the kernel's.
 const CHUNK: usize = 8192;

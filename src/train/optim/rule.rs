@@ -63,6 +63,9 @@ pub(super) struct Status {
 }
 
 impl Status {
+    /// The elements of the tensor. Only the kernels use the last.
+    pub const LEN: usize = 5;
+
     pub fn initial(options: AdamWOptions) -> Self {
         let loss_scale = options.loss_scale.map_or(1.0, |scale| scale.initial as f32);
         Self {
@@ -74,16 +77,14 @@ impl Status {
     }
 
     pub fn to_tensor(self, device: &Device) -> Result<Tensor> {
-        Tensor::new(
-            &[
-                self.loss_scale,
-                self.good_steps,
-                self.norm,
-                self.skipped.into(),
-                0.0,
-            ],
-            device,
-        )
+        let values: [f32; Self::LEN] = [
+            self.loss_scale,
+            self.good_steps,
+            self.norm,
+            self.skipped.into(),
+            0.0,
+        ];
+        Tensor::new(&values, device)
     }
 
     pub fn of(tensor: &Tensor) -> Result<Self> {

@@ -7,15 +7,18 @@ use candle_core::{DType, Result};
 
 use super::call::{AttentionOp, Saved};
 use crate::backend::cuda::{
-    Address, Buffer, Gpu, Instruction, ORIGIN_WORDS, PtxModule, config, include_module,
+    Address, Buffer, Gpu, Ids, Instruction, ORIGIN_WORDS, PtxModule, config, ptx_module,
 };
 use crate::backend::output::Output;
 use job::{Heads, Job, PADDED_STATS_ROWS, STATS_ROWS, STATS_WORDS};
 use shapes::{AttentionPass, Schedule, Shape, padded_width};
 
-static ROWS: PtxModule = include_module!("attention_rows");
-static FMA: PtxModule = include_module!("attention_fma");
-static MMA: PtxModule = include_module!("attention_mma");
+static ROWS: PtxModule = ptx_module!("attention_rows", {
+    "plan_attention" => (Job, [Ids; 2]),
+    "" => (Job, i32),
+});
+static FMA: PtxModule = ptx_module!("attention_fma", { "" => (Job, Schedule) });
+static MMA: PtxModule = ptx_module!("attention_mma", { "" => (Job, Schedule) });
 
 pub(super) fn forward(call: &AttentionOp, saves_lse: bool) -> Result<(Output, Option<Output>)> {
     let mut launcher = Launcher::new(call)?;
@@ -185,7 +188,8 @@ impl<'a> Launcher<'a> {
                 Instruction::Mma => self.gpu.launch(&MMA, &shape.name, config, (job, &schedule)),
                 #[cfg(hopper)]
                 Instruction::Wgmma => {
-                    static WGMMA: PtxModule = include_module!("attention_wgmma");
+                    static WGMMA: PtxModule =
+                        ptx_module!("attention_wgmma", { "" => (Job, TensorMaps) });
                     config.grid_dim.0 = schedule.items.min(self.sms as u32);
                     let tensor_maps = self.tensor_maps(pass, shape.step, schedule)?;
                     self.gpu

@@ -5,14 +5,18 @@ use candle_core::{DType, Result, Tensor};
 
 use super::{Factors, Job, Loss, LossPass, launch};
 use crate::backend::cuda::{
-    Address, Buffer, Gpu, Instruction, PtxModule, Rows, WARP, config, include_module,
+    Address, Buffer, Gpu, Instruction, PtxModule, Rows, WARP, config, ptx_module,
 };
 use crate::kernels::cross_entropy::chunk::{Chunk, LogitGrads};
 use crate::kernels::cross_entropy::targets::{Incoming, STATS};
 use crate::kernels::grouped_gemm::check::Checked;
 use crate::kernels::grouped_gemm::{GemmLayout, GroupedGemmOptions, Launch};
 
-static MODULE: PtxModule = include_module!("exp_epilogue");
+static MODULE: PtxModule = ptx_module!("exp_epilogue", {
+    "shifts" => (Loss, Work),
+    "factors" => (Loss, Work),
+    "scaled" => (Scaling, usize),
+});
 
 const THREADS: usize = 256;
 /// The f32 values in the least that memory sends.

@@ -7,11 +7,17 @@ use candle_core::{DType, Result, Tensor};
 use super::options::Reduction;
 use super::targets::{Incoming, Objective, STATS};
 use crate::backend::cuda::{
-    Address, Buffer, Gpu, Ids, Parameter, PtxModule, Rows, WARP, config, include_module,
+    Address, Buffer, Gpu, Ids, Parameter, PtxModule, Rows, WARP, config, ptx_module,
 };
 use crate::backend::output::Output;
 
-static MODULE: PtxModule = include_module!("cross_entropy");
+static MODULE: PtxModule = ptx_module!("cross_entropy", {
+    "_plain" => (Loss, Job),
+    "_general" => (Loss, Job),
+    "losses" => (Values, Factors),
+    "rescaled" => (Values, Factors),
+    "roles" => (Values, Loss),
+});
 
 /// These constants mirror the kernel's.
 const UNROLL: usize = 4;

@@ -1,19 +1,13 @@
 //! Times candle-transformers' unchanged models on this crate and on candle-nn. An argument picks the
 //! models whose names have it.
 
-#[path = "common/bursts.rs"]
-mod bursts;
-#[path = "../tests/transformers/models.rs"]
-mod models;
-
 use std::cell::RefCell;
 
 use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::{Optimizer, VarBuilder, VarMap};
-use serde_json::Value;
-
-use bursts::Contender;
-use models::{Build, MODELS, Size};
+use serde_json::json;
+use testkit::models::{self, Build, MODELS, Size};
+use testkit::timer::{Contender, Pace, Timer};
 
 /// Qwen2.5-0.5B's layers.
 const DECODER: Size = Size {
@@ -21,7 +15,7 @@ const DECODER: Size = Size {
     hidden: 896,
     inner: 4864,
     heads: [14, 2, 64],
-    words: 151_936,
+    vocab_size: 151_936,
 };
 /// BERT-base's, and ImageNet's classes.
 const ENCODER: Size = Size {
@@ -29,7 +23,7 @@ const ENCODER: Size = Size {
     hidden: 768,
     inner: 3072,
     heads: [12, 12, 64],
-    words: 1000,
+    vocab_size: 1000,
 };
 /// The most tokens in a decoder's cache, and the length of the other models' single input.
 const CONTEXT: usize = 64;
@@ -47,7 +41,7 @@ impl<'a> Workload<'a> {
         let is_decoder = models::is_decoder(name);
         let mut size = if is_decoder { DECODER } else { ENCODER };
         if device.is_cpu() {
-            (size.layers, size.words) = (4, size.words.min(32_000));
+            (size.layers, size.vocab_size) = (4, size.vocab_size.min(32_000));
         }
         // candle-nn has no bf16 on the CPU, and BERT's mask needs f32.
         let is_half = is_decoder && device.is_cuda();
@@ -65,7 +59,7 @@ impl<'a> Workload<'a> {
         if self.name == "convnext" {
             return Tensor::randn(0f32, 1.0, (batch, 3, length, length), self.device);
         }
-        let ids = (0..batch * length).map(|i| (i * 7919 % self.size.words) as u32);
+        let ids = (0..batch * length).map(|i| (i * 7919 % self.size.vocab_size) as u32);
         Tensor::from_iter(ids, self.device)?.reshape((batch, length))
     }
 
@@ -114,34 +108,28 @@ impl<'a> Workload<'a> {
         Ok(vec![batch, one])
     }
 
-    fn measure(&self) -> Result<Vec<Value>> {
+    fn measure(&self, timer: &mut Timer) -> Result<()> {
         // Inference comes first, on weights that no step has changed.
         let vb = VarBuilder::from_varmap(&self.variables, self.dtype, self.device);
         drop(models::stock(self.name, self.size, vb)?);
         let mut contenders = self.inference("fused", models::fused)?;
         contenders.extend(self.inference("stock", models::stock)?);
-        let inference = bursts::measure(self.name, &contenders, self.device)?;
+        timer.measure(self.name, json!({}), &contenders)?;
         let contenders = [
             self.training::<candle_fused::AdamW>("fused", models::fused)?,
             self.training::<candle_nn::AdamW>("composed", models::composed)?,
         ];
-        Ok([
-            inference,
-            bursts::measure(self.name, &contenders, self.device)?,
-        ]
-        .concat())
+        timer.measure(self.name, json!({}), &contenders)
     }
 }
 
 fn main() -> anyhow::Result<()> {
-    let device = Device::cuda_if_available(0)?;
-    candle_fused::retain_freed_memory(&device)?;
-    let mut records = Vec::new();
-    for name in MODELS
-        .iter()
-        .filter(|name| name.contains(&bursts::filter()))
-    {
-        records.extend(Workload::new(name, &device).measure()?);
+    let mut timer = testkit::timer!(Pace::Bursts);
+    let device = timer.device.clone();
+    for name in MODELS {
+        if timer.wants(name) {
+            Workload::new(name, &device).measure(&mut timer)?;
+        }
     }
-    Ok(bursts::save(&records)?)
+    Ok(timer.finish()?)
 }

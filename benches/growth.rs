@@ -1,25 +1,11 @@
 //! Time and memory of both passes at the other benchmarks' rows, and at ten times as many.
 
-#[path = "../tests/suite/bounded.rs"]
-#[allow(dead_code)]
-mod bounded;
-#[path = "common/bursts.rs"]
-mod bursts;
-#[path = "common/memory.rs"]
-mod memory;
-#[path = "../tests/suite/records/mod.rs"]
-#[allow(dead_code)]
-mod records;
-#[path = "../tests/suite/reference/mod.rs"]
-#[allow(dead_code)]
-mod reference;
-
 use candle_core::{DType, Device, Result, Tensor};
 use candle_fused::{AttentionOptions, GroupedLinearOptions, backward, forward, ops};
 use serde_json::json;
-
-use bursts::Contender;
-use records::{Operator, Saved, training};
+use testkit::memory;
+use testkit::records::{self, Operator, Saved, training};
+use testkit::timer::{Contender, Pace};
 
 type Passes = Box<dyn Fn() -> Result<()>>;
 
@@ -48,7 +34,7 @@ fn of_record(operator: &'static Operator, times: usize, device: &Device) -> Resu
         .iter()
         .map(draw)
         .collect::<Result<Vec<_>>>()?;
-    let wanted = vec![true; arguments.len()];
+    let needs_grad = vec![true; arguments.len()];
     arguments.extend((operator.constants)(&dims, device)?);
     let dys = vec![random(&(operator.output_dims)(&dims), device)?; operator.outputs];
     Ok(Box::new(move || {
@@ -59,7 +45,7 @@ fn of_record(operator: &'static Operator, times: usize, device: &Device) -> Resu
             stats: stats.as_ref(),
             dys: &dys,
         };
-        (operator.backward)(saved, &wanted).map(drop)
+        (operator.backward)(saved, &needs_grad).map(drop)
     }))
 }
 
@@ -94,18 +80,16 @@ fn grouped_linear(times: usize, device: &Device) -> Result<Passes> {
 fn main() -> anyhow::Result<()> {
     const NAMES: &str = "rms_norm layer_norm poly_norm softmax gelu_erf silu_mul dropout group_norm \
                          batch_norm embedding cross_entropy rope attention grouped_linear";
-    let device = &Device::cuda_if_available(0)?;
+    let mut timer = testkit::timer!(Pace::Bursts);
+    let device = &timer.device.clone();
     if !device.is_cuda() {
         println!("this benchmark needs a GPU, and the cuda feature");
         return Ok(());
     }
-    candle_fused::retain_freed_memory(device)?;
-    let mut results = Vec::new();
-    for name in NAMES
-        .split_whitespace()
-        .filter(|name| name.contains(&bursts::filter()))
-    {
-        let mut contenders = Vec::new();
+    for name in NAMES.split_whitespace() {
+        if !timer.wants(name) {
+            continue;
+        }
         for (times, by) in [(1, "once"), (10, "tenfold")] {
             let passes = match records::kernels()
                 .chain(training::all())
@@ -115,11 +99,9 @@ fn main() -> anyhow::Result<()> {
                 None if name == "attention" => attention(times, device)?,
                 None => grouped_linear(times, device)?,
             };
-            let bytes = memory::peak_bytes(device, &passes)?;
-            results.push(json!({"workload": name, "by": by, "pass": "memory", "bytes": bytes}));
-            contenders.push(Contender::new(by, "time", passes));
+            let facts = json!({"peak_bytes": memory::peak_bytes(device, &passes)?});
+            timer.measure(name, facts, &[Contender::new(by, "both", passes)])?;
         }
-        results.extend(bursts::measure(name, &contenders, device)?);
     }
-    Ok(bursts::save(&results)?)
+    Ok(timer.finish()?)
 }

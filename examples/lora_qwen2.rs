@@ -9,7 +9,7 @@ use candle_fused::{AdamW, LoraConfig, Optimizer, Pretrained, VarBuilder, VarMap,
 use clap::Parser;
 use tokenizers::Tokenizer;
 // In your project this is the vendored candle-transformers.
-use transformers_fused::models::qwen2::{Config, Model};
+use candle_transformers::models::qwen2::{Config, Model};
 
 #[derive(Parser)]
 #[command(about = "Tunes candle-transformers' Qwen2 on a text, and saves a LoRA adapter.")]

@@ -1,26 +1,17 @@
 //! Times each operator beside stock candle and a plain copy: on the GPU with the `cuda` feature,
-//! on the CPU without. `cargo bench -- --quick` is the short mode.
+//! on the CPU without. An argument picks the workloads whose names have it.
 
-#[path = "../../tests/suite/bounded.rs"]
-#[allow(dead_code)]
-mod bounded;
-#[path = "../../tests/suite/records/mod.rs"]
-#[allow(dead_code)]
-mod records;
-#[path = "../../tests/suite/reference/mod.rs"]
-#[allow(dead_code)]
-mod reference;
 mod stock;
-mod table;
-mod timer;
+
 mod workload;
 
 use anyhow::Result;
-use candle_core::{DType, Device, Tensor, Var};
+use candle_core::{DType, Tensor, Var};
+use serde_json::json;
+use testkit::records::elementwise::{LOSSES, PRELUS};
+use testkit::records::{self, Forwarded, Operator, Saved, norms};
+use testkit::timer::{Contender, Pace, Timer};
 
-use records::elementwise::{LOSSES, PRELUS};
-use records::{Forwarded, Operator, Saved, norms};
-use timer::{Setting, Timer};
 use workload::{Pool, Workload};
 
 const WIDTH: usize = 4096;
@@ -59,19 +50,36 @@ const CPU_SHAPES: &[(&str, &[usize])] = &[
     ("batch_norm", &[2048, 4096]),
 ];
 
+/// Where in the tables a workload belongs, and its input.
+struct Setting {
+    section: &'static str,
+    dtype: DType,
+    dims: Vec<usize>,
+}
+
+impl Setting {
+    /// `bytes` is the least that the pass must read and write.
+    fn time(
+        &self,
+        timer: &mut Timer,
+        operator: &str,
+        bytes: usize,
+        contender: Contender,
+    ) -> Result<()> {
+        let shape = Vec::from_iter(self.dims.iter().map(usize::to_string)).join("x");
+        let workload = [self.section, self.dtype.as_str(), &shape, operator].join("/");
+        Ok(timer.measure(&workload, json!({"bytes": bytes}), &[contender])?)
+    }
+}
+
 fn main() -> Result<()> {
-    let (device, rows, dtypes, shapes) = if cfg!(feature = "cuda") {
-        (Device::new_cuda(0)?, 32768, &[DType::BF16][..], GPU_SHAPES)
+    let mut timer = testkit::timer!(Pace::Steady);
+    let device = timer.device.clone();
+    let (rows, dtypes, shapes) = if device.is_cuda() {
+        (32768, &[DType::BF16][..], GPU_SHAPES)
     } else {
-        (
-            Device::Cpu,
-            2048,
-            &[DType::F32, DType::BF16][..],
-            CPU_SHAPES,
-        )
+        (2048, &[DType::F32, DType::BF16][..], CPU_SHAPES)
     };
-    candle_fused::retain_freed_memory(&device)?;
-    let mut timer = Timer::new(&device);
 
     for &dtype in dtypes {
         let pool = Pool::new(rows * WIDTH, dtype, &device)?;
@@ -120,9 +128,8 @@ fn main() -> Result<()> {
         time_copy(&mut timer, &one_row, &pool)?;
         for operator in workload::main_operators().filter(|op| op.name != "batch_norm") {
             let Workload { inputs, bytes, .. } = pool.workload(operator, &one_row.dims)?;
-            timer.time(&one_row, operator.name, "forward", bytes[0], || {
-                (operator.apply)(&inputs)
-            });
+            let forward = Contender::new("fused", "forward", || (operator.apply)(&inputs));
+            one_row.time(&mut timer, operator.name, bytes[0], forward)?;
         }
 
         let mut time_other = |setting: Setting, operator: &Operator| {
@@ -149,19 +156,18 @@ fn main() -> Result<()> {
         }
     }
 
-    let measurements = timer.finish();
-    table::print(&measurements);
-    if let Some(path) = std::env::var_os("BENCH_JSON") {
-        std::fs::write(path, table::to_json(&measurements))?;
-    }
-    Ok(())
+    Ok(timer.finish()?)
 }
 
 fn time_copy(timer: &mut Timer, setting: &Setting, pool: &Pool) -> Result<()> {
     let x = pool.cut(0, &setting.dims)?.force_contiguous()?;
     let bytes = 2 * x.elem_count() * x.dtype().size_in_bytes();
-    timer.time(setting, "copy", "forward", bytes, || x.copy());
-    Ok(())
+    setting.time(
+        timer,
+        "copy",
+        bytes,
+        Contender::new("stock", "forward", || x.copy()),
+    )
 }
 
 /// `forward::*` and `backward::*`, apart and in turn.
@@ -172,7 +178,7 @@ fn time_passes(
     workload: &Workload,
 ) -> Result<()> {
     let Workload { inputs, dys, bytes } = workload;
-    let wanted = vec![true; operator.arguments.len()];
+    let needs_grad = vec![true; operator.arguments.len()];
     let forward = || operator.run_forward(inputs);
     let backward = |(outputs, stats): &Forwarded| {
         let saved = Saved {
@@ -181,18 +187,21 @@ fn time_passes(
             stats: stats.as_ref(),
             dys,
         };
-        (operator.backward)(saved, &wanted)
+        (operator.backward)(saved, &needs_grad)
     };
 
-    timer.time(setting, operator.name, "forward", bytes[0], forward);
     let forwarded = forward()?;
-    timer.time(setting, operator.name, "backward", bytes[1], || {
-        backward(&forwarded)
-    });
+    let mut time = |bytes, contender| setting.time(timer, operator.name, bytes, contender);
+    time(bytes[0], Contender::new("fused", "forward", forward))?;
+    time(
+        bytes[1],
+        Contender::new("fused", "backward", || backward(&forwarded)),
+    )?;
     if matches!(setting.section, "main" | "rare" | "skew") {
-        timer.time(setting, operator.name, "both", bytes[0] + bytes[1], || {
-            backward(&forward()?)
-        });
+        time(
+            bytes[0] + bytes[1],
+            Contender::new("fused", "both", || backward(&forward()?)),
+        )?;
     }
     Ok(())
 }
@@ -210,14 +219,19 @@ fn time_graphs(
         *leaf = Var::from_tensor(leaf)?.into_inner();
     }
     let (name, both) = (operator.name, bytes[0] + bytes[1]);
-    timer.time(setting, name, "graph", both, || {
-        (operator.apply)(&leaves)?[0].backward()
-    });
-    timer.time(setting, name, "stock_forward", bytes[0], || {
-        stock::apply(name, inputs)
-    });
-    timer.time(setting, name, "stock_graph", both, || {
-        stock::apply(name, &leaves)?.backward()
-    });
-    Ok(())
+    let mut time = |bytes, contender| setting.time(timer, name, bytes, contender);
+    time(
+        both,
+        Contender::new("fused", "graph", || {
+            (operator.apply)(&leaves)?[0].backward()
+        }),
+    )?;
+    time(
+        bytes[0],
+        Contender::new("stock", "forward", || stock::apply(name, inputs)),
+    )?;
+    time(
+        both,
+        Contender::new("stock", "graph", || stock::apply(name, &leaves)?.backward()),
+    )
 }

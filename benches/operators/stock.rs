@@ -2,9 +2,8 @@
 
 use candle_core::{D, DType, Result, Tensor, bail};
 use candle_nn::{BatchNorm, Embedding, GroupNorm, Module, ModuleT, ops};
-
-use crate::reference::EPS;
-use crate::reference::pointwise::{DROP_P, REPLACEMENT, THRESHOLD};
+use testkit::reference::EPS;
+use testkit::reference::pointwise::{DROP_P, REPLACEMENT, THRESHOLD};
 
 pub fn apply(name: &str, arguments: &[Tensor]) -> Result<Tensor> {
     let tracked = arguments[0].track_op();

@@ -5,13 +5,12 @@ use candle_fused::ops;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use rand_distr::Zipf;
+use testkit::records::elementwise::{ACTIVATIONS, LOSSES, PRELUS};
+use testkit::records::{self, Argument, Operator, indexing, pointwise};
+use testkit::reference::pointwise::DROP_P;
 
-use crate::records::elementwise::{ACTIVATIONS, LOSSES, PRELUS};
-use crate::records::{self, Argument, Operator, indexing, pointwise};
-use crate::reference::pointwise::DROP_P;
-
-/// A table has half as many words again as there are indices.
-fn words(count: usize) -> usize {
+/// A vocabulary is half as large again as the number of indices.
+fn vocab_size(count: usize) -> usize {
     count + count / 2
 }
 
@@ -21,29 +20,35 @@ fn ids(
     draw: fn(&mut SmallRng, usize) -> usize,
 ) -> Result<Vec<Tensor>> {
     let mut rng = SmallRng::seed_from_u64(0);
-    let ids = (0..dims[0]).map(|_| draw(&mut rng, words(dims[0])) as u32);
+    let ids = (0..dims[0]).map(|_| draw(&mut rng, vocab_size(dims[0])) as u32);
     Ok(vec![Tensor::from_iter(ids, device)?])
 }
 
 const UNIFORM: Operator = Operator {
-    constants: |dims, device| ids(dims, device, |rng, words| rng.random_range(0..words)),
+    constants: |dims, device| {
+        ids(dims, device, |rng, vocab_size| {
+            rng.random_range(0..vocab_size)
+        })
+    },
     ..indexing::EMBEDDING
 };
 
-/// Both favour the last word, whose sum starts last.
+/// Both favour the last token, whose sum starts last.
 pub const SKEWED: [Operator; 2] = [
     Operator {
         name: "embedding of Zipf ids",
         constants: |dims, device| {
-            ids(dims, device, |rng, words| {
-                words - rng.sample(Zipf::new(words as f64, 1.0).expect("a valid exponent")) as usize
+            ids(dims, device, |rng, vocab_size| {
+                vocab_size
+                    - rng.sample(Zipf::new(vocab_size as f64, 1.0).expect("a valid exponent"))
+                        as usize
             })
         },
         ..UNIFORM
     },
     Operator {
         name: "embedding of one id",
-        constants: |dims, device| ids(dims, device, |_, words| words - 1),
+        constants: |dims, device| ids(dims, device, |_, vocab_size| vocab_size - 1),
         ..UNIFORM
     },
 ];
@@ -106,7 +111,7 @@ impl Pool {
         let bytes = |tensor: &Tensor| tensor.elem_count() * tensor.dtype().size_in_bytes();
         for (i, (_, kind)) in operator.arguments.iter().enumerate() {
             inputs.push(match operator.family() {
-                "embedding" => self.cut(i, &[words(dims[0]), dims[1]])?,
+                "embedding" => self.cut(i, &[vocab_size(dims[0]), dims[1]])?,
                 _ => self.cut(i, &operator.dims_of(*kind, dims))?,
             });
             if matches!(kind, Argument::Activation | Argument::Packed) {

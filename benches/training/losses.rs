@@ -1,18 +1,17 @@
 //! The two cross entropies.
 
+use crate::{Bench, bytes, passes, variables};
 use candle_core::{DType, Device, Result, Tensor};
 use candle_fused::loss::{self, CrossEntropyOptions};
 use candle_fused::{backward, forward, ops};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use serde_json::json;
+use testkit::memory::peak_bytes;
+use testkit::records::training::CROSS_ENTROPIES;
+use testkit::timer::Contender;
 
-use crate::bursts::Contender;
-use crate::memory::peak_bytes;
-use crate::records::training::CROSS_ENTROPIES;
-use crate::{Bench, bytes, passes, variables};
-
-/// None is ignored.
+/// No target is ignored.
 fn targets(rows: usize, classes: usize, device: &Device) -> Result<Tensor> {
     let mut rng = SmallRng::seed_from_u64(0);
     Tensor::from_iter(
@@ -42,7 +41,7 @@ pub fn cross_entropy(bench: &mut Bench) -> Result<()> {
         inputs[1] = targets(dims[0], dims[1], &bench.device)?;
         let dy = Tensor::ones((), operator.output_dtype(bench.dtype), &bench.device)?;
         let tracked = [&variables(&inputs[..1])?, &inputs[1..]].concat();
-        let mut contenders = passes(operator, &inputs, &dy, "with backward");
+        let mut contenders = passes(operator, &inputs, &dy);
         contenders.push(Contender::new("fused", "graph", || {
             (operator.apply)(&tracked)?[0].backward()
         }));
@@ -51,14 +50,16 @@ pub fn cross_entropy(bench: &mut Bench) -> Result<()> {
                 candle_nn::loss::cross_entropy(&tracked[0], &tracked[1])?.backward()
             }));
         }
-        bench.measure(&name, json!({"bytes": 3 * bytes(&inputs[0])}), &contenders)?;
+        bench
+            .timer
+            .measure(&name, json!({"bytes": 3 * bytes(&inputs[0])}), &contenders)?;
     }
     Ok(())
 }
 
-/// Tokens, width and words.
+/// A shape is the tokens, the width and the vocabulary size.
 pub fn linear_cross_entropy(bench: &mut Bench) -> Result<()> {
-    for &dims @ [rows, width, words] in bench.pick(
+    for &dims @ [rows, width, vocab_size] in bench.pick(
         &[[16384, 2048, 128_256], [32768, 576, 49152]][..],
         &[[512, 256, 16384]],
     ) {
@@ -67,11 +68,11 @@ pub fn linear_cross_entropy(bench: &mut Bench) -> Result<()> {
         };
         let inputs = [
             bench.random(&[rows, width], 1.0)?,
-            bench.random(&[words, width], 0.02)?,
+            bench.random(&[vocab_size, width], 0.02)?,
         ];
         let ([hidden, weight], tracked) = (&inputs, variables(&inputs)?);
         let (targets, options) = (
-            targets(rows, words, &bench.device)?,
+            targets(rows, vocab_size, &bench.device)?,
             CrossEntropyOptions::new(),
         );
 
@@ -102,14 +103,15 @@ pub fn linear_cross_entropy(bench: &mut Bench) -> Result<()> {
         let dlogits = backward::cross_entropy(&dy, &logits, &targets, &stats, &summed)?;
         drop(logits);
         let contenders = [
-            Contender::new("fused", "both", in_turn),
+            Contender::new("fused", "both", in_turn).also_sustained("sustained"),
             Contender::new("bare", "both", || {
                 ops::linear(hidden, weight, None)?;
                 backward::linear(&dlogits, hidden, weight, None, [true, true, false])
-            }),
+            })
+            .also_sustained("sustained"),
             Contender::new("fused", "graph", in_graph),
         ];
-        bench.measure(&name, facts, &contenders)?;
+        bench.timer.measure(&name, facts, &contenders)?;
     }
     Ok(())
 }

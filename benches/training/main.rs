@@ -1,35 +1,20 @@
 //! Times the parts of a training step beside stock candle and their floors. An argument picks the
-//! workloads whose names have it. benches/training_peers.py times PyTorch on the same ones.
+//! workloads whose names have it. benches/python/training_peers.py times PyTorch on the same ones.
 
-#[path = "../../tests/suite/bounded.rs"]
-#[allow(dead_code)]
-mod bounded;
-#[path = "../common/bursts.rs"]
-mod bursts;
 mod losses;
-#[path = "../common/memory.rs"]
-mod memory;
 mod optimizer;
-#[path = "../../tests/suite/records/mod.rs"]
-#[allow(dead_code)]
-mod records;
-#[path = "../../tests/suite/reference/mod.rs"]
-#[allow(dead_code)]
-mod reference;
 
 use candle_core::{DType, Device, Module, Result, Tensor, Var};
 use candle_fused::{Lora, backward, forward};
-use serde_json::{Value, json};
+use serde_json::json;
+use testkit::records::{Operator, Saved, training};
+use testkit::timer::{Contender, Pace, Timer};
 
-use bursts::Contender;
-use records::{Operator, Saved, training};
-
-/// Runs the workloads that were asked for, and keeps their records.
+/// The timer, and the dtype of its workloads.
 struct Bench {
+    timer: Timer,
     device: Device,
     dtype: DType,
-    filter: String,
-    records: Vec<Value>,
 }
 
 impl Bench {
@@ -45,20 +30,11 @@ impl Bench {
     /// The name of a workload, if it was asked for.
     fn name(&self, kind: &str, dims: &[usize]) -> Option<String> {
         let dims: Vec<String> = dims.iter().map(usize::to_string).collect();
-        Some(format!("{kind} {}", dims.join("x"))).filter(|name| name.contains(&self.filter))
+        Some(format!("{kind} {}", dims.join("x"))).filter(|name| self.timer.wants(name))
     }
 
     fn random(&self, dims: &[usize], std: f32) -> Result<Tensor> {
         Tensor::randn(0f32, std, dims, &self.device)?.to_dtype(self.dtype)
-    }
-
-    /// `facts` are further fields of the workload, such as the `bytes` that it must move.
-    fn measure(&mut self, name: &str, mut facts: Value, contenders: &[Contender]) -> Result<()> {
-        facts["workload"] = json!(name);
-        self.records.push(facts);
-        self.records
-            .extend(bursts::measure(name, contenders, &self.device)?);
-        Ok(())
     }
 }
 
@@ -73,13 +49,8 @@ fn variables(tensors: &[Tensor]) -> Result<Vec<Tensor>> {
         .collect()
 }
 
-/// A record's forward, and that with `backward::*`, whose pass is called `both`.
-fn passes<'a>(
-    operator: &'a Operator,
-    inputs: &'a [Tensor],
-    dy: &'a Tensor,
-    both: &'static str,
-) -> Vec<Contender<'a>> {
+/// A record's forward, and that with `backward::*`.
+fn passes<'a>(operator: &'a Operator, inputs: &'a [Tensor], dy: &'a Tensor) -> Vec<Contender<'a>> {
     let in_turn = move || {
         let (outputs, stats) = operator.run_forward(inputs)?;
         let saved = Saved {
@@ -92,24 +63,25 @@ fn passes<'a>(
     };
     vec![
         Contender::new("fused", "forward", || operator.run_forward(inputs)),
-        Contender::new("fused", both, in_turn),
+        Contender::new("fused", "both", in_turn),
     ]
 }
 
 fn main() -> anyhow::Result<()> {
-    let (device, dtype) = match cfg!(feature = "cuda") {
-        true => (Device::new_cuda(0)?, DType::BF16),
-        false => (Device::Cpu, DType::F32),
+    let timer = testkit::timer!(Pace::Bursts);
+    let device = timer.device.clone();
+    let dtype = if device.is_cuda() {
+        DType::BF16
+    } else {
+        DType::F32
     };
-    candle_fused::retain_freed_memory(&device)?;
     let mut bench = Bench {
+        timer,
         device,
         dtype,
-        filter: bursts::filter(),
-        records: Vec::new(),
     };
     let x = bench.random(&[bench.pick(32768, 2048), 4096], 1.0)?;
-    bench.measure(
+    bench.timer.measure(
         "copy",
         json!({"bytes": 2 * bytes(&x)}),
         &[Contender::new("stock", "forward", || x.copy())],
@@ -121,7 +93,7 @@ fn main() -> anyhow::Result<()> {
     linear(&mut bench)?;
     lora(&mut bench)?;
     losses::linear_cross_entropy(&mut bench)?;
-    Ok(bursts::save(&bench.records)?)
+    Ok(bench.timer.finish()?)
 }
 
 fn rotations(bench: &mut Bench) -> Result<()> {
@@ -160,7 +132,7 @@ fn rotations(bench: &mut Bench) -> Result<()> {
             inputs[1].to_dtype(bench.dtype)?,
             inputs[2].to_dtype(bench.dtype)?,
         );
-        let mut contenders = passes(operator, &inputs, &dy, "with backward");
+        let mut contenders = passes(operator, &inputs, &dy);
         let tracked = [x.clone(), inputs[1].clone(), inputs[2].clone()];
         contenders.push(Contender::new("fused", "graph", move || {
             (operator.apply)(&tracked)?[0].backward()
@@ -170,7 +142,9 @@ fn rotations(bench: &mut Bench) -> Result<()> {
             "rope_i" => rope_i_slow(x, &cos, &sin)?.backward(),
             _ => rope_slow(&x.transpose(1, 2)?, &cos, &sin)?.backward(),
         }));
-        bench.measure(&name, json!({"bytes": 4 * bytes(&dy)}), &contenders)?;
+        bench
+            .timer
+            .measure(&name, json!({"bytes": 4 * bytes(&dy)}), &contenders)?;
     }
     Ok(())
 }
@@ -207,7 +181,7 @@ fn linear(bench: &mut Bench) -> Result<()> {
         let tracked = variables(arguments)?;
         let stock =
             |a: &[Tensor]| candle_nn::Linear::new(a[1].clone(), a.get(2).cloned()).forward(&a[0]);
-        let mut contenders = passes(operator, arguments, &dy, "with backward");
+        let mut contenders = passes(operator, arguments, &dy);
         contenders.push(Contender::new("fused", "graph", || {
             (operator.apply)(&tracked)?[0].backward()
         }));
@@ -215,7 +189,7 @@ fn linear(bench: &mut Bench) -> Result<()> {
         contenders.push(Contender::new("stock", "graph", || {
             stock(&tracked)?.backward()
         }));
-        bench.measure(&name, json!({}), &contenders)?;
+        bench.timer.measure(&name, json!({}), &contenders)?;
     }
     Ok(())
 }
@@ -237,7 +211,7 @@ fn lora(bench: &mut Bench) -> Result<()> {
     let forward = || forward::lora_linear(&x, &weight, None, &lora);
     let contenders = [
         Contender::new("fused", "forward", forward),
-        Contender::new("fused", "with backward", || {
+        Contender::new("fused", "both", || {
             backward::lora_linear(
                 &dy,
                 &x,
@@ -248,10 +222,10 @@ fn lora(bench: &mut Bench) -> Result<()> {
                 [true, false, false, true, true],
             )
         }),
-        Contender::new("bare", "with backward", || {
+        Contender::new("bare", "both", || {
             candle_fused::ops::linear(&x, &weight, None)?;
             backward::linear(&dy, &x, &weight, None, [true, false, false])
         }),
     ];
-    bench.measure(&name, json!({}), &contenders)
+    bench.timer.measure(&name, json!({}), &contenders)
 }

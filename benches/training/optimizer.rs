@@ -9,14 +9,14 @@ use candle_fused::{AdamW, Optimizer, ParamsAdamW};
 use serde_json::json;
 
 use crate::Bench;
-use crate::bursts::Contender;
+use testkit::timer::Contender;
 
-/// With 30 layers and 49152 words, those of SmolLM2-135M.
-fn lengths(layers: usize, words: usize) -> Vec<usize> {
+/// The tensors' lengths: SmolLM2-135M's with 30 layers and a vocabulary of 49152.
+fn lengths(layers: usize, vocab_size: usize) -> Vec<usize> {
     let layer = [576, 576, 192, 192, 1536, 1536, 1536, 1, 1].repeat(layers);
     layer
         .into_iter()
-        .chain([words, 1])
+        .chain([vocab_size, 1])
         .map(|rows| rows * 576)
         .collect()
 }
@@ -65,7 +65,7 @@ pub fn adamw(bench: &mut Bench) -> Result<()> {
             }),
             Contender::new("stock", "step", || stock.borrow_mut().step(&gradients)),
         ];
-        bench.measure(
+        bench.timer.measure(
             &name,
             json!({"bytes": bytes * total, "lengths": lengths}),
             &contenders,

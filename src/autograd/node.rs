@@ -237,7 +237,7 @@ mod tests {
             let check = |factor: f64| {
                 let gradients = y.affine(factor, 0.0).unwrap().backward().unwrap();
                 let got = gradients.get(&leaf).unwrap().to_vec1::<f32>().unwrap()[0];
-                assert!((f64::from(got) / factor - 87654.321).abs() < 0.02, "{got}");
+                approx::assert_abs_diff_eq!(f64::from(got) / factor, 87654.321, epsilon = 0.02);
             };
             device.synchronize()?;
             thread::scope(|scope| {

@@ -3,9 +3,9 @@
 use candle_core::{D, DType, Result, Tensor};
 use candle_fused::{Activation, Module, PReLU, backward, ops, seq};
 use half::bf16;
+use testkit::records::{elementwise, pointwise};
 
 use crate::harness::{Case, for_each, unit_roundoff};
-use crate::records::{elementwise, pointwise};
 use crate::support::{
     ALL_DTYPES, assert_close, assert_error, devices, everywhere, gradient, random, tensor, values,
     variable,

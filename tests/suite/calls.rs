@@ -9,10 +9,10 @@ use candle_fused::{
     AdamW, AttentionOptions, BatchNormOptions, GeluOptions, GroupedLinearOptions, Linear,
     MoeConfig, Optimizer, RmsNorm, VarBuilder, backward, loss, moe, ops,
 };
+use testkit::records::{self, Operator, Saved};
 
 use crate::harness::Case;
 use crate::optim::{store, var};
-use crate::records::{self, Operator, Saved};
 use crate::support::random;
 
 type Run = Box<dyn Fn(&[Tensor]) -> Result<()>>;
@@ -30,8 +30,8 @@ fn differentiate(y: Tensor) -> Result<()> {
 /// The operator in the graph, and its `backward::*`.
 fn of_record(operator: &'static Operator, dtype: DType, device: &Device) -> [Call; 2] {
     let case = Case::new(operator, &[2, 4, 8], dtype, device);
-    let (arguments, wanted) = (case.with_constants(&case.arguments), case.everything());
-    let (outputs, stats, _) = case.run(&wanted);
+    let (arguments, needs_grad) = (case.with_constants(&case.arguments), case.everything());
+    let (outputs, stats, _) = case.run(&needs_grad);
     let (given, count) = (arguments.len(), outputs.len());
     let backward = Call {
         name: format!("backward of {}", operator.name),
@@ -43,7 +43,7 @@ fn of_record(operator: &'static Operator, dtype: DType, device: &Device) -> [Cal
                 dys: &all[given + count..][..count],
                 stats: all.get(given + 2 * count),
             };
-            (operator.backward)(saved, &wanted).map(drop)
+            (operator.backward)(saved, &needs_grad).map(drop)
         }),
     };
     let forward = Call {

@@ -1,24 +1,21 @@
 //! candle-transformers' own models, built unchanged on this crate and on candle-nn.
 
-#[path = "../transformers/models.rs"]
-pub mod models;
-
 use std::collections::{BTreeMap, HashMap};
 
 use candle_core::{DType, Device, Result, Tensor};
 use candle_fused::{VarBuilder, VarMap};
+use testkit::models::{self, Build, MODELS, Size};
 
 use crate::sampling::{by_size, is_small};
 use crate::sublayer::case::distance;
 use crate::support::{own_devices, random, values, variable};
-use models::{Build, MODELS, Size};
 
 pub const SMALL: Size = Size {
     layers: 2,
     hidden: 64,
     inner: 96,
     heads: [4, 2, 16],
-    words: 50,
+    vocab_size: 50,
 };
 /// Relative, in norm. Two orders of summation differ by about 1e-6 in f32.
 const TOLERANCE: f64 = 2e-5;

@@ -1,10 +1,11 @@
 //! What the generic checks leave open about dropout: its seed, masks and rates.
 
+use approx::assert_abs_diff_eq;
 use candle_core::{DType, Result, Tensor};
 use candle_fused::{Dropout, ModuleT, RandomKey, backward, forward, ops, set_seed};
+use testkit::reference::pointwise::{keeps, philox};
 
 use crate::environment::rerun;
-use crate::reference::pointwise::{keeps, philox};
 use crate::support::{
     ALL_DTYPES, assert_close, assert_error, devices, gradient, random, tensor, values, variable,
 };
@@ -79,10 +80,7 @@ fn the_share_dropped_is_p() -> Result<()> {
             let y = ops::dropout_with_key(&x, p, RandomKey::new(1, 2))?.to_vec1::<f32>()?;
             let (dropped, p) = (y.iter().filter(|&&v| v == 0.0).count() as f64, f64::from(p));
             let deviation = (LEN as f64 * p * (1.0 - p)).sqrt();
-            assert!(
-                (dropped - LEN as f64 * p).abs() < 4.0 * deviation,
-                "{p}: {dropped}"
-            );
+            assert_abs_diff_eq!(dropped, LEN as f64 * p, epsilon = 4.0 * deviation);
         }
     }
     Ok(())

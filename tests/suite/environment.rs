@@ -4,10 +4,10 @@ use std::process::Command;
 
 use candle_core::{DType, Device, Tensor};
 use rayon::ThreadPoolBuilder;
+use testkit::records::{self, norms::RMS_NORM};
 
 use crate::harness::{Case, for_each};
 use crate::operators::results;
-use crate::records::{self, norms::RMS_NORM};
 use crate::support::{
     CPU_ONLY, KERNEL_DTYPES, assert_close, assert_error, finite_differences, gradient, random,
     values, variable,

@@ -2,9 +2,9 @@
 
 use candle_core::{D, DType, Device, Tensor};
 use candle_fused::{LayerNormOptions, ops};
+use testkit::records::{self, Operator, Saved};
 
 use crate::harness::{Case, for_each};
-use crate::records::{self, Operator, Saved};
 use crate::support::{assert_error, devices, random};
 
 fn prefix(operator: &Operator, argument: &str) -> String {

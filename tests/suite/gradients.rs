@@ -2,9 +2,9 @@
 
 use candle_core::{CpuStorage, CustomOp1, DType, Device, Layout, Result, Shape, Tensor};
 use candle_fused::{checkpoint, gradients, ops};
+use testkit::records;
 
 use crate::harness::{Case, for_each};
-use crate::records;
 use crate::sampling::by_size;
 use crate::support::{ALL_DTYPES, assert_error, devices, gradient, tensor, values, variable};
 

@@ -5,11 +5,11 @@ use candle_fused::gemm::{GemmLayout, GroupedGemmOptions, grouped_gemm};
 use candle_fused::{
     BatchNormOptions, GroupNormOptions, RandomKey, RmsNormOptions, backward, forward, ops,
 };
+use testkit::records;
+use testkit::records::norms::{KERNELS, POLY_NORM, POLY_NORM_MUL};
+use testkit::reference::pointwise::keeps;
 
 use crate::harness::{Case, for_each};
-use crate::records;
-use crate::records::norms::{KERNELS, POLY_NORM, POLY_NORM_MUL};
-use crate::reference::pointwise::keeps;
 use crate::support::{
     KERNEL_DTYPES, assert_close, devices, gradient, random, tensor, values, variable,
 };

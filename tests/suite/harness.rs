@@ -6,10 +6,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use candle_core::{DType, Device, Tensor};
 use half::{bf16, f16};
 use rayon::prelude::*;
+use testkit::bounded::Bounded;
+use testkit::records::{Argument, Operator, Saved};
+use testkit::reference::{Expected, Given, Row};
 
-use crate::bounded::Bounded;
-use crate::records::{Argument, Operator, Saved};
-use crate::reference::{Expected, Given, Row};
 use crate::sampling::{is_left_out, is_small, pick};
 use crate::support::{devices, random, values, variable};
 
@@ -115,7 +115,7 @@ impl Case {
     }
 
     /// The outputs, the statistics and the gradients, from `forward::*` and `backward::*`.
-    pub fn run(&self, wanted: &[bool]) -> (Vec<Tensor>, Option<Tensor>, Vec<Option<Tensor>>) {
+    pub fn run(&self, needs_grad: &[bool]) -> (Vec<Tensor>, Option<Tensor>, Vec<Option<Tensor>>) {
         self.poison_freed_memory();
         let arguments = self.with_constants(&self.arguments);
         let (outputs, stats) = self.operator.run_forward(&arguments).unwrap();
@@ -126,7 +126,7 @@ impl Case {
             dys: &self.dys,
         };
         self.poison_freed_memory();
-        let gradients = (self.operator.backward)(saved, wanted).unwrap();
+        let gradients = (self.operator.backward)(saved, needs_grad).unwrap();
         (outputs, stats, gradients)
     }
 
@@ -137,11 +137,11 @@ impl Case {
     }
 
     /// Checks `forward::*` and `backward::*`.
-    pub fn check(&self, wanted: &[bool]) {
-        if self.is_left_out(wanted) {
+    pub fn check(&self, needs_grad: &[bool]) {
+        if self.is_left_out(needs_grad) {
             return;
         }
-        let (outputs, stats, gradients) = self.run(wanted);
+        let (outputs, stats, gradients) = self.run(needs_grad);
         let expected = self.expected(&self.exact_arguments(), Some(&outputs[0]));
         let x = &self.arguments[0];
         assert!(!outputs.iter().chain(&stats).any(Tensor::track_op));
@@ -157,7 +157,7 @@ impl Case {
             self.compare("stats", &stats, &expected.stats);
         }
         self.compare_outputs(&outputs, &expected);
-        self.compare_gradients(&gradients, wanted, &expected);
+        self.compare_gradients(&gradients, needs_grad, &expected);
     }
 
     /// Checks the operator in the graph, with the `tracked` arguments as variables.
@@ -216,12 +216,12 @@ impl Case {
     fn compare_gradients(
         &self,
         gradients: &[Option<Tensor>],
-        wanted: &[bool],
+        needs_grad: &[bool],
         expected: &Expected,
     ) {
         assert_eq!(
             gradients.iter().map(Option::is_some).collect::<Vec<_>>(),
-            wanted
+            needs_grad
         );
         for (i, gradient) in gradients.iter().enumerate() {
             let Some(gradient) = gradient else { continue };

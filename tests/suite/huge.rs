@@ -5,14 +5,15 @@
 
 use std::collections::HashMap;
 
+use approx::assert_abs_diff_eq;
 use candle_core::{DType, Device, Module, Result, Tensor, Var};
 use candle_fused::{AdamW, AdamWOptions, AttentionOptions, MoeConfig, Optimizer, VarBuilder};
 use candle_fused::{backward, forward, gradients, moe, ops};
+use testkit::records::{self, Saved};
 
 use crate::attention::case::Spec;
 use crate::harness::{Case, for_each};
 use crate::optim::store;
-use crate::records::{self, Saved};
 use crate::sublayer::case::{self as layers, distance};
 use crate::support::{
     KERNEL_DTYPES, assert_error, devices, gpus, hold_all_memory, random, values, variable,
@@ -59,8 +60,8 @@ fn operators_past_32_bits(device: &Device) -> Result<()> {
             _ => &[BLOCK, 4, 256],
         };
         let block = Case::new(operator, dims, HALF, device);
-        let (wanted, times) = (block.everything(), repeats_for(&block.arguments[0]));
-        let (outputs, _, slopes) = block.run(&wanted);
+        let (needs_grad, times) = (block.everything(), repeats_for(&block.arguments[0]));
+        let (outputs, _, slopes) = block.run(&needs_grad);
 
         let grow = |tensor: &Tensor| match tensor.dims() {
             [BLOCK, _, ..] => repeated(tensor, times),
@@ -76,7 +77,7 @@ fn operators_past_32_bits(device: &Device) -> Result<()> {
             stats: stats.as_ref(),
             dys: &grown(&block.dys)?,
         };
-        let got_slopes = (operator.backward)(saved, &wanted)?;
+        let got_slopes = (operator.backward)(saved, &needs_grad)?;
 
         let is_mean = outputs[0].rank() == 0 && !operator.name.ends_with("summed");
         let share = if is_mean { 1.0 / times as f64 } else { 1.0 };
@@ -191,7 +192,7 @@ fn adamw_past_32_bits(device: &Device) -> Result<()> {
     let times = repeats_for(&gradient);
     let (alone, got) = (step(&gradient)?, step(&repeated(&gradient, times)?)?);
     assert_like("adamw", &got.0, &alone.0, 1.0);
-    assert!((got.1 / alone.1 / (times as f64).sqrt() - 1.0).abs() < 1e-5);
+    assert_abs_diff_eq!(got.1 / alone.1 / (times as f64).sqrt(), 1.0, epsilon = 1e-5);
     Ok(())
 }
 

@@ -1,5 +1,6 @@
 //! The Linear layer and its adapters, beyond what their records cover.
 
+use approx::assert_abs_diff_eq;
 use candle_core::{DType, Device, Module, Result, Tensor};
 use candle_fused::{Linear, Lora, VarBuilder, VarMap, backward, forward, linear, ops};
 
@@ -213,11 +214,9 @@ fn a_new_adapter_is_uniform_and_zero() -> Result<()> {
     let lora = Lora::initial(&Tensor::zeros((3, 400), DType::F16, &Device::Cpu)?, 50, 1.0)?;
     let a = values(lora.a());
     let moment = |power| a.iter().map(|v| (v * 20.0).powi(power)).sum::<f64>() / a.len() as f64;
-    assert!(
-        a.iter().all(|v| v.abs() <= 0.050_000_01)
-            && moment(1).abs() < 0.03
-            && (moment(2) - 1.0 / 3.0).abs() < 0.02
-    );
+    assert!(a.iter().all(|v| v.abs() <= 0.050_000_01));
+    assert_abs_diff_eq!(moment(1), 0.0, epsilon = 0.03);
+    assert_abs_diff_eq!(moment(2), 1.0 / 3.0, epsilon = 0.02);
     assert_eq!(
         (lora.a().dtype(), values(lora.b())),
         (DType::F32, vec![0.0; 150])

@@ -2,12 +2,13 @@
 
 use std::f64::consts::LN_2;
 
+use approx::assert_abs_diff_eq;
 use candle_core::{DType, Device, Result, Tensor};
 use candle_fused::loss::{self, CrossEntropyOptions as Options, Reduction};
 use candle_fused::{backward, check_indices, forward, ops};
+use testkit::records::training::LINEAR_CROSS_ENTROPIES;
 
 use crate::harness::Case;
-use crate::records::training::LINEAR_CROSS_ENTROPIES;
 use crate::sampling::is_small;
 use crate::support::{
     ALL_DTYPES, KERNEL_DTYPES, assert_close, assert_error, devices, everywhere, gradient,
@@ -137,7 +138,7 @@ fn hard_rows() -> Result<()> {
             Ok::<_, candle_core::Error>((values(&loss)[0], gradient(&loss, &x)))
         };
         let (loss, slopes) = run(&[-1e7; 3], 1, DType::F32)?;
-        assert!((loss - 3f64.ln()).abs() < 1e-6, "{loss}");
+        assert_abs_diff_eq!(loss, 3f64.ln(), epsilon = 1e-6);
         assert_close(&slopes, &[1. / 3., -2. / 3., 1. / 3.], 1e-6);
         for dtype in KERNEL_DTYPES {
             let mut x = vec![f32::NEG_INFINITY; 65_536];
@@ -148,7 +149,7 @@ fn hard_rows() -> Result<()> {
             assert_eq!(run(&x, 0, dtype)?.0, f64::INFINITY);
             x[777] = f32::NAN;
             assert!(run(&x, 65_535, dtype)?.0.is_nan());
-            assert!((run(&[0.0; 4096], 5, dtype)?.0 - 12.0 * LN_2).abs() < 1e-5);
+            assert_abs_diff_eq!(run(&[0.0; 4096], 5, dtype)?.0, 12.0 * LN_2, epsilon = 1e-5);
         }
     }
     Ok(())

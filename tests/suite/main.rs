@@ -2,7 +2,6 @@
 
 mod activations;
 mod attention;
-mod bounded;
 mod calls;
 mod candle_nn_items;
 mod channel_norms;
@@ -31,8 +30,6 @@ mod operators;
 mod optim;
 mod pretrained;
 mod properties;
-mod records;
-mod reference;
 mod resume;
 mod rope;
 mod sampling;

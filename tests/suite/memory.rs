@@ -6,9 +6,9 @@ use std::cell::Cell;
 use candle_core::{Device, Tensor};
 use candle_fused::loss;
 use rayon::ThreadPoolBuilder;
+use testkit::records::{self, Saved};
 
 use crate::harness::Case;
-use crate::records::{self, Saved};
 use crate::support::{KERNEL_DTYPES, random, variable};
 
 thread_local! {

@@ -7,11 +7,11 @@ use candle_fused::{
     forward, loss, no_grad, ops, set_seed, without_adapters,
 };
 use rayon::ThreadPoolBuilder;
+use testkit::records;
 
 use crate::environment::rerun;
 use crate::harness::{Case, for_each};
 use crate::memory::live_bytes;
-use crate::records;
 use crate::sublayer::case::{self, LLAMA, Spec, assert_as_good};
 use crate::support::{
     ALL_DTYPES, assert_close, assert_error, devices, everywhere, gradient, random, values, variable,

@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use approx::abs_diff_eq;
 use candle_core::{DType, Device, Result, Tensor};
 use candle_fused::{Module, Moe, MoeConfig, Optimizer, SGD, VarBuilder, VarMap, moe};
+use testkit::reference::moe::{self as reference, Named};
 
 use crate::environment::rerun;
 use crate::harness::unit_roundoff;
-use crate::reference::moe::{self as reference, Named};
 use crate::sampling::{by_size, is_left_out, is_tiny, thinned};
 use crate::support::{
     ALL_DTYPES, assert_close, assert_error, finite_differences, gradient, own_devices, random,
@@ -103,7 +104,7 @@ fn assert_near(got: &Tensor, expected: &[f64], kind: &[f64], dtype: DType, what:
     assert_eq!(got.elem_count(), expected.len());
     for (got, expected) in values(got).into_iter().zip(expected) {
         assert!(
-            (got - expected).abs() <= roundoff * largest,
+            abs_diff_eq!(got, expected, epsilon = roundoff * largest),
             "{what}, {dtype:?}: {got} is not {expected}, of {largest}"
         );
     }

@@ -1,10 +1,11 @@
 //! The checks that every operator gets.
 
+use approx::abs_diff_eq;
 use candle_core::{D, DType, Tensor};
+use testkit::bounded::Bounded;
+use testkit::records::{self, Argument};
 
-use crate::bounded::Bounded;
 use crate::harness::{Case, for_each};
-use crate::records::{self, Argument};
 use crate::sampling::is_left_out;
 use crate::support::{ALL_DTYPES, KERNEL_DTYPES, finite_differences, random, values, variable};
 
@@ -24,7 +25,7 @@ fn references_match_finite_differences() {
             assert_eq!(analytic.len(), numeric.len());
             for (analytic, numeric) in analytic.iter().zip(numeric) {
                 assert!(
-                    (analytic.value - numeric).abs() < 1e-7,
+                    abs_diff_eq!(analytic.value, numeric, epsilon = 1e-7),
                     "{} {i}",
                     operator.name
                 );

@@ -1,12 +1,12 @@
 //! Shapes on both sides of every decision that a skeleton or a launch plan makes.
 
 use candle_core::{DType, Device, Tensor};
-
-use crate::harness::{Case, for_each};
-use crate::records::elementwise::{ACTIVATIONS, LOSSES, PRELUS};
-use crate::records::{
+use testkit::records::elementwise::{ACTIVATIONS, LOSSES, PRELUS};
+use testkit::records::{
     self, Operator, channel_norms, indexing, norms, pointwise, softmax, training,
 };
+
+use crate::harness::{Case, for_each};
 use crate::support::KERNEL_DTYPES;
 
 fn check_shapes(

@@ -2,9 +2,9 @@
 
 use candle_core::{D, DType, Result, Tensor};
 use candle_fused::{backward, ops};
+use testkit::records::softmax::{KERNELS, VARIANTS};
 
 use crate::harness::{Case, for_each};
-use crate::records::softmax::{KERNELS, VARIANTS};
 use crate::support::{
     ALL_DTYPES, KERNEL_DTYPES, assert_close, assert_error, devices, gradient, random, tensor,
     values, variable,

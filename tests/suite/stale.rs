@@ -5,10 +5,10 @@ use candle_fused::kv_cache::RotatingCache;
 use candle_fused::{
     AdamW, Linear, Optimizer, SGD, SaveOptions, VarMap, checkpoint, gradients, ops,
 };
+use testkit::records;
 
 use crate::harness::{Case, for_each};
 use crate::optim::{store, var};
-use crate::records;
 use crate::sublayer::case::{self, LLAMA};
 use crate::support::{assert_close, assert_error, devices, everywhere, gradient, tensor, variable};
 

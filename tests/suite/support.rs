@@ -2,6 +2,7 @@
 
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
+use approx::abs_diff_eq;
 use candle_core::{DType, Device, Shape, Tensor, Var};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -133,7 +134,7 @@ pub fn assert_close(got: &Tensor, expected: &[f64], tolerance: f64) {
     assert_eq!(got.len(), expected.len());
     for (i, (got, expected)) in got.iter().zip(expected).enumerate() {
         assert!(
-            (got - expected).abs() <= tolerance,
+            abs_diff_eq!(got, expected, epsilon = tolerance),
             "element {i}: {got} is not {expected}"
         );
     }

@@ -120,12 +120,13 @@ pub struct Case {
 
 impl Case {
     /// The output, the log-sum-exp and the gradients, from `forward::` and `backward::`.
-    pub fn run(&self, wanted: [bool; 3]) -> (Tensor, Tensor, [Option<Tensor>; 3]) {
+    pub fn run(&self, needs_grad: [bool; 3]) -> (Tensor, Tensor, [Option<Tensor>; 3]) {
         let [q, k, v, dy] = &self.tensors;
         self.poison_freed_memory();
         let (y, lse) = forward::attention(q, k, v, &self.options).unwrap();
         self.poison_freed_memory();
-        let gradients = backward::attention(dy, q, k, v, &y, &lse, &self.options, wanted).unwrap();
+        let gradients =
+            backward::attention(dy, q, k, v, &y, &lse, &self.options, needs_grad).unwrap();
         (y, lse, gradients)
     }
 
@@ -139,11 +140,11 @@ impl Case {
             .collect()
     }
 
-    pub fn check(&self, wanted: [bool; 3]) {
+    pub fn check(&self, needs_grad: [bool; 3]) {
         if is_left_out(format!("{:?} {:?}", self.spec, self.tensors[0].dtype())) {
             return;
         }
-        let (y, lse, gradients) = self.run(wanted);
+        let (y, lse, gradients) = self.run(needs_grad);
         assert!(
             !gradients
                 .iter()
@@ -151,7 +152,7 @@ impl Case {
                 .chain([&y, &lse])
                 .any(Tensor::track_op)
         );
-        assert_eq!(gradients.each_ref().map(Option::is_some), wanted);
+        assert_eq!(gradients.each_ref().map(Option::is_some), needs_grad);
         let (expected, spec) = (self.expected(Some(&y)), &self.spec);
         assert_eq!(
             (lse.dims(), lse.dtype()),

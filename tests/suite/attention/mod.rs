@@ -7,6 +7,7 @@ mod hard_inputs;
 mod reference;
 mod stock;
 
+use approx::abs_diff_eq;
 use candle_core::{DType, Device, Tensor};
 use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
@@ -82,7 +83,7 @@ fn the_reference_matches_finite_differences() {
             analytic
                 .iter()
                 .zip(numeric)
-                .all(|(sum, slope)| (sum.value - slope).abs() < 1e-7),
+                .all(|(sum, slope)| abs_diff_eq!(sum.value, slope, epsilon = 1e-7)),
             "{i}"
         );
     }
@@ -153,10 +154,10 @@ fn grouped_heads_and_frozen_inputs() {
         .enumerate()
         {
             let case = Spec::new([2, 70, 70], heads).case(dtype, &device);
-            let wanted = [0, 1, 2].map(|i| bits >> i & 1 == 1);
-            case.check(wanted);
+            let needs_grad = [0, 1, 2].map(|i| bits >> i & 1 == 1);
+            case.check(needs_grad);
             if !is_left_out((dtype, heads)) {
-                case.check_graph(wanted.map(|wanted| wanted || bits == 0));
+                case.check_graph(needs_grad.map(|needs_grad| needs_grad || bits == 0));
             }
         }
     }
@@ -326,8 +327,8 @@ fn long_sequences() {
 #[test]
 fn one_pass_gives_the_gradients_of_two() {
     for case in gpus().flat_map(long_cases) {
-        let gradients = |wanted| {
-            case.run(wanted)
+        let gradients = |needs_grad| {
+            case.run(needs_grad)
                 .2
                 .iter()
                 .flatten()
@@ -343,7 +344,7 @@ fn one_pass_gives_the_gradients_of_two() {
         let step = 2.0 * unit_roundoff(case.tensors[0].dtype());
         for (i, (got, expected)) in together[0].iter().zip(dq).enumerate() {
             assert!(
-                (got - expected).abs() <= step * expected.abs() + 1e-5,
+                abs_diff_eq!(*got, expected, epsilon = step * expected.abs() + 1e-5),
                 "dq[{i}] is {got}, not {expected}: {:?}",
                 case.spec
             );

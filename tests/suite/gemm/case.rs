@@ -2,14 +2,15 @@
 
 use std::ops::Range;
 
+use approx::abs_diff_eq;
 use candle_core::{DType, Device, Tensor};
 use candle_fused::GeluOptions;
 use candle_fused::gemm::{GemmLayout, GroupedGemmOptions, Groups, grouped_gemm};
 use rayon::prelude::*;
+use testkit::bounded::{Bounded, sum};
+use testkit::reference::{Given, Row, pointwise};
 
-use crate::bounded::{Bounded, sum};
 use crate::harness::{ROUNDINGS, arithmetic, exact, subnormal_step, unit_roundoff};
-use crate::reference::{Given, Row, pointwise};
 use crate::sampling::is_left_out;
 use crate::support::{random, values};
 
@@ -214,7 +215,7 @@ impl Product {
             let tolerance =
                 unit_roundoff(dtype) * value.abs() + on_the_way * scale + subnormal_step(dtype);
             assert!(
-                (got - value).abs() <= tolerance,
+                abs_diff_eq!(got, value, epsilon = tolerance),
                 "{:?} of {:?} and {:?}: {what}[{i}] is {got}, not {value} within {tolerance:e}",
                 self.layout,
                 self.a,

@@ -2,11 +2,11 @@
 
 use candle_core::{DType, Device, Result, Tensor};
 use candle_fused::{GeluOptions, GroupedLinearOptions, backward, forward, ops};
+use testkit::reference::Row;
 
 use super::case::{LAYOUTS, Product, ends_of, gelu};
 use crate::environment::rerun;
 use crate::harness::exact;
-use crate::reference::Row;
 use crate::sampling::thinned;
 use crate::support::{
     ALL_DTYPES, assert_close, finite_differences, gradient, own_devices, random, values, variable,
@@ -68,7 +68,7 @@ fn both_passes_match_f64() -> Result<()> {
                 let dbias = dweight.column_sums(&exact(&dz), n);
 
                 for mask in thinned(0..8, 3) {
-                    let (wanted, arguments) =
+                    let (needs_grad, arguments) =
                         ([1, 2, 4].map(|bit| mask & bit != 0), [x, weight, &bias]);
                     let gradients = backward::grouped_linear(
                         &dy,
@@ -78,10 +78,10 @@ fn both_passes_match_f64() -> Result<()> {
                         &ends,
                         before_gelu.as_ref(),
                         options,
-                        wanted,
+                        needs_grad,
                     )?;
                     let leaves = [0, 1, 2].map(|i| {
-                        if wanted[i] {
+                        if needs_grad[i] {
                             variable(arguments[i])
                         } else {
                             arguments[i].clone()
@@ -111,7 +111,7 @@ fn both_passes_match_f64() -> Result<()> {
                             gradients[i].as_ref().map(values),
                             store.get(&leaves[i]).map(values)
                         );
-                        assert_eq!(gradients[i].is_some(), wanted[i]);
+                        assert_eq!(gradients[i].is_some(), needs_grad[i]);
                         let Some(got) = &gradients[i] else { continue };
                         assert_eq!(
                             (got.dims(), got.dtype(), got.track_op()),

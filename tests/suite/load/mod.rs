@@ -9,8 +9,9 @@ use std::thread;
 use candle_core::{DType, Device, Result, Tensor};
 use candle_fused::{Optimizer, ops, peak_memory, reset_peak_memory};
 use rayon::ThreadPoolBuilder;
+use testkit::{models, records};
 
-use crate::drop_in::{self, SMALL, models};
+use crate::drop_in::{self, SMALL};
 use crate::environment::rerun;
 use crate::harness::{Case, for_each};
 use crate::operators::results;
@@ -18,7 +19,7 @@ use crate::sampling::{by_size, is_small, thinned};
 use crate::support::{
     KERNEL_DTYPES, assert_close, assert_error, devices, gpus, own_devices, values, variable,
 };
-use crate::{calls, memory, records};
+use crate::{calls, memory};
 use model::Model;
 
 const BATCH: [usize; 2] = [3, 50];

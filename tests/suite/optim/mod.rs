@@ -2,6 +2,7 @@
 
 mod guards;
 
+use approx::{abs_diff_eq, assert_abs_diff_eq};
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Result, Tensor, Var};
 use candle_fused::optim::{AdamWOptions, LossScale, ParamGroup};
@@ -167,10 +168,7 @@ fn steps_match_f64() -> Result<()> {
 
             let norm = before.iter().flatten().map(|g| g * g).sum::<f64>().sqrt();
             let reported = optimizer.last_step()?.unwrap().grad_norm.unwrap();
-            assert!(
-                (reported / norm - 1.0).abs() < 1e-6,
-                "{reported} is not {norm}"
-            );
+            assert_abs_diff_eq!(reported / norm, 1.0, epsilon = 1e-6);
             for (i, (reference, gradient)) in references.iter_mut().zip(&gradients).enumerate() {
                 if let Some(gradient) = gradient {
                     let clipped: Vec<_> = values(gradient)
@@ -185,7 +183,7 @@ fn steps_match_f64() -> Result<()> {
                     let tolerance =
                         (unit_roundoff(dtype) + 6e-8 * (step + 1) as f64) * (expected.abs() + 0.2);
                     assert!(
-                        (got - expected).abs() <= tolerance,
+                        abs_diff_eq!(got, expected, epsilon = tolerance),
                         "{dtype:?} {i}, step {step}: {got} is not {expected}"
                     );
                 }

@@ -7,12 +7,13 @@ use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Device, Result, Tensor, safetensors};
 use candle_fused::{AdamW, LoraConfig, Optimizer, Pretrained, VarMap, loss, no_grad};
+use candle_transformers::models::qwen2::ModelForCausalLM;
 use serde_json::json;
 use tempfile::TempDir;
-use transformers_fused::models::qwen2::ModelForCausalLM;
+use testkit::models::Size;
 
 use super::{names, read_config};
-use crate::drop_in::models::Size;
+
 use crate::support::{assert_close, assert_error, own_devices, random, values};
 
 const EMBEDDING: &str = "model.embed_tokens.weight";
@@ -59,7 +60,7 @@ impl Qwen2 {
             hidden: 8,
             inner: 8,
             heads: [1, 1, 8],
-            words: 12,
+            vocab_size: 12,
         };
         let (mut config, variables) = (size.config(), VarMap::new());
         config["rope_theta"] = json!(1e4);

@@ -5,12 +5,12 @@ use proptest::collection::vec;
 use proptest::option;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
+use testkit::records;
 
 use super::holds;
 use crate::attention::case::Spec;
 use crate::gemm::case::{Epilogue, Form, LAYOUTS, Product};
 use crate::harness::Case;
-use crate::records;
 use crate::support::{ALL_DTYPES, KERNEL_DTYPES, devices, own_devices, values};
 
 /// How a tensor lies in a larger one, which is NaN elsewhere.
@@ -187,11 +187,11 @@ fn attention() {
         layouts(4),
         any::<[bool; 3]>(),
     );
-    holds(120, inputs, |(spec, dtype, layouts, wanted)| {
+    holds(120, inputs, |(spec, dtype, layouts, needs_grad)| {
         for device in &devices {
             let mut case = spec.case(dtype, device);
             lay_out(&mut case.tensors, &layouts);
-            case.check(wanted);
+            case.check(needs_grad);
         }
         Ok(())
     });

@@ -1,9 +1,6 @@
 //! Times the grouped product beside a loop of candle's matmuls, which on the GPU is cuBLAS, and one
 //! dense matmul of the same work. An argument picks the workloads whose names have it.
 
-#[path = "../common/bursts.rs"]
-mod bursts;
-
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor, Var};
 use candle_fused::gemm::{GemmLayout, GroupedGemmOptions, grouped_gemm};
@@ -11,9 +8,8 @@ use candle_fused::{
     GeluOptions, GroupedLinearOptions, Module, MoeConfig, VarBuilder, VarMap, backward, forward,
     ops,
 };
-use serde_json::{Value, json};
-
-use bursts::{Contender, measure};
+use serde_json::json;
+use testkit::timer::{Contender, Pace, Timer};
 
 struct Workload {
     name: &'static str,
@@ -58,18 +54,17 @@ fn workloads(on_gpu: bool) -> Vec<Workload> {
 }
 
 fn main() -> Result<()> {
-    let (device, dtypes) = if cfg!(feature = "cuda") {
-        (Device::new_cuda(0)?, &[DType::BF16][..])
+    let mut timer = testkit::timer!(Pace::Bursts);
+    let device = timer.device.clone();
+    let dtypes: &[DType] = if device.is_cuda() {
+        &[DType::BF16]
     } else {
-        (Device::Cpu, &[DType::F32, DType::BF16][..])
+        &[DType::F32, DType::BF16]
     };
-    candle_fused::retain_freed_memory(&device)?;
-    let filter = bursts::filter();
-    let mut records = Vec::new();
-    for workload in workloads(device.is_cuda())
-        .iter()
-        .filter(|w| w.name.contains(&filter))
-    {
+    for workload in &workloads(device.is_cuda()) {
+        if !timer.wants(workload.name) {
+            continue;
+        }
         let wide = Operands::new(workload, &device)?;
         let operands = dtypes
             .iter()
@@ -81,17 +76,18 @@ fn main() -> Result<()> {
         }
         // On the CPU this is f32, because candle's matmul lacks bf16 there.
         contenders.extend(matmuls(&operands[0], &workload.sizes)?);
-        records.push(json!({"workload": workload.name, "k": workload.k, "n": workload.n, "sizes": workload.sizes}));
-        records.extend(measure(workload.name, &contenders, &device)?);
+        let facts = json!({"k": workload.k, "n": workload.n, "sizes": workload.sizes});
+        timer.measure(workload.name, facts, &contenders)?;
     }
-    if device.is_cuda() && "layer".contains(&filter) {
-        records.extend(measure_layer(&device)?);
+    if device.is_cuda() && timer.wants("layer") {
+        measure_layer(&mut timer)?;
     }
-    Ok(bursts::save(&records)?)
+    Ok(timer.finish()?)
 }
 
 /// One of Qwen3-30B-A3B's layers, on 4096 tokens.
-fn measure_layer(device: &Device) -> Result<Vec<Value>> {
+fn measure_layer(timer: &mut Timer) -> Result<()> {
+    let device = &timer.device.clone();
     let (variables, config) = (
         VarMap::new(),
         MoeConfig::qwen(2048, 768, 128, 8).with_norm_topk_prob(true),
@@ -131,7 +127,7 @@ fn measure_layer(device: &Device) -> Result<Vec<Value>> {
         Contender::new("bf16", "frozen weights", || frozen.forward(&x)?.backward()),
         Contender::new("bf16", "every gradient", || trained.forward(&x)?.backward()),
     ];
-    Ok(measure("layer", &contenders, device)?)
+    Ok(timer.measure("layer", json!({}), &contenders)?)
 }
 
 struct Operands {
@@ -207,7 +203,8 @@ fn ours(operands: &Operands, every_epilogue: bool) -> Result<Vec<Contender<'_>>>
                 y,
                 backward::grouped_linear(dy, x, weight, None, ends, None, linear, [true; 3])?,
             ))
-        }),
+        })
+        .also_sustained("sustained"),
     ];
     for (pass, form) in [
         ("bias and gelu, not saved", tanh),
@@ -277,7 +274,8 @@ fn matmuls(operands: &Operands, sizes: &[usize]) -> Result<Vec<Contender<'static
                     each(&groups, |[_, weight, dy]| dy.matmul(weight))?,
                     each(&groups, |[x, _, dy]| dy.t()?.matmul(x))?,
                 ])
-            }),
+            })
+            .also_sustained("sustained"),
         ]
     };
     Ok([("loop", groups), ("dense", dense)]

@@ -169,8 +169,8 @@ fn single((y, stats): (Tensor, Tensor)) -> Forwarded {
 }
 
 /// The result of a `backward::*` function that has one gradient, and so no mask.
-fn only(wanted: &[bool], gradient: Result<Tensor>) -> Result<Vec<Option<Tensor>>> {
-    Ok(vec![Some(gradient?).filter(|_| wanted[0])])
+fn only(needs_grad: &[bool], gradient: Result<Tensor>) -> Result<Vec<Option<Tensor>>> {
+    Ok(vec![Some(gradient?).filter(|_| needs_grad[0])])
 }
 
 /// The weight and bias among the first `1 + WEIGHT + BIAS` arguments.
@@ -186,13 +186,13 @@ fn parameters<const WEIGHT: bool, const BIAS: bool>(
 /// Calls a `backward::*` function whose weight and bias are optional. An absent parameter is asked
 /// for too, and must get nothing.
 fn with_optional_parameters<const WEIGHT: bool, const BIAS: bool>(
-    wanted: &[bool],
+    needs_grad: &[bool],
     backward: impl FnOnce([bool; 3]) -> Result<[Option<Tensor>; 3]>,
 ) -> Result<Vec<Option<Tensor>>> {
     let all = backward([
-        wanted[0],
-        !WEIGHT || wanted[1],
-        !BIAS || wanted[wanted.len() - 1],
+        needs_grad[0],
+        !WEIGHT || needs_grad[1],
+        !BIAS || needs_grad[needs_grad.len() - 1],
     ])?;
     let kept = all.into_iter().zip([true, WEIGHT, BIAS]);
     Ok(kept

@@ -11,9 +11,9 @@ pub struct Size {
     pub layers: usize,
     pub hidden: usize,
     pub inner: usize,
-    /// Of queries, of keys, and their size.
+    /// The number of query heads, that of KV heads, and a head's size.
     pub heads: [usize; 3],
-    pub words: usize,
+    pub vocab_size: usize,
 }
 
 impl Size {
@@ -21,7 +21,7 @@ impl Size {
     pub fn config(self) -> Value {
         let [heads, kv_heads, head_size] = self.heads;
         json!({
-            "vocab_size": self.words, "hidden_size": self.hidden, "intermediate_size": self.inner,
+            "vocab_size": self.vocab_size, "hidden_size": self.hidden, "intermediate_size": self.inner,
             "num_hidden_layers": self.layers, "num_attention_heads": heads,
             "num_key_value_heads": kv_heads, "head_dim": head_size,
             "max_position_embeddings": 512, "sliding_window": 512, "use_sliding_window": false,
@@ -75,7 +75,7 @@ macro_rules! build_from {
                     Box::new(move |ids, _| model.forward(ids, &ids.zeros_like()?, None))
                 }
                 _ => {
-                    let model = convnext::convnext(&convnext::Config::atto(), size.words, vb)?;
+                    let model = convnext::convnext(&convnext::Config::atto(), size.vocab_size, vb)?;
                     Box::new(move |images, _| model.forward(images))
                 }
             })

@@ -1,16 +1,11 @@
 //! Times attention. An argument picks the workloads whose names have it.
-//! benches/attention_peers.py times PyTorch on the same ones.
-
-#[path = "../common/bursts.rs"]
-mod bursts;
-#[path = "../common/memory.rs"]
-mod memory;
+//! benches/python/attention_peers.py times PyTorch on the same ones.
 
 use candle_core::{DType, Device, Result, Tensor, Var};
 use candle_fused::{AttentionOptions, backward, forward, ops};
-use serde_json::{Value, json};
-
-use bursts::Contender;
+use serde_json::json;
+use testkit::memory;
+use testkit::timer::{Contender, Pace, Timer};
 
 /// The mask, then batch, tokens, heads, kv heads and head size.
 type Workload = (&'static str, DType, [usize; 5]);
@@ -79,7 +74,8 @@ fn options_of(
     })
 }
 
-fn measure(name: &str, (kind, dtype, dims): Workload, device: &Device) -> Result<Vec<Value>> {
+fn measure(timer: &mut Timer, name: &str, (kind, dtype, dims): Workload) -> Result<()> {
+    let device = &timer.device.clone();
     let [batch, tokens, heads, kv_heads, size] = dims;
     let random =
         |heads| Tensor::randn(0f32, 1.0, (batch, tokens, heads, size), device)?.to_dtype(dtype);
@@ -96,7 +92,6 @@ fn measure(name: &str, (kind, dtype, dims): Workload, device: &Device) -> Result
         backward::attention(&dy, &q, &k, &v, &y, &lse, &options, [true; 3])
     };
     let facts = json!({
-        "workload": name,
         // Two products forward and five backward, of which one makes the scores again.
         "flops": 7 * 2 * scores * heads * size,
         "peak_bytes": memory::peak_bytes(device, both)?,
@@ -106,35 +101,35 @@ fn measure(name: &str, (kind, dtype, dims): Workload, device: &Device) -> Result
         Var::from_tensor(&k)?,
         Var::from_tensor(&v)?,
     ];
-    // The first two are also timed sustained.
-    let pass = if ON_GPU[..2].contains(&(kind, dtype, dims)) {
-        "both"
-    } else {
-        "with backward"
-    };
+    let mut both = Contender::new("fused", "both", both);
+    if ON_GPU[..2].contains(&(kind, dtype, dims)) {
+        both = both.also_sustained("sustained");
+    }
     let contenders = [
         Contender::new("fused", "forward", forward),
-        Contender::new("fused", pass, both),
+        both,
         Contender::new("fused", "graph", || {
             ops::attention_with(&leaves[0], &leaves[1], &leaves[2], &options)?.backward()
         }),
     ];
-    Ok([vec![facts], bursts::measure(name, &contenders, device)?].concat())
+    timer.measure(name, facts, &contenders)
 }
 
 fn main() -> anyhow::Result<()> {
-    let device = Device::cuda_if_available(0)?;
-    candle_fused::retain_freed_memory(&device)?;
-    let mut records = Vec::new();
-    for &workload @ (kind, dtype, dims) in if device.is_cuda() { ON_GPU } else { ON_CPU } {
+    let mut timer = testkit::timer!(Pace::Bursts);
+    for &workload @ (kind, dtype, dims) in if timer.device.is_cuda() {
+        ON_GPU
+    } else {
+        ON_CPU
+    } {
         let name = format!(
             "{kind} {} {}",
             dtype.as_str(),
             dims.map(|size| size.to_string()).join("x")
         );
-        if name.contains(&bursts::filter()) {
-            records.extend(measure(&name, workload, &device)?);
+        if timer.wants(&name) {
+            measure(&mut timer, &name, workload)?;
         }
     }
-    Ok(bursts::save(&records)?)
+    Ok(timer.finish()?)
 }

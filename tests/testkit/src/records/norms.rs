@@ -29,8 +29,8 @@ const fn rms_norm<const OFFSET: bool>(name: &'static str) -> Operator {
         },
         forward: Some(|a| forward::rms_norm(&a[0], &a[1], rms(OFFSET)).map(single)),
         backward: |s, w| {
-            let (a, wanted) = (s.arguments, [w[0], w[1]]);
-            backward::rms_norm(&s.dys[0], &a[0], &a[1], s.stats(), rms(OFFSET), wanted)
+            let (a, needs_grad) = (s.arguments, [w[0], w[1]]);
+            backward::rms_norm(&s.dys[0], &a[0], &a[1], s.stats(), rms(OFFSET), needs_grad)
                 .map(Vec::from)
         },
         reference: |given| reference::rms_norm(given, OFFSET.into()),
@@ -60,7 +60,7 @@ const fn add_rms_norm<const OFFSET: bool>(name: &'static str) -> Operator {
         }),
         backward: |s, w| {
             let (dsum, sum, weight) = (Some(&s.dys[1]), &s.outputs[1], &s.arguments[2]);
-            let wanted = [w[0] || w[1], w[2]];
+            let needs_grad = [w[0] || w[1], w[2]];
             let [dx, dweight] = backward::add_rms_norm(
                 &s.dys[0],
                 dsum,
@@ -68,7 +68,7 @@ const fn add_rms_norm<const OFFSET: bool>(name: &'static str) -> Operator {
                 weight,
                 s.stats(),
                 rms(OFFSET),
-                wanted,
+                needs_grad,
             )?;
             Ok(vec![
                 dx.clone().filter(|_| w[0]),
@@ -107,8 +107,16 @@ const fn layer_norm<const WEIGHT: bool, const BIAS: bool, const AXES: usize>(
         }),
         backward: |s, w| {
             let (x, (weight, bias)) = (&s.arguments[0], parameters::<WEIGHT, BIAS>(s.arguments));
-            with_optional_parameters::<WEIGHT, BIAS>(w, |wanted| {
-                backward::layer_norm(&s.dys[0], x, weight, bias, s.stats(), layer(AXES), wanted)
+            with_optional_parameters::<WEIGHT, BIAS>(w, |needs_grad| {
+                backward::layer_norm(
+                    &s.dys[0],
+                    x,
+                    weight,
+                    bias,
+                    s.stats(),
+                    layer(AXES),
+                    needs_grad,
+                )
             })
         },
         reference: |given| reference::layer_norm(given, WEIGHT, BIAS),
@@ -130,8 +138,9 @@ pub const POLY_NORM: Operator = Operator {
     apply: |a| Ok(vec![ops::poly_norm(&a[0], &a[1], &a[2], EPS)?]),
     forward: Some(|a| forward::poly_norm(&a[0], &a[1], &a[2], EPS).map(single)),
     backward: |s, w| {
-        let (a, wanted) = (s.arguments, [w[0], w[1], w[2]]);
-        backward::poly_norm(&s.dys[0], &a[0], &a[1], &a[2], s.stats(), EPS, wanted).map(Vec::from)
+        let (a, needs_grad) = (s.arguments, [w[0], w[1], w[2]]);
+        backward::poly_norm(&s.dys[0], &a[0], &a[1], &a[2], s.stats(), EPS, needs_grad)
+            .map(Vec::from)
     },
     reference: reference::poly_norm,
     ..BY_ROWS
@@ -148,7 +157,7 @@ pub const POLY_NORM_MUL: Operator = Operator {
     apply: |a| Ok(vec![ops::poly_norm_mul(&a[0], &a[1], &a[2], &a[3], EPS)?]),
     forward: Some(|a| forward::poly_norm_mul(&a[0], &a[1], &a[2], &a[3], EPS).map(single)),
     backward: |s, w| {
-        let (a, wanted) = (s.arguments, [w[0], w[1], w[2], w[3]]);
+        let (a, needs_grad) = (s.arguments, [w[0], w[1], w[2], w[3]]);
         backward::poly_norm_mul(
             &s.dys[0],
             &a[0],
@@ -157,7 +166,7 @@ pub const POLY_NORM_MUL: Operator = Operator {
             &a[3],
             s.stats(),
             EPS,
-            wanted,
+            needs_grad,
         )
         .map(Vec::from)
     },

@@ -66,8 +66,8 @@ macro_rules! criterion {
             axes: 0,
             apply: |a| Ok(vec![loss::$name(&a[0], &a[1] $(, $constant)*)?]),
             backward: |s, w| {
-                let (a, wanted) = (s.arguments, [w[0], w[1]]);
-                backward::$name(&s.dys[0], &a[0], &a[1] $(, $constant)*, wanted).map(Vec::from)
+                let (a, needs_grad) = (s.arguments, [w[0], w[1]]);
+                backward::$name(&s.dys[0], &a[0], &a[1] $(, $constant)*, needs_grad).map(Vec::from)
             },
             reference: |given| reference::mean_of(given, reference::$reference),
             ..USUAL

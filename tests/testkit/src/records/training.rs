@@ -27,8 +27,8 @@ pub const LINEAR: Operator = Operator {
     },
     apply: |a| Ok(vec![ops::linear(&a[0], &a[1], a.get(2))?]),
     backward: |s, w| {
-        let (a, wanted) = (s.arguments, [w[0], w[1], w.get(2) != Some(&false)]);
-        let gradients = backward::linear(&s.dys[0], &a[0], &a[1], a.get(2), wanted)?;
+        let (a, needs_grad) = (s.arguments, [w[0], w[1], w.get(2) != Some(&false)]);
+        let gradients = backward::linear(&s.dys[0], &a[0], &a[1], a.get(2), needs_grad)?;
         Ok(gradients[..a.len()].to_vec())
     },
     reference: reference::linear,
@@ -63,7 +63,7 @@ const LORA_LINEAR: Operator = Operator {
         )?])
     },
     backward: |s, w| {
-        let (a, lora, wanted) = (s.arguments, lora(s.arguments)?, w.try_into().unwrap());
+        let (a, lora, needs_grad) = (s.arguments, lora(s.arguments)?, w.try_into().unwrap());
         let (_, reduced) = forward::lora_linear(&a[0], &a[1], Some(&a[2]), &lora)?;
         Ok(backward::lora_linear(
             &s.dys[0],
@@ -72,7 +72,7 @@ const LORA_LINEAR: Operator = Operator {
             Some(&a[2]),
             &lora,
             &reduced,
-            wanted,
+            needs_grad,
         )?
         .into())
     },
@@ -274,12 +274,12 @@ const fn linear_cross_entropy<const KIND: usize>(name: &'static str) -> Operator
         },
         forward: None,
         backward: |s, w| {
-            let (a, options, wanted) = (s.arguments, chunked(KIND, s.arguments), [w[0], w[1]]);
+            let (a, options, needs_grad) = (s.arguments, chunked(KIND, s.arguments), [w[0], w[1]]);
             // The last kind leaves the weight's gradient to the backward pass.
             let early = [w[0], w[1] && KIND != 3];
             let (_, saved) = forward::linear_cross_entropy(&a[0], &a[1], &a[2], &options, early)?;
             Ok(backward::linear_cross_entropy(
-                &s.dys[0], &a[0], &a[1], &a[2], &saved, &options, wanted,
+                &s.dys[0], &a[0], &a[1], &a[2], &saved, &options, needs_grad,
             )?
             .into())
         },

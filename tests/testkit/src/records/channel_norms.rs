@@ -59,7 +59,7 @@ const fn group_norm<const WEIGHT: bool, const BIAS: bool, const INSTANCE: bool>(
         }),
         backward: |s, w| {
             let (x, (weight, bias)) = (&s.arguments[0], parameters::<WEIGHT, BIAS>(s.arguments));
-            with_optional_parameters::<WEIGHT, BIAS>(w, |wanted| {
+            with_optional_parameters::<WEIGHT, BIAS>(w, |needs_grad| {
                 backward::group_norm(
                     &s.dys[0],
                     x,
@@ -67,7 +67,7 @@ const fn group_norm<const WEIGHT: bool, const BIAS: bool, const INSTANCE: bool>(
                     bias,
                     s.stats(),
                     options(x, INSTANCE),
-                    wanted,
+                    needs_grad,
                 )
             })
         },
@@ -117,7 +117,7 @@ const fn batch_norm<const AFFINE: bool, const TRAIN: bool, const CENTERED: bool>
         }),
         backward: |s, w| {
             let (x, (weight, bias)) = (&s.arguments[0], parameters::<AFFINE, AFFINE>(s.arguments));
-            with_optional_parameters::<AFFINE, AFFINE>(w, |wanted| {
+            with_optional_parameters::<AFFINE, AFFINE>(w, |needs_grad| {
                 backward::batch_norm(
                     &s.dys[0],
                     x,
@@ -125,7 +125,7 @@ const fn batch_norm<const AFFINE: bool, const TRAIN: bool, const CENTERED: bool>
                     bias,
                     s.stats(),
                     options(TRAIN, CENTERED),
-                    wanted,
+                    needs_grad,
                 )
             })
         },

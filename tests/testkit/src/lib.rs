@@ -1,0 +1,9 @@
+//! What the tests and the benchmarks share.
+
+pub mod bounded;
+pub mod measurement;
+pub mod memory;
+pub mod models;
+pub mod records;
+pub mod reference;
+pub mod timer;

@@ -1,18 +1,25 @@
 """Times PyTorch and Liger-Kernel on the workloads that `cargo bench --bench training` timed."""
 
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
-from bursts import Run, in_bursts, replayed, sustained
-from peers import kernel_ms, retain_freed_memory
-from records import read_arguments, save
+from measurements import by_workload, read_arguments, save
+from timer import (
+    ON_GPU,
+    Run,
+    device_name,
+    in_bursts,
+    kernel_ms,
+    measured,
+    replayed,
+    retain_freed_memory,
+    sustained,
+)
 from torch import Tensor
 from torch.nn import functional
 
-ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
 
 # Who runs it, which pass it is, and the pass.
@@ -26,7 +33,7 @@ def random(*shape: int, std: float = 1.0) -> Tensor:
 def passes(by: str, function: Callable[..., Tensor], *inputs: Tensor) -> Contenders:
     dy = torch.randn_like(function(*inputs))
     yield by, "forward", lambda: function(*inputs)
-    yield by, "with backward", lambda: torch.autograd.grad(function(*inputs), inputs, dy)
+    yield by, "both", lambda: torch.autograd.grad(function(*inputs), inputs, dy)
 
 
 def eager_and_compiled(function: Callable[..., Tensor], *inputs: Tensor) -> Contenders:
@@ -75,7 +82,7 @@ def linear(has_bias: bool, rows: int, inputs: int, outputs: int) -> Contenders:
 
     if ON_GPU:
         yield "replayed", "forward", replayed(lambda: by_hand(False))
-        yield "replayed", "with backward", replayed(lambda: by_hand(True))
+        yield "replayed", "both", replayed(lambda: by_hand(True))
 
 
 def lora_linear(rows: int, inputs: int, outputs: int, rank: int) -> Contenders:
@@ -88,9 +95,9 @@ def lora_linear(rows: int, inputs: int, outputs: int, rank: int) -> Contenders:
     return eager_and_compiled(adapted, random(rows, inputs), a.requires_grad_(), b.requires_grad_())
 
 
-def linear_cross_entropy(rows: int, width: int, words: int) -> Contenders:
-    inputs = random(rows, width), random(words, width, std=0.02)
-    targets = torch.randint(words, (rows,), device=DEVICE)
+def linear_cross_entropy(rows: int, width: int, vocab_size: int) -> Contenders:
+    inputs = random(rows, width), random(vocab_size, width, std=0.02)
+    targets = torch.randint(vocab_size, (rows,), device=DEVICE)
     whole = eager_and_compiled(lambda h, w: functional.cross_entropy(h @ w.T, targets), *inputs)
     yield from ((by, "both", run) for by, name, run in whole if name != "forward")
     if functions := liger():
@@ -134,29 +141,22 @@ def contenders(ours: dict[str, Any]) -> Contenders:
 def main() -> None:
     our_records, output = read_arguments(__doc__)
     retain_freed_memory()
-    print(f"PyTorch {torch.__version__}, {torch.cuda.get_device_name() if ON_GPU else 'CPU'}; ms")
-    workloads = [r for r in our_records if "ms" not in r]
+    print(f"PyTorch {torch.__version__}, {device_name()}")
+    workloads = by_workload(our_records).values()
     times: dict[tuple[str, str, str], float] = {}
     for ours in workloads:
-        # The rest lets the clock recover from the last workload.
-        time.sleep(0.3)
         for by, pass_name, run in contenders(ours):
             times[ours["workload"], by, pass_name] = in_bursts(run)
             if ON_GPU and pass_name.endswith("step"):
                 times[ours["workload"], by, f"sustained {pass_name}"] = sustained(run)
-    # Short passes that are not replayed get their kernels' time if that is less. The profiler slows
-    # every later launch, so it comes last.
+    # Short passes that are not replayed get their kernels' time if that is less.
     for ours in workloads:
         if ON_GPU and ours["workload"].startswith(("rope", "cross_entropy", "lora")):
             for by, pass_name, run in contenders(ours):
                 key = ours["workload"], by, pass_name
                 run()
                 times[key] = min(times[key], kernel_ms(run))
-    records = []
-    for (workload, by, pass_name), ms in times.items():
-        print(f"{workload:42} {by:8} {pass_name:22} {ms:9.4f}")
-        records.append({"workload": workload, "by": by, "pass": pass_name, "ms": round(ms, 4)})
-    save(records, output)
+    save([measured(*labels, ms) for labels, ms in times.items()], output)
 
 
 if __name__ == "__main__":

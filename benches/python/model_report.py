@@ -1,14 +1,14 @@
 """The tables of candle-transformers' unchanged models, and of growth with the rows."""
 
-from tables import distinct, load, number, table
+from tables import distinct, load, number, table, times
 
 
 def models_table(machine: str) -> str:
     records = load(f"{machine}-drop-in")
-    times = {(r["workload"], r["by"], r["pass"]): r["ms"] for r in records}
+    ms = times(records)
 
     def cell(name: str, pass_name: str, other: str) -> str:
-        ours, theirs = times[name, "fused", pass_name], times[name, other, pass_name]
+        ours, theirs = ms[name, "fused", pass_name], ms[name, other, pass_name]
         return f"{number(ours)} / {number(theirs)} ({theirs / ours:.2f}x)"
 
     rows = (
@@ -20,13 +20,13 @@ def models_table(machine: str) -> str:
 
 def growth_table() -> str:
     records = load("h100-growth")
-    values = {(r["workload"], r["by"], r["pass"]): r.get("ms", r.get("bytes")) for r in records}
+    values = {(r["workload"], r["by"]): r for r in records}
 
     def growth(name: str, what: str) -> str:
-        return f"{values[name, 'tenfold', what] / values[name, 'once', what]:.2f}x"
+        return f"{values[name, 'tenfold'][what] / values[name, 'once'][what]:.2f}x"
 
     names = distinct(records, "workload")
-    rows = ([f"`{name}`", growth(name, "time"), growth(name, "memory")] for name in names)
+    rows = ([f"`{name}`", growth(name, "ms"), growth(name, "peak_bytes")] for name in names)
     return table(["Operator", "Time", "Memory"], rows)
 
 

@@ -1,11 +1,10 @@
 """Times torch._grouped_mm and a loop of cuBLAS calls, on the groups that `cargo bench` timed."""
 
-import time
 from itertools import accumulate
 
 import torch
-from bursts import Run, in_bursts, replayed, sustained
-from records import read_arguments, save
+from measurements import by_workload, read_arguments, save
+from timer import Run, device_name, in_bursts, measured, replayed, sustained
 
 
 def contenders(sizes: list[int], k: int, n: int) -> dict[str, tuple[Run, Run]]:
@@ -42,18 +41,14 @@ def in_turn(first: Run, second: Run) -> Run:
 
 def main() -> None:
     our_records, output = read_arguments(__doc__)
-    print(f"PyTorch {torch.__version__}, {torch.cuda.get_device_name()}; ms")
+    print(f"PyTorch {torch.__version__}, {device_name()}")
     records = []
-    for ours in (r for r in our_records if "sizes" in r):
+    for name, ours in by_workload([r for r in our_records if "sizes" in r]).items():
         for by, (forward, backward) in contenders(ours["sizes"], ours["k"], ours["n"]).items():
             both = in_turn(forward, backward)
-            # The rest lets the clock recover from the last sustained run.
-            time.sleep(0.3)
-            times = {"forward": in_bursts(forward), "both": in_bursts(both)}
-            for pass_name, ms in (times | {"sustained": sustained(both)}).items():
-                labels = {"workload": ours["workload"], "by": by, "pass": pass_name}
-                print(*(f"{label:16}" for label in labels.values()), f"{ms:9.4f}")
-                records.append({**labels, "ms": round(ms, 4)})
+            records.append(measured(name, by, "forward", in_bursts(forward)))
+            records.append(measured(name, by, "both", in_bursts(both)))
+            records.append(measured(name, by, "sustained", sustained(both)))
     save(records, output)
 
 

@@ -1,17 +1,22 @@
 """Times PyTorch's backends on the workloads that `cargo bench --bench attention` timed."""
 
-import time
 from collections.abc import Iterator
-from typing import Any
 
 import torch
-from bursts import Run, in_bursts, replayed, sustained
-from peers import retain_freed_memory
-from records import read_arguments, save
+from measurements import Record, by_workload, matching, read_arguments, save
+from timer import (
+    ON_GPU,
+    Run,
+    device_name,
+    in_bursts,
+    measured,
+    replayed,
+    retain_freed_memory,
+    sustained,
+)
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-ON_GPU = torch.cuda.is_available()
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
@@ -52,43 +57,34 @@ def peak_bytes(run: Run) -> int:
     return int(torch.cuda.max_memory_allocated() - before)
 
 
-def measure(workload: str, our_passes: list[str]) -> Iterator[dict[str, Any]]:
+def measure(workload: str, also_sustained: bool) -> Iterator[Record]:
     kind, dtype, dims = workload.split()
     forward, both = passes(kind, dtype, dims)
-    runs = {"forward": forward, "both": both, "with backward": both}
     for by, backend in backends(dtype).items():
-        # The rest lets the clock recover from the last workload.
-        time.sleep(0.3)
         with sdpa_kernel(backend):
             try:
                 both()
             except RuntimeError as error:
                 print(f"{workload}: {by} does not run it: {str(error).splitlines()[0]}")
                 continue
-            facts = {"workload": workload, "by": by}
-            if ON_GPU:
-                yield facts | {"peak_bytes": peak_bytes(both)}
-            for name in filter(runs.__contains__, our_passes):
+            facts = {"peak_bytes": peak_bytes(both) if ON_GPU else None}
+            for name, eager in {"forward": forward, "both": both}.items():
                 # A graph leaves Python's time out.
-                run = replayed(runs[name]) if ON_GPU else runs[name]
-                yield facts | {"pass": name, "ms": round(in_bursts(run), 4)}
-                if name == "both":
-                    yield facts | {"pass": "sustained", "ms": round(sustained(run), 4)}
+                run = replayed(eager) if ON_GPU else eager
+                yield measured(workload, by, name, in_bursts(run)) | facts
+                if name == "both" and also_sustained:
+                    yield measured(workload, by, "sustained", sustained(run)) | facts
 
 
 def main() -> None:
-    our_records, output = read_arguments(__doc__)
+    ours, output = read_arguments(__doc__)
     retain_freed_memory()
-    print(f"PyTorch {torch.__version__}, {torch.cuda.get_device_name() if ON_GPU else 'CPU'}; ms")
-    workloads: dict[str, list[str]] = {}
-    for ours in our_records:
-        if "ms" in ours and ours["workload"].startswith(("causal", "full")):
-            workloads.setdefault(ours["workload"], []).append(ours["pass"])
-    records = []
-    for workload, our_passes in workloads.items():
-        for record in measure(workload, our_passes):
-            print(*record.values())
-            records.append(record)
+    print(f"PyTorch {torch.__version__}, {device_name()}")
+    records: list[Record] = []
+    for workload in by_workload(ours):
+        if workload.startswith(("causal", "full")):
+            our_passes = [r["pass"] for r in matching(ours, workload=workload)]
+            records += measure(workload, "sustained" in our_passes)
     save(records, output)
 
 

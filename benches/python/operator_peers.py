@@ -1,26 +1,19 @@
-"""Times PyTorch eager, torch.compile and Liger-Kernel on the shapes of `cargo bench`.
-
-Uses the GPU if there is one, and writes the JSON that report.py reads.
-"""
+"""Times PyTorch eager, torch.compile and Liger-Kernel on the workloads of `--bench operators`."""
 
 import argparse
-import ctypes
-import json
-import platform
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
 from pathlib import Path
 
 import torch
+from measurements import save
+from timer import ON_GPU, Run, device_name, kernel_ms, measured, retain_freed_memory, steady
 from torch import Tensor
 from torch.nn import functional
 
 EPS = 1e-5
 WIDTH = 4096
-SAMPLES = 10
 
 Operator = Callable[..., Tensor | tuple[Tensor, ...]]
 Shape = tuple[int, ...]
@@ -65,8 +58,8 @@ def batch_norm(channels: int, train: bool, device: str) -> Operator:
 def operators(rows: int, device: str) -> dict[str, tuple[Operator, list[Shape]]]:
     """Each under its name in `cargo bench`, with the shapes of its arguments."""
     x, column, image = (rows, WIDTH), (WIDTH,), [(rows // 256, 256, 64, 64), (256,), (256,)]
-    words = rows + rows // 2
-    ids = torch.randint(words, (rows,), device=device)
+    vocab_size = rows + rows // 2
+    ids = torch.randint(vocab_size, (rows,), device=device)
     gelu = partial(functional.gelu, approximate="tanh")
     return {
         "rms_norm": (rms_norm, [x, column]),
@@ -93,7 +86,7 @@ def operators(rows: int, device: str) -> dict[str, tuple[Operator, list[Shape]]]
         "batch_norm": (batch_norm(256, True, device), image),
         "batch_norm in evaluation": (batch_norm(256, False, device), image),
         "weight_norm": (lambda v, g: torch._weight_norm(v, g, 0), [x, (rows, 1)]),
-        "embedding": (lambda table: functional.embedding(ids, table), [(words, WIDTH)]),
+        "embedding": (lambda table: functional.embedding(ids, table), [(vocab_size, WIDTH)]),
     }
 
 
@@ -142,33 +135,7 @@ def liger_operators() -> dict[str, Operator]:
     }
 
 
-def wall_ms(run: Callable[[], object], on_gpu: bool) -> float:
-    """The median over batches, with the device synchronised after each, as in `cargo bench`."""
-
-    def batch(size: int) -> float:
-        start = time.perf_counter()
-        for _ in range(size):
-            run()
-        if on_gpu:
-            torch.cuda.synchronize()
-        return (time.perf_counter() - start) * 1e3 / size
-
-    batch(2)
-    size = max(1, int((20 if on_gpu else 50) / batch(2)))
-    return statistics.median(batch(size) for _ in range(SAMPLES))
-
-
-def kernel_ms(run: Callable[[], object]) -> float:
-    """The time inside GPU kernels alone, without Python's share."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(SAMPLES):
-            run()
-        torch.cuda.synchronize()
-    microseconds: float = sum(event.self_device_time_total for event in profile.key_averages())
-    return microseconds / 1e3 / SAMPLES
-
-
-def passes(operator: Operator, arguments: list[Tensor]) -> dict[str, Callable[[], object]]:
+def passes(operator: Operator, arguments: list[Tensor]) -> dict[str, Run]:
     outputs = operator(*arguments)
     dys = [torch.randn_like(y) for y in (outputs if isinstance(outputs, tuple) else [outputs])]
     return {
@@ -177,28 +144,22 @@ def passes(operator: Operator, arguments: list[Tensor]) -> dict[str, Callable[[]
     }
 
 
-def runs(on_gpu: bool, rare: bool) -> Iterator[tuple[dict[str, str], Callable[[], object]]]:
-    """Each thing to time, with its labels."""
-    dtypes = {"bf16": torch.bfloat16} if on_gpu else {"f32": torch.float32, "bf16": torch.bfloat16}
-    rows, device = (32768, "cuda") if on_gpu else (2048, "cpu")
-    liger = liger_operators() if on_gpu else {}
+def runs(rare: bool) -> Iterator[tuple[tuple[str, str, str], Run]]:
+    """Each thing to time, with its workload, its peer and its pass."""
+    dtypes = {"bf16": torch.bfloat16} if ON_GPU else {"f32": torch.float32, "bf16": torch.bfloat16}
+    rows, device = (32768, "cuda") if ON_GPU else (2048, "cpu")
+    liger = liger_operators() if ON_GPU else {}
     every = (rare_operators(rows) if rare else operators(rows, device)).items()
     for (dtype_name, dtype), (name, (operator, shapes)) in product(dtypes.items(), every):
         arguments = [torch.randn(s, dtype=dtype, device=device).requires_grad_() for s in shapes]
+        shape = "x".join(map(str, shapes[0] if len(shapes[0]) == 4 else (rows, WIDTH)))
+        workload = "/".join(["rare" if rare else "main", dtype_name, shape, name])
         peers = {"eager": operator, "compile": torch.compile(operator, dynamic=False)}
         if name in liger:
             peers["liger"] = liger[name]
         for peer, function in peers.items():
             for pass_name, run in passes(function, arguments).items():
-                yield {"dtype": dtype_name, "operator": name, "peer": peer, "pass": pass_name}, run
-
-
-def retain_freed_memory() -> None:
-    """Gives PyTorch the allocator settings that `cargo bench` has on the CPU."""
-    if platform.libc_ver()[0] == "glibc":
-        m_trim_threshold, m_mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(m_mmap_max, 0)
-        ctypes.CDLL(None).mallopt(m_trim_threshold, -1)
+                yield (workload, peer, pass_name), run
 
 
 def main() -> None:
@@ -207,17 +168,10 @@ def main() -> None:
     parser.add_argument("--rare", action="store_true", help="the less common operators instead")
     options = parser.parse_args()
     retain_freed_memory()
-    on_gpu = torch.cuda.is_available()
-    hardware = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} threads"
-    print(f"PyTorch {torch.__version__}, {hardware}; ms of wall time, then of kernels")
-    # The profiler slows every later launch, so wall times come first.
-    timed = [(labels, run, wall_ms(run, on_gpu)) for labels, run in runs(on_gpu, options.rare)]
-    lines = []
-    for labels, run, ms in timed:
-        inside = kernel_ms(run) if on_gpu else ms
-        print(*(f"{label:24}" for label in labels.values()), f"{ms:9.3f} {inside:9.3f}")
-        lines.append(json.dumps({**labels, "ms": round(ms, 4), "kernel_ms": round(inside, 4)}))
-    options.output.write_text("[\n" + ",\n".join(lines) + "\n]\n")
+    print(f"PyTorch {torch.__version__}, {device_name()}")
+    timed = [(measured(*labels, steady(run)), run) for labels, run in runs(options.rare)]
+    records = [r | {"kernel_ms": round(kernel_ms(run), 5)} if ON_GPU else r for r, run in timed]
+    save(records, options.output)
 
 
 if __name__ == "__main__":

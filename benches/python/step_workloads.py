@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from records import Record
+from measurements import Record, record
+from timer import device_name
 
-SHAPES = Path(__file__).resolve().parent.parent / "examples" / "finetune" / "shapes"
+SHAPES = Path(__file__).resolve().parents[2] / "examples" / "finetune" / "shapes"
 # As many as finetune leaves out of its speed.
 UNTIMED_STEPS = 3
 
@@ -33,13 +34,13 @@ class Workload:
 
     def tokens(self) -> list[int]:
         """A batch of them, and one more target."""
-        words = json.loads(self.config.read_text())["vocab_size"]
-        return random.Random(0).choices(range(words), k=self.batch * self.sequence + 1)
+        vocab_size = json.loads(self.config.read_text())["vocab_size"]
+        return random.Random(0).choices(range(vocab_size), k=self.batch * self.sequence + 1)
 
     def record(self, by: str, tokens_per_second: float, peak_bytes: int | None) -> Record:
         ms = 1e3 * self.batch * self.sequence / tokens_per_second
-        figures = {"ms": ms, "tokens_per_second": tokens_per_second, "peak_bytes": peak_bytes}
-        return {"workload": self.name, "by": by, **figures}
+        facts = {"tokens_per_second": tokens_per_second, "peak_bytes": peak_bytes}
+        return record(device_name(self.device == "cuda"), self.name, by, "step", ms) | facts
 
 
 WORKLOADS = [

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from bursts import repeat
-from records import Record
+from measurements import Record
 from step_workloads import UNTIMED_STEPS, Workload
+from timer import repeat
 from transformers import LlamaConfig, LlamaForCausalLM
 
 Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]

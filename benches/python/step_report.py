@@ -1,12 +1,13 @@
 """The tables and the plot of a whole training step, and the table of its agreement."""
 
+import json
 import re
 from pathlib import Path
 from statistics import median
 
 from matplotlib import pyplot
-from records import Record
-from tables import distinct, load, matching, number, table
+from measurements import Record, matching
+from tables import DOCS, distinct, load, number, table
 
 WORKLOADS = {
     "smollm2-135m 4x1024": "SmolLM2-135M, 4 x 1024",
@@ -84,11 +85,11 @@ def profile_table(records: list[Record]) -> str:
 
     def cell(workload: str, by: str, part: str) -> str:
         kernels = matching(records, workload=workload, by=by)
-        ms = sum(r["ms"] for r in kernels if part_of(r["kernel"]) == part)
-        busy = sum(r["ms"] for r in kernels if r["kernel"] != "idle")
+        ms = sum(r["ms"] for r in kernels if part_of(r["pass"]) == part)
+        busy = sum(r["ms"] for r in kernels if r["pass"] != "idle")
         return f"{ms:.2f} ({ms / busy:.1%})" if part == ENGINE else f"{ms:.2f}"
 
-    present = {part_of(record["kernel"]) for record in records}
+    present = {part_of(record["pass"]) for record in records}
     parts = (part for part in PARTS if part in present)
     rows = [[part, *(cell(name, "fused", part) for name in workloads)] for part in parts]
     plain = (cell(name, "plain backward", ENGINE) for name in workloads)
@@ -96,11 +97,17 @@ def profile_table(records: list[Record]) -> str:
     return table(["Part", *(WORKLOADS[name] for name in workloads)], rows)
 
 
+def agreement(name: str) -> dict[str, float]:
+    """What `examples/finetune/proof/compare.py --record` wrote."""
+    path = DOCS / "measurements" / "agreement" / f"{name}.json"
+    return dict(json.loads(path.read_text()))
+
+
 def proof_table() -> str:
     runs = {
-        "CPU, f32, real weights": load("cpu-proof"),
-        "The same with LoRA, on chat": load("cpu-chat-proof"),
-        "H100, bf16": load("h100-proof"),
+        "CPU, f32, real weights": agreement("cpu"),
+        "The same with LoRA, on chat": agreement("cpu-chat"),
+        "H100, bf16": agreement("h100"),
     }
 
     def row(check: str) -> list[str]:

@@ -13,8 +13,9 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from records import Record, save
+from measurements import Record, record, save
 from step_workloads import UNTIMED_STEPS, WORKLOADS, run_finetune
+from timer import device_name
 
 # The start and end in ns, and the name.
 Span = tuple[int, int, str]
@@ -48,8 +49,8 @@ def read_steps(trace: Path) -> list[list[Span]]:
     return steps[UNTIMED_STEPS:-1]
 
 
-def summarize(steps: list[list[Span]]) -> list[Record]:
-    """A kernel that starts early waits for the one before, so it counts from that one's end."""
+def summarize(workload: str, by: str, steps: list[list[Span]]) -> list[Record]:
+    """A row for each kernel, as its pass. One that starts early counts from the last one's end."""
     times: Counter[str] = Counter()
     launches: Counter[str] = Counter()
     busy_until = steps[0][0][0]
@@ -59,7 +60,8 @@ def summarize(steps: list[list[Span]]) -> list[Record]:
         launches[name] += 1
         busy_until = max(busy_until, end)
     return [
-        {"kernel": name, "launches": launches[name] / len(steps), "ms": ns / len(steps) / 1e6}
+        record(device_name(), workload, by, name, ns / len(steps) / 1e6)
+        | {"launches": launches[name] / len(steps)}
         for name, ns in times.most_common()
     ]
 
@@ -77,8 +79,7 @@ def main() -> None:
             for by in ("fused", "plain backward"):
                 shorter = replace(workload, steps=workload.steps // 2)
                 run_finetune(arguments.finetune, shorter, by, environment)
-                labels = {"workload": workload.name, "by": by}
-                records += [labels | kernel for kernel in summarize(read_steps(trace))]
+                records += summarize(workload.name, by, read_steps(trace))
     save(records, arguments.output)
 
 

@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from records import save
+from measurements import save
 from step_peers import PEERS, run_peer
 from step_workloads import VARIANTS, WORKLOADS, run_finetune
 

@@ -1,22 +1,21 @@
 """What the reports share: the measurements, and Markdown tables."""
 
-import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from records import Record
+from measurements import Record, read
 
-DOCS = Path(__file__).resolve().parent.parent / "docs"
-
-
-def load(name: str) -> Any:
-    return json.loads((DOCS / "measurements" / f"{name}.json").read_text())
+DOCS = Path(__file__).resolve().parents[2] / "docs"
 
 
-def matching(records: list[Record], **labels: object) -> list[Record]:
-    return [r for r in records if all(r[key] == value for key, value in labels.items())]
+def load(name: str) -> list[Record]:
+    return read(DOCS / "measurements" / f"{name}.json")
+
+
+def times(records: list[Record]) -> dict[tuple[str, str, str], float]:
+    return {(r["workload"], r["by"], r["pass"]): r["ms"] for r in records}
 
 
 def distinct(records: list[Record], key: str) -> list[Any]:

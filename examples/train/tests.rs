@@ -1,3 +1,5 @@
+use approx::{abs_diff_eq, assert_abs_diff_eq};
+
 use super::*;
 
 fn train(flags: &str, text: Option<&[u8]>) -> Result<Outcome> {
@@ -50,7 +52,7 @@ fn learns_as_stock_candle_does(model: &str, tolerances: &[(&str, f32)]) -> Resul
     for &(dtype, tolerance) in tolerances {
         let fused = short_run_loss(&format!("{model} --dtype={dtype}"))?;
         assert!(
-            (fused - stock).abs() < tolerance,
+            abs_diff_eq!(fused, stock, epsilon = tolerance),
             "{dtype}: {fused} against {stock}"
         );
     }
@@ -114,7 +116,12 @@ fn runs_resume_and_fine_tune() -> Result<()> {
     } = short_run();
     let flags = &format!("--steps={steps} --dtype=f16 --dropout=0.1 --accumulate=2");
     let unbroken = loss(flags)?;
-    assert!((loss(&format!("{flags} --checkpoint"))? - unbroken).abs() < 1e-3 && unbroken < learnt);
+    assert!(unbroken < learnt);
+    assert_abs_diff_eq!(
+        loss(&format!("{flags} --checkpoint"))?,
+        unbroken,
+        epsilon = 1e-3
+    );
     let stop = (steps / 2).min(5);
     assert!(loss(&format!("{flags} --until={stop} --save={base}"))? > unbroken);
     assert_eq!(
@@ -148,7 +155,11 @@ fn checkpointing_changes_no_result() -> Result<()> {
     for flags in ["--steps=4", "--steps=4 --experts=4"] {
         let [plain, recomputed] =
             ["", " --checkpoint"].map(|more| train(&format!("{flags}{more}"), None));
-        assert!((plain?.validation_loss - recomputed?.validation_loss).abs() < 1e-5);
+        assert_abs_diff_eq!(
+            plain?.validation_loss,
+            recomputed?.validation_loss,
+            epsilon = 1e-5
+        );
     }
     Ok(())
 }

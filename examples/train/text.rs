@@ -4,9 +4,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{Device, Tensor};
-use rand::Rng;
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
 
 use crate::model::CONTEXT;
+use crate::options::Options;
 use crate::weights::fingerprint;
 
 macro_rules! crate_files {
@@ -72,14 +74,19 @@ impl Text {
         })
     }
 
-    pub fn training_batch(
+    /// They follow from the seed and the step alone, so that a resumed run gets the same batches.
+    pub fn training_batches(
         &self,
-        sequences: usize,
-        rng: &mut impl Rng,
+        options: &Options,
+        step: u32,
         device: &Device,
-    ) -> Result<Batch> {
-        let starts = (0..sequences).map(|_| rng.random_range(0..=self.training.len() - WINDOW));
-        batch(&self.training, starts, device)
+    ) -> Result<Vec<Batch>> {
+        let mut rng = StdRng::seed_from_u64(options.seed ^ (u64::from(step) << 32));
+        let draw = |_| {
+            let start = |_| rng.random_range(0..=self.training.len() - WINDOW);
+            batch(&self.training, (0..options.batch).map(start), device)
+        };
+        (0..options.accumulate).map(draw).collect()
     }
 
     /// At `most` that many sequences, spread evenly over the held-out text.

@@ -7,8 +7,8 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use rand_distr::StandardNormal;
 
-use crate::model::ATTENTION_LAYERS;
-use crate::options::Options;
+use crate::model::{CONTEXT, HEAD_DIM, PROJECTIONS, VOCAB_SIZE, WIDTH};
+use crate::options::{NormKind, Options};
 
 /// The model is built the same way from each. What is to be trained goes into `variables`.
 pub fn builder(
@@ -35,11 +35,52 @@ pub fn builder(
     };
     let weights = match options.lora {
         Some(rank) => {
-            Pretrained::open(path)?.with_lora(LoraConfig::new(rank.into(), ATTENTION_LAYERS))?
+            Pretrained::open(path)?.with_lora(LoraConfig::new(rank.into(), PROJECTIONS))?
         }
         None => Pretrained::open(path)?.with_trainable(|_| true),
     };
     weights.var_builder(variables, dtype, device)
+}
+
+pub fn embedding_table(vb: &VarBuilder) -> Result<Tensor> {
+    let spread = Init::Randn {
+        mean: 0.0,
+        stdev: 0.5,
+    };
+    vb.get_with_hints((VOCAB_SIZE, WIDTH), "embedding.weight", spread)
+}
+
+/// The weight, and LayerNorm's bias.
+pub fn norm_parameters(kind: NormKind, vb: VarBuilder) -> Result<(Tensor, Option<Tensor>)> {
+    let weight = constant(&vb, "weight", WIDTH, 1.0)?;
+    let bias = (kind == NormKind::Layer).then(|| constant(&vb, "bias", WIDTH, 0.0));
+    Ok((weight, bias.transpose()?))
+}
+
+/// The weight and the bias.
+pub fn poly_norm_parameters(vb: VarBuilder) -> Result<[Tensor; 2]> {
+    Ok([
+        constant(&vb, "weight", 3, 1.0 / 3.0)?,
+        constant(&vb, "bias", 1, 0.0)?,
+    ])
+}
+
+/// Small parameters are f32, whatever the matrices are.
+fn constant(vb: &VarBuilder, name: &str, len: usize, value: f64) -> Result<Tensor> {
+    vb.get_with_hints_dtype(len, name, Init::Const(value), DType::F32)
+}
+
+/// RoPE's cosines and sines, each `[CONTEXT, HEAD_DIM / 2]`.
+pub fn rope_tables(dtype: DType, device: &Device) -> Result<[Tensor; 2]> {
+    const PAIRS: usize = HEAD_DIM / 2;
+    let frequency = |pair: usize| 1000f32.powf(-2.0 * pair as f32 / HEAD_DIM as f32);
+    let table = |function: fn(f32) -> f32| {
+        let angles = (0..CONTEXT * PAIRS).map(|i| (i / PAIRS) as f32 * frequency(i % PAIRS));
+        Tensor::from_iter(angles.map(function), device)?
+            .reshape((CONTEXT, PAIRS))?
+            .to_dtype(dtype)
+    };
+    Ok([table(f32::cos)?, table(f32::sin)?])
 }
 
 /// FNV-1a, which unlike the standard library's hash is the same in every build.

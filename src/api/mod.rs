@@ -14,5 +14,5 @@ pub mod rotary_emb;
 
 /// The older path of [`attention::varlen`].
 pub mod varlen_attention {
-    pub use super::attention::varlen::*;
+    pub use crate::api::attention::varlen::*;
 }

@@ -19,37 +19,37 @@ use crate::kernels::activation::{
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Deserialize, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Activation {
-    /// [`ops::gelu_erf`].
+    /// [`ops::gelu_erf`](crate::ops::gelu_erf).
     #[default]
     Gelu,
-    /// [`ops::gelu`].
+    /// [`ops::gelu`](crate::ops::gelu).
     #[serde(alias = "gelu_new")]
     NewGelu,
-    /// [`ops::relu`].
+    /// [`ops::relu`](crate::ops::relu).
     Relu,
-    /// [`ops::squared_relu`].
+    /// [`ops::squared_relu`](crate::ops::squared_relu).
     Relu2,
-    /// [`ops::relu6`].
+    /// [`ops::relu6`](crate::ops::relu6).
     Relu6,
-    /// [`ops::silu`].
+    /// [`ops::silu`](crate::ops::silu).
     Silu,
-    /// [`ops::sigmoid`].
+    /// [`ops::sigmoid`](crate::ops::sigmoid).
     Sigmoid,
-    /// [`ops::hard_sigmoid`].
+    /// [`ops::hard_sigmoid`](crate::ops::hard_sigmoid).
     HardSigmoid,
-    /// [`ops::swiglu`].
+    /// [`ops::swiglu`](crate::ops::swiglu).
     Swiglu,
-    /// Another name for [`ops::silu`].
+    /// Another name for [`ops::silu`](crate::ops::silu).
     Swish,
-    /// [`ops::mish`].
+    /// [`ops::mish`](crate::ops::mish).
     Mish,
-    /// [`ops::hard_swish`].
+    /// [`ops::hard_swish`](crate::ops::hard_swish).
     HardSwish,
-    /// [`ops::elu`] with this `alpha`.
+    /// [`ops::elu`](crate::ops::elu) with this `alpha`.
     Elu(f64),
-    /// [`ops::leaky_relu`] with this slope.
+    /// [`ops::leaky_relu`](crate::ops::leaky_relu) with this slope.
     LeakyRelu(f64),
-    /// Another name for [`ops::gelu`].
+    /// Another name for [`ops::gelu`](crate::ops::gelu).
     #[serde(alias = "gelu_pytorch_tanh")]
     GeluPytorchTanh,
 }

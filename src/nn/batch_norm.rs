@@ -65,7 +65,7 @@ impl Statistic {
     }
 }
 
-/// Normalises each channel over the batch; see [`ops::batch_norm`]. Clones share their running
+/// Normalises each channel over the batch; see [`ops::batch_norm`](crate::ops::batch_norm). Clones share their running
 /// statistics.
 ///
 /// ```

@@ -7,7 +7,7 @@ use crate::backend::check::fail;
 use crate::kernels::index_select;
 use crate::kernels::index_select::options::EmbeddingOptions;
 
-/// Looks up a row of a table for each index; see [`ops::embedding`].
+/// Looks up a row of a table for each index; see [`ops::embedding`](crate::ops::embedding).
 ///
 /// ```
 /// # use candle_core::{Device, Tensor};

@@ -7,7 +7,7 @@ use crate::kernels::channel_norm;
 use crate::kernels::channel_norm::op::check_channels;
 use crate::kernels::channel_norm::options::GroupNormOptions;
 
-/// Normalises groups of channels; see [`ops::group_norm`].
+/// Normalises groups of channels; see [`ops::group_norm`](crate::ops::group_norm).
 ///
 /// ```
 /// # use candle_core::{Device, Tensor};

@@ -5,7 +5,7 @@ use candle_nn::VarBuilder;
 
 use crate::kernels;
 
-/// [`ops::prelu`] with its weight.
+/// [`ops::prelu`](crate::ops::prelu) with its weight.
 ///
 /// ```
 /// # use candle_core::{Device, Tensor};

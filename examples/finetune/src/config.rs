@@ -35,7 +35,7 @@ pub const READS_BYTES: &str = "tokens_are_bytes";
 pub struct Config {
     /// As it was read.
     pub json: Map<String, Value>,
-    pub words: usize,
+    pub vocab_size: usize,
     pub attention: SelfAttentionConfig,
     pub mlp: GatedMlpConfig,
     pub activation: Activation,
@@ -69,7 +69,7 @@ impl Config {
             "`model_type` is {family}, and only llama, mistral and qwen2 are supported"
         );
         let mut size = |name| fields.require(name).map(NonZeroUsize::get);
-        let (words, layers) = (size("vocab_size")?, size("num_hidden_layers")?);
+        let (vocab_size, layers) = (size("vocab_size")?, size("num_hidden_layers")?);
         let (hidden, inner) = (size("hidden_size")?, size("intermediate_size")?);
         let heads = size("num_attention_heads")?;
         let kv_heads = match &*family {
@@ -101,7 +101,7 @@ impl Config {
             one => one.into_iter().collect(),
         };
         let config = Self {
-            words,
+            vocab_size,
             attention,
             mlp,
             activation: fields.take("hidden_act")?.unwrap_or(Activation::Silu),
@@ -114,7 +114,7 @@ impl Config {
             // PyTorch counts a negative one from the end.
             padding_token: (fields.take::<isize>("pad_token_id")?).map(|id| {
                 if id < 0 {
-                    words.wrapping_add_signed(id)
+                    vocab_size.wrapping_add_signed(id)
                 } else {
                     id as usize
                 }

@@ -41,7 +41,7 @@ impl Model {
         let (hidden, layers) = (config.attention.hidden_size, config.windows.len());
         let mut lookup = EmbeddingOptions::new();
         lookup.padding_idx = config.padding_token;
-        let embedding = candle_fused::embedding(config.words, hidden, vb.pp(EMBEDDING))?;
+        let embedding = candle_fused::embedding(config.vocab_size, hidden, vb.pp(EMBEDDING))?;
 
         let count = match options.plain_backward {
             true => 2 * layers,
@@ -66,7 +66,7 @@ impl Model {
         Ok(Self {
             head: match config.is_tied {
                 true => embedding.embeddings().clone(),
-                false => vb.get((config.words, hidden), HEAD)?,
+                false => vb.get((config.vocab_size, hidden), HEAD)?,
             },
             embedding: embedding.with_options(lookup),
             stacks,

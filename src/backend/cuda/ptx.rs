@@ -87,5 +87,5 @@ const _: () = {
     assert!(first_mismatch(&[("norm_forward", [8, 4]), ("backward", [16, 4])], rules).is_none());
     assert!(first_mismatch(&[("forward", [8, 4]), ("forward", [16, 4])], rules).is_some());
     assert!(first_mismatch(&[("forward", [8, 8])], rules).is_some());
-    assert!(first_mismatch(&[("forwar", [8, 4])], rules).is_some());
+    assert!(first_mismatch(&[("war", [8, 4])], rules).is_some());
 };

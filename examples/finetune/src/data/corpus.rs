@@ -230,10 +230,10 @@ impl Reading<'_> {
 }
 
 pub fn check_tokens(tokens: &[u32], config: &Config) -> Result<()> {
-    match tokens.iter().find(|&&id| id as usize >= config.words) {
+    match tokens.iter().find(|&&id| id as usize >= config.vocab_size) {
         Some(id) => bail!(
             "token {id} is outside the model's vocabulary of {}",
-            config.words
+            config.vocab_size
         ),
         None => Ok(()),
     }

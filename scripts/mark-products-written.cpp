@@ -1,4 +1,4 @@
-// For initcheck, which does not see what Hopper's copy engine writes, and so takes cuBLAS's results
+// For initcheck, which does not see what Hopper's TMA writes, and so takes cuBLAS's results
 // for uninitialised. Preloaded, this fills each result first, unless cuBLAS is to read it.
 #include <cublasLt.h>
 #include <cublas_v2.h>

@@ -68,3 +68,24 @@ pub use poly_norm::{PolyNorm, poly_norm};
 pub use rnn::{GRU, LSTM, gru, lstm};
 pub use train::checkpoint::{Checkpointed, CheckpointedT, checkpoint, checkpoint_many};
 pub use train::pretrained::{LoraConfig, Pretrained};
+
+/// The manual's Rust snippets are doctests.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../docs/attention.md")]
+    mod attention {}
+    #[doc = include_str!("../docs/drop-in.md")]
+    mod drop_in {}
+    #[doc = include_str!("../docs/experts.md")]
+    mod experts {}
+    #[doc = include_str!("../docs/getting-started.md")]
+    mod getting_started {}
+    #[doc = include_str!("../docs/operators.md")]
+    mod operators {}
+    #[doc = include_str!("../docs/pretrained.md")]
+    mod pretrained {}
+    #[doc = include_str!("../docs/sublayers.md")]
+    mod sublayers {}
+    #[doc = include_str!("../docs/training.md")]
+    mod training {}
+}

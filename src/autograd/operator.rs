@@ -175,5 +175,10 @@ fn reference_gradients<const N: usize>(
     }
     let (y, _) = Mode::DEFAULT.run(|| op.reference())?;
     let gradients = y.mul(&dy.detach())?.backward()?;
-    Ok((op.input_array()).map(|leaf| gradients.get(leaf?).map(Tensor::detach)))
+    // candle also gives a gradient to the constant operand of a binary op.
+    let leaves = op.input_array();
+    Ok(std::array::from_fn(|i| {
+        let leaf = leaves[i].filter(|_| needs_grad[i])?;
+        gradients.get(leaf).map(Tensor::detach)
+    }))
 }

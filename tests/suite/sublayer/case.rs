@@ -275,16 +275,33 @@ pub fn rounding(dtype: DType) -> f64 {
 /// few values differ by more than that by chance, so all such tensors count as one.
 #[track_caller]
 pub fn assert_as_good(got: &Results, single: &Results, exact: &Results, dtype: DType, what: &str) {
-    assert!(got.keys().eq(exact.keys()), "{what}");
-    let (small, large): (Vec<_>, Vec<_>) = exact.keys().partition(|name| exact[*name].len() < 16);
+    assert_as_good_over_draws(&[[got, single, exact]], dtype, what);
+}
+
+/// The same for the geometric mean over several draws. Errors are heavy-tailed, so their pooled norm
+/// would be that of the worst-conditioned draw alone.
+#[track_caller]
+pub fn assert_as_good_over_draws(draws: &[[&Results; 3]], dtype: DType, what: &str) {
+    let [_, _, exact] = draws[0];
+    assert!(
+        draws.iter().all(|[got, ..]| got.keys().eq(exact.keys())),
+        "{what}"
+    );
+    let is_small = |name: &&String| draws.len() * exact[*name].len() < 16;
+    let (small, large): (Vec<_>, Vec<_>) = exact.keys().partition(is_small);
     for names in large.chunks(1).chain([&small[..]]) {
-        let [got, single] = [got, single].map(|results| {
-            let errors = names.iter().map(|n| distance(&results[*n], &exact[*n]));
-            errors.fold(0.0, f64::hypot)
-        });
+        let share_of_bound = |[got, single, exact]: &[&Results; 3]| {
+            let [got, single] = [got, single].map(|results| {
+                let errors = names.iter().map(|n| distance(&results[*n], &exact[*n]));
+                errors.fold(0.0, f64::hypot)
+            });
+            // An exact draw must not make up for a wrong one. Unlike `max`, `clamp` keeps a NaN.
+            (got / (2.0 * single + rounding(dtype))).clamp(0.25, f64::INFINITY)
+        };
+        let shares: Vec<f64> = draws.iter().map(share_of_bound).collect();
         assert!(
-            got <= 2.0 * single + rounding(dtype),
-            "{names:?} is off by {got:.2e}, and by {single:.2e} in single operators; {what}"
+            shares.iter().product::<f64>() <= 1.0,
+            "the errors of {names:?} are {shares:.2?} times their bound; {what}"
         );
     }
 }

@@ -11,7 +11,9 @@ use candle_fused::{Activation, AdamW, Optimizer, gradients, ops};
 
 use crate::sampling::{is_left_out, is_tiny, thinned};
 use crate::support::{KERNEL_DTYPES, devices, everywhere, gradient, own_devices, values, variable};
-use case::{Case, LLAMA, Results, Spec, assert_as_good, distance, rounding};
+use case::{
+    Case, LLAMA, Results, Spec, assert_as_good, assert_as_good_over_draws, distance, rounding,
+};
 
 const ALL_PROJECTIONS: &[&str] = &["q", "k", "v", "o", "gate", "up", "down"];
 const ALL_ADAPTERS: &[(&str, usize, f64)] = &[
@@ -56,8 +58,7 @@ fn check_bits(mut case: Case, what: &str) {
 fn check_accuracy(spec: Spec, dtype: DType, device: &Device, what: &str) {
     // A few rows share their rounding errors, which then vary by chance. So those are drawn often.
     let draws = 128usize.div_ceil(spec.dims[0] * spec.dims[1]).min(8);
-    let mut pooled = [const { Results::new() }; 3];
-    for draw in 0..draws {
+    let run = |draw| {
         let spec = Spec { draw, ..spec };
         let precise = Case::new(spec, dtype, DType::F64, &Device::Cpu);
         let case = Case::new(spec, dtype, dtype, device);
@@ -65,14 +66,14 @@ fn check_accuracy(spec: Spec, dtype: DType, device: &Device, what: &str) {
             [&case, &precise].map(|c| c.through_the_engine(c.in_single_operators()));
         let y = case.stacked().unwrap();
         let got = case.results(&y, &gradients(&case.loss(&y)).unwrap());
-        for (all, results) in pooled.iter_mut().zip([got, single, exact]) {
-            for (name, values) in results {
-                all.entry(name).or_default().extend(values);
-            }
-        }
-    }
-    let [got, single, exact] = &pooled;
-    assert_as_good(got, single, exact, dtype, what);
+        [got, single, exact]
+    };
+    let results: Vec<[Results; 3]> = (0..draws).map(run).collect();
+    assert_as_good_over_draws(
+        &Vec::from_iter(results.iter().map(<[_; 3]>::each_ref)),
+        dtype,
+        what,
+    );
 }
 
 #[test]

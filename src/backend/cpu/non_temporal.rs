@@ -1,6 +1,7 @@
 //! Non-temporal stores, on x86-64. An ordinary store first reads its cache line from memory, which
 //! is wasted on an output that will not fit the cache anyway.
 
+#[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::{
     __m128i, __m512i, _mm_loadu_si128, _mm_stream_si128, _mm512_loadu_si512, _mm512_stream_si512,
 };

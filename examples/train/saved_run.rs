@@ -61,7 +61,9 @@ impl<'a> SavedRun<'a> {
 
     /// The first step's save shows early whether the file can be written.
     pub fn save_if_due(&self, step: u32, optimizer: &AdamW) -> Result<()> {
-        if step == *self.steps.start() || step.is_multiple_of(STEPS_PER_SAVE) {
+        let is_due = step == *self.steps.start() || step.is_multiple_of(STEPS_PER_SAVE);
+        // The end of the run saves the last step.
+        if is_due && step != *self.steps.end() {
             self.save(optimizer)?;
         }
         Ok(())

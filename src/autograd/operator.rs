@@ -33,6 +33,11 @@ macro_rules! per_input {
 }
 pub(crate) use per_input;
 
+per_input!(
+    /// The inputs of a norm, a convolution or a linear map.
+    AffineInputs { x, weight, bias }
+);
+
 /// One call of an operator with `N` inputs. The value holds the call's checked arguments, and
 /// becomes the state of its autograd node.
 pub(crate) trait Operator<const N: usize>: Clone + Send + Sync + 'static {

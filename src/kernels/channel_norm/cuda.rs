@@ -2,7 +2,8 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::op::{Blend, ChannelNormInputs, ChannelNormOp};
+use super::op::{Blend, ChannelNormOp};
+use crate::autograd::operator::AffineInputs;
 use crate::backend::cuda::{
     Accumulation, Address, Buffer, Gpu, GroupView, Parameter, PtxModule, StridedGeometry,
     StridedReduceKernel, config, ptx_module,
@@ -145,8 +146,8 @@ pub(super) fn backward(
     op: &ChannelNormOp,
     dy: &Tensor,
     stats: &Tensor,
-    needs_grad: ChannelNormInputs<bool>,
-) -> Result<ChannelNormInputs<Option<Output>>> {
+    needs_grad: AffineInputs<bool>,
+) -> Result<AffineInputs<Option<Output>>> {
     let (x, grouping, grouped) = (&op.x, op.norm.grouping, op.num_groups().is_some());
     let gpu = Gpu::of(x)?;
     let parameters = [
@@ -207,7 +208,7 @@ pub(super) fn backward(
             Buffer::finish_optional(dbias)?,
         ]
     };
-    Ok(ChannelNormInputs {
+    Ok(AffineInputs {
         x: Buffer::finish_optional(dx)?,
         weight: dweight,
         bias: dbias,

@@ -10,8 +10,8 @@ mod reference;
 use candle_core::shape::Dim;
 use candle_core::{Result, Tensor};
 
-use crate::autograd::operator::Operator;
-use op::{ChannelNorm, ChannelNormInputs};
+use crate::autograd::operator::{AffineInputs, Operator};
+use op::ChannelNorm;
 use options::{BatchNormOptions, GroupNormOptions};
 
 /// Normalises each group of channels of each sample in `x`, `[batch, channels, ...]`, then applies
@@ -232,7 +232,7 @@ pub fn weight_norm_backward(
     let gradients = op.backward(
         dy,
         stats,
-        ChannelNormInputs {
+        AffineInputs {
             x,
             weight,
             bias: false,

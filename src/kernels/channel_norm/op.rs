@@ -9,7 +9,7 @@ use super::cuda;
 use super::options::{BatchNormOptions, GroupNormOptions};
 use super::{cpu, reference};
 use crate::autograd::dispatch::{lacks_kernel, run_kernel};
-use crate::autograd::operator::{Operator, per_input, saved_tensor};
+use crate::autograd::operator::{AffineInputs, Operator, saved_tensor};
 use crate::backend::check::Check;
 use crate::backend::output::Output;
 use crate::backend::reduction::{Grouping, ReductionShape};
@@ -29,8 +29,6 @@ pub(super) struct ChannelNorm {
     pub by_norm: bool,
     pub momentum: f64,
 }
-
-per_input!(ChannelNormInputs { x, weight, bias });
 
 #[derive(Clone)]
 pub(super) struct ChannelNormOp {
@@ -181,8 +179,8 @@ impl ChannelNormOp {
         mut self,
         dy: &Tensor,
         stats: &Tensor,
-        needs_grad: ChannelNormInputs<bool>,
-    ) -> Result<ChannelNormInputs<Option<Tensor>>> {
+        needs_grad: AffineInputs<bool>,
+    ) -> Result<AffineInputs<Option<Tensor>>> {
         let check = self.norm.check(&self.x)?;
         check.like_x("dy", Some(dy))?;
         check.stats(stats, &self.stats_dims())?;
@@ -244,15 +242,15 @@ impl ChannelNormOp {
 }
 
 impl Operator<3> for ChannelNormOp {
-    type PerInput<T> = ChannelNormInputs<T>;
+    type PerInput<T> = AffineInputs<T>;
     type Saved = Option<Tensor>;
 
     fn name(&self) -> &'static str {
         self.norm.name
     }
 
-    fn inputs(&mut self) -> ChannelNormInputs<Option<&mut Tensor>> {
-        ChannelNormInputs {
+    fn inputs(&mut self) -> AffineInputs<Option<&mut Tensor>> {
+        AffineInputs {
             x: Some(&mut self.x),
             weight: self.weight.as_mut(),
             bias: self.bias.as_mut(),
@@ -283,8 +281,8 @@ impl Operator<3> for ChannelNormOp {
         dy: &Tensor,
         _: &Tensor,
         stats: &Option<Tensor>,
-        needs_grad: ChannelNormInputs<bool>,
-    ) -> Result<ChannelNormInputs<Option<Tensor>>> {
+        needs_grad: AffineInputs<bool>,
+    ) -> Result<AffineInputs<Option<Tensor>>> {
         self.clone().backward(dy, saved_tensor(stats)?, needs_grad)
     }
 }

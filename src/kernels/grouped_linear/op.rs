@@ -3,7 +3,7 @@
 use candle_core::{Context, DType, Result, Tensor};
 
 use super::options::GroupedLinearOptions;
-use crate::autograd::operator::{Operator, per_input};
+use crate::autograd::operator::{AffineInputs, Operator};
 use crate::backend::check::{Check, fail};
 use crate::backend::output::Output;
 use crate::kernels::activation::op::Function;
@@ -12,8 +12,6 @@ use crate::kernels::grouped_gemm::check::Checked;
 use crate::kernels::grouped_gemm::{GemmLayout, GroupedGemmOptions, Groups, reference};
 
 const NAME: &str = "grouped_linear";
-
-per_input!(GroupedLinearInputs { x, weight, bias });
 
 #[derive(Clone)]
 pub(super) struct GroupedLinearOp {
@@ -67,8 +65,8 @@ impl GroupedLinearOp {
         &self,
         dy: &Tensor,
         before_gelu: Option<&Tensor>,
-        needs_grad: GroupedLinearInputs<bool>,
-    ) -> Result<GroupedLinearInputs<Option<Tensor>>> {
+        needs_grad: AffineInputs<bool>,
+    ) -> Result<AffineInputs<Option<Tensor>>> {
         let (dims, check) = (self.check()?.call().dims(), Check::any(NAME, "x", &self.x));
         check.like_x_but_shaped("dy", dy, &dims)?;
         let dy = &match (self.options.gelu, before_gelu) {
@@ -95,7 +93,7 @@ impl GroupedLinearOp {
             .run()
         };
 
-        let mut gradients = GroupedLinearInputs::default();
+        let mut gradients = AffineInputs::default();
         if needs_grad.x {
             gradients.x = run(GemmLayout::InputGradient, &self.weight, None)?
                 .product
@@ -125,15 +123,15 @@ impl GroupedLinearOp {
 }
 
 impl Operator<3> for GroupedLinearOp {
-    type PerInput<T> = GroupedLinearInputs<T>;
+    type PerInput<T> = AffineInputs<T>;
     type Saved = Option<Tensor>;
 
     fn name(&self) -> &'static str {
         NAME
     }
 
-    fn inputs(&mut self) -> GroupedLinearInputs<Option<&mut Tensor>> {
-        GroupedLinearInputs {
+    fn inputs(&mut self) -> AffineInputs<Option<&mut Tensor>> {
+        AffineInputs {
             x: Some(&mut self.x),
             weight: Some(&mut self.weight),
             bias: self.bias.as_mut(),
@@ -171,8 +169,8 @@ impl Operator<3> for GroupedLinearOp {
         dy: &Tensor,
         _: &Tensor,
         before_gelu: &Option<Tensor>,
-        needs_grad: GroupedLinearInputs<bool>,
-    ) -> Result<GroupedLinearInputs<Option<Tensor>>> {
+        needs_grad: AffineInputs<bool>,
+    ) -> Result<AffineInputs<Option<Tensor>>> {
         self.backward(dy, before_gelu.as_ref(), needs_grad)
     }
 }

@@ -4,7 +4,8 @@ use std::borrow::Cow;
 
 use candle_core::{Result, Tensor};
 
-use super::op::{Norm, NormInputs, NormOp, Outputs};
+use super::op::{Norm, NormOp, Outputs};
+use crate::autograd::operator::AffineInputs;
 use crate::backend::cpu::buffers::{Buffer, Rows, parameter_gradient};
 use crate::backend::cpu::{
     Element, Lanes, Row, RowReduceKernel, Simd, Span, inverse_sqrt, row_reduce, widened,
@@ -122,8 +123,8 @@ pub(super) fn backward<T: Element>(
     dy: &Tensor,
     dsum: Option<&Tensor>,
     stats: &Tensor,
-    needs_grad: NormInputs<bool>,
-) -> Result<NormInputs<Option<Output>>> {
+    needs_grad: AffineInputs<bool>,
+) -> Result<AffineInputs<Option<Output>>> {
     let (norm, x, operands) = (op.norm, &op.x, Operands::default());
     let shape = RowShape::of(x, norm.axes);
     let kernel = Backward::<T> {
@@ -141,7 +142,7 @@ pub(super) fn backward<T: Element>(
     let (dweight, dbias) = totals.split_at(kernel.dweight_len);
     let weight = op.weight.as_ref().filter(|_| needs_grad.weight);
     let bias = op.bias.as_ref().filter(|_| needs_grad.bias);
-    Ok(NormInputs {
+    Ok(AffineInputs {
         // SAFETY: every row has written its part.
         x: kernel.dx.map(|dx| unsafe { dx.finish() }),
         weight: weight.map(|weight| parameter_gradient::<T>(dweight, weight)),

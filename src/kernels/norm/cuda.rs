@@ -2,7 +2,8 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::op::{NormInputs, NormOp, Outputs};
+use super::op::{NormOp, Outputs};
+use crate::autograd::operator::AffineInputs;
 use crate::backend::cuda::{
     Address, Buffer, Gpu, Parameter, PtxModule, RowGeometry, RowReduceKernel, Rows, ptx_module,
 };
@@ -86,8 +87,8 @@ pub(super) fn backward(
     dy: &Tensor,
     dsum: Option<&Tensor>,
     stats: &Tensor,
-    needs_grad: NormInputs<bool>,
-) -> Result<NormInputs<Option<Output>>> {
+    needs_grad: AffineInputs<bool>,
+) -> Result<AffineInputs<Option<Output>>> {
     Ok(backward_and_output(op, dy, dsum, stats, needs_grad, false)?.0)
 }
 
@@ -97,9 +98,9 @@ pub(super) fn backward_and_output(
     dy: &Tensor,
     dsum: Option<&Tensor>,
     stats: &Tensor,
-    needs_grad: NormInputs<bool>,
+    needs_grad: AffineInputs<bool>,
     needs_output: bool,
-) -> Result<(NormInputs<Option<Output>>, Option<Output>)> {
+) -> Result<(AffineInputs<Option<Output>>, Option<Output>)> {
     let (norm, x) = (op.norm, &op.x);
     let gpu = Gpu::of(x)?;
     let dx = gpu.buffer_when(needs_grad.x, x.dims(), x.dtype())?;
@@ -141,7 +142,7 @@ pub(super) fn backward_and_output(
         unsafe { gpu.row_reduce(&kernel, &args)? };
         [None, None]
     };
-    let gradients = NormInputs {
+    let gradients = AffineInputs {
         x: Buffer::finish_optional(dx)?,
         weight: dweight,
         bias: dbias,

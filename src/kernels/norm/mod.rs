@@ -9,8 +9,8 @@ mod reference;
 
 use candle_core::{Result, Tensor};
 
-use crate::autograd::operator::Operator;
-use op::{Norm, NormInputs};
+use crate::autograd::operator::{AffineInputs, Operator};
+use op::Norm;
 use options::{LayerNormOptions, RmsNormOptions};
 
 /// `xs / sqrt(mean(xs^2) + eps) * alpha` over the last axis.
@@ -94,7 +94,7 @@ pub fn rms_norm_backward(
         dy,
         None,
         stats,
-        NormInputs {
+        AffineInputs {
             x,
             weight,
             bias: false,
@@ -205,7 +205,7 @@ pub fn add_rms_norm_backward(
         dy,
         dsum,
         stats,
-        NormInputs {
+        AffineInputs {
             x,
             weight,
             bias: false,

@@ -10,12 +10,10 @@ use super::{cpu, reference};
 use crate::autograd::dispatch::{lacks_kernel, run_kernel, wants_second_order};
 use crate::autograd::mode::{detach_under_no_grad, is_tracked};
 use crate::autograd::node::attach;
-use crate::autograd::operator::{Operator, per_input, saved_tensor};
+use crate::autograd::operator::{AffineInputs, Operator, saved_tensor};
 use crate::backend::check::Check;
 use crate::backend::output::Output;
 use crate::backend::rows::stats_dims;
-
-per_input!(NormInputs { x, weight, bias });
 
 /// One member of the family. Only centred norms take a bias, and only the others a residual or a
 /// weight offset.
@@ -160,8 +158,8 @@ impl NormOp {
         dy: &Tensor,
         dsum: Option<&Tensor>,
         stats: &Tensor,
-        needs_grad: NormInputs<bool>,
-    ) -> Result<NormInputs<Option<Tensor>>> {
+        needs_grad: AffineInputs<bool>,
+    ) -> Result<AffineInputs<Option<Tensor>>> {
         let check = self.check();
         check.like_x("dy", Some(dy))?;
         check.like_x("dsum", dsum)?;
@@ -182,9 +180,9 @@ impl NormOp {
         dy: &Tensor,
         dsum: &Tensor,
         stats: &Tensor,
-        needs_grad: NormInputs<bool>,
+        needs_grad: AffineInputs<bool>,
         needs_output: bool,
-    ) -> Result<(NormInputs<Option<Tensor>>, Option<Tensor>)> {
+    ) -> Result<(AffineInputs<Option<Tensor>>, Option<Tensor>)> {
         #[cfg(feature = "cuda")]
         if dy.device().is_cuda() && needs_grad.x {
             let (gradients, y) =
@@ -214,15 +212,15 @@ impl NormOp {
 const NO_SUM: &str = "the sum is missing";
 
 impl Operator<3> for NormOp {
-    type PerInput<T> = NormInputs<T>;
+    type PerInput<T> = AffineInputs<T>;
     type Saved = Option<Tensor>;
 
     fn name(&self) -> &'static str {
         self.norm.name
     }
 
-    fn inputs(&mut self) -> NormInputs<Option<&mut Tensor>> {
-        NormInputs {
+    fn inputs(&mut self) -> AffineInputs<Option<&mut Tensor>> {
+        AffineInputs {
             x: Some(&mut self.x),
             weight: self.weight.as_mut(),
             bias: self.bias.as_mut(),
@@ -247,8 +245,8 @@ impl Operator<3> for NormOp {
         dy: &Tensor,
         _: &Tensor,
         stats: &Option<Tensor>,
-        needs_grad: NormInputs<bool>,
-    ) -> Result<NormInputs<Option<Tensor>>> {
+        needs_grad: AffineInputs<bool>,
+    ) -> Result<AffineInputs<Option<Tensor>>> {
         self.backward(dy, None, saved_tensor(stats)?, needs_grad)
     }
 }

@@ -9,13 +9,13 @@ use super::common::{Sublayer, SublayerKind};
 use super::packed::Packed;
 use super::sequences::Sequences;
 use crate::autograd::node::carries_gradient;
-use crate::autograd::operator::Operator;
+use crate::autograd::operator::{AffineInputs, Operator};
 use crate::backend::output::Output;
 #[cfg(hopper)]
 use crate::kernels::gated_gemm;
 use crate::kernels::linear::gemms::{GemmInputs, LinearGradInputs, PerParameter};
 use crate::kernels::matmul::Operand;
-use crate::kernels::norm::op::{Norm, NormInputs, NormOp};
+use crate::kernels::norm::op::{Norm, NormOp};
 
 /// What the backward pass needs beside the input.
 pub(super) struct Saved {
@@ -112,7 +112,7 @@ impl SublayerPass<'_> {
                 .iter()
                 .map(|layer| layer.params().needs_grad())
         };
-        let norm_needs_grad = NormInputs {
+        let norm_needs_grad = AffineInputs {
             x: needs_dx,
             weight: carries_gradient(sublayer.norm.weight()),
             bias: false,
@@ -127,7 +127,7 @@ impl SublayerPass<'_> {
             input_lora_hidden,
             ..
         } = { saved };
-        let (mut of_norm, mut gradients) = (NormInputs::default(), Vec::new());
+        let (mut of_norm, mut gradients) = (AffineInputs::default(), Vec::new());
         gradients.resize_with(sublayer.inputs().len(), PerParameter::default);
         if let Some(dprojected) = dprojected {
             let dprojected = Operand::new(&dprojected, dprojected.dtype())?;

@@ -7,7 +7,8 @@ use std::ops::Range;
 
 use candle_core::{DType, Result, Tensor, WithDType};
 
-use super::op::{Blend, ChannelNormInputs, ChannelNormOp};
+use super::op::{Blend, ChannelNormOp};
+use crate::autograd::operator::AffineInputs;
 use crate::backend::cpu::buffers::{Buffer, Rows, parameter_gradient};
 use crate::backend::cpu::{
     Element, ReductionGroups, Simd, StridedReduceKernel, inverse_sqrt, strided_reduce, widened,
@@ -201,8 +202,8 @@ pub(super) fn backward<T: Element>(
     op: &ChannelNormOp,
     dy: &Tensor,
     stats: &Tensor,
-    needs_grad: ChannelNormInputs<bool>,
-) -> Result<ChannelNormInputs<Option<Output>>> {
+    needs_grad: AffineInputs<bool>,
+) -> Result<AffineInputs<Option<Output>>> {
     if small_planes::suits(op) {
         return small_planes::backward::<T>(op, dy, stats, needs_grad);
     }
@@ -240,7 +241,7 @@ pub(super) fn backward<T: Element>(
         }
         parameter_gradient::<T>(&totals, parameter)
     };
-    Ok(ChannelNormInputs {
+    Ok(AffineInputs {
         x: dx,
         weight: op
             .weight

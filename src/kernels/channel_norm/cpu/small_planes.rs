@@ -6,12 +6,12 @@ use std::iter::repeat_n;
 use candle_core::{Result, Tensor};
 
 use super::{ChannelNormOp, PerChannel};
+use crate::autograd::operator::AffineInputs;
 use crate::backend::cpu::buffers::{Buffer, Rows, parameter_gradient};
 use crate::backend::cpu::{Element, Lanes, Row, RowReduceKernel, Simd, inverse_sqrt, row_reduce};
 use crate::backend::operands::Operands;
 use crate::backend::output::Output;
 use crate::backend::rows::RowShape;
-use crate::kernels::channel_norm::op::ChannelNormInputs;
 
 const LARGEST_PLANE: usize = 16;
 
@@ -96,8 +96,8 @@ pub(super) fn backward<T: Element>(
     op: &ChannelNormOp,
     dy: &Tensor,
     stats: &Tensor,
-    needs_grad: ChannelNormInputs<bool>,
-) -> Result<ChannelNormInputs<Option<Output>>> {
+    needs_grad: AffineInputs<bool>,
+) -> Result<AffineInputs<Option<Output>>> {
     let (operands, samples) = (Operands::default(), op.samples());
     let kernel = Backward::<T> {
         op,
@@ -117,7 +117,7 @@ pub(super) fn backward<T: Element>(
             .filter(|_| wanted)
             .map(|parameter| parameter_gradient::<T>(&totals, parameter))
     };
-    Ok(ChannelNormInputs {
+    Ok(AffineInputs {
         // SAFETY: every sample has written its part.
         x: kernel.dx.map(|dx| unsafe { dx.finish() }),
         weight: gradient(dweight, op.weight.as_ref(), needs_grad.weight),

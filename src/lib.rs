@@ -47,7 +47,10 @@ pub use backend::rng::{RandomKey, set_seed};
 pub use batch_norm::{BatchNorm, batch_norm, batch_norm_no_running_stats};
 #[doc(no_inline)]
 pub use candle_nn::*;
-pub use conv::{Conv2d, conv2d, conv2d_no_bias};
+pub use conv::{
+    Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d, conv_transpose1d, conv_transpose1d_no_bias,
+    conv_transpose2d, conv_transpose2d_no_bias, conv1d, conv1d_no_bias, conv2d, conv2d_no_bias,
+};
 pub use embedding::{Embedding, embedding, embedding_with};
 pub use gemm::GroupedGemmOptions;
 pub use group_norm::{GroupNorm, group_norm};
@@ -60,8 +63,9 @@ pub use linear::{Linear, linear, linear_b, linear_no_bias};
 pub use loss::CrossEntropyOptions;
 pub use moe::{Moe, MoeConfig, moe};
 pub use ops::{
-    AttentionOptions, BatchNormOptions, Dropout, EmbeddingOptions, GeluOptions, GroupNormOptions,
-    GroupedLinearOptions, LayerNormOptions, RmsNormOptions, SoftmaxOptions,
+    AttentionOptions, BatchNormOptions, ConvOptions, Dropout, EmbeddingOptions, GeluOptions,
+    GroupNormOptions, GroupedLinearOptions, LayerNormOptions, PoolOptions, ResizeOptions,
+    RmsNormOptions, SoftmaxOptions,
 };
 pub use optim::{AdamW, AdamWOptions, SGD, SaveOptions, without_gradient};
 pub use poly_norm::{PolyNorm, poly_norm};
@@ -74,6 +78,8 @@ pub use train::pretrained::{LoraConfig, Pretrained};
 mod manual {
     #[doc = include_str!("../docs/attention.md")]
     mod attention {}
+    #[doc = include_str!("../docs/convolutions.md")]
+    mod convolutions {}
     #[doc = include_str!("../docs/drop-in.md")]
     mod drop_in {}
     #[doc = include_str!("../docs/experts.md")]

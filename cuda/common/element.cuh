@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #if defined(DTYPE_F32)
 using Element = float;
@@ -118,4 +119,45 @@ DEVICE void prefetch_packs(const void* data, unsigned packs) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data), "r"(packs * PACK_BYTES));
 #endif
+}
+
+// Adjacent elements that move in one access.
+template <int N>
+struct alignas(N * sizeof(Element)) Elements {
+  static constexpr int COUNT = N;
+  Element values[N];
+};
+
+// Left to itself, the compiler moves a struct of halves by its members.
+template <int N>
+using BitsOf = std::conditional_t<
+    sizeof(Elements<N>) == 16, uint4,
+    std::conditional_t<sizeof(Elements<N>) == 8, uint2,
+                       std::conditional_t<sizeof(Elements<N>) == 4, uint32_t, uint16_t>>>;
+
+template <int N>
+DEVICE Elements<N> load_elements(const Element* from) {
+  const BitsOf<N> bits = *reinterpret_cast<const BitsOf<N>*>(from);
+  return reinterpret_cast<const Elements<N>&>(bits);
+}
+
+template <int N>
+DEVICE void store_elements(Element* to, const Elements<N>& elements) {
+  *reinterpret_cast<BitsOf<N>*>(to) = reinterpret_cast<const BitsOf<N>&>(elements);
+}
+
+// Those whose element `i` is `formula(i)`.
+template <int N, class Formula>
+DEVICE Elements<N> rounded(Formula formula) {
+  const uint4 bits = narrow(pack_of([&](int i) { return formula(i % N); }));
+  return reinterpret_cast<const Elements<N>&>(bits);
+}
+
+// Calls `body` with an `Elements` of `count`, which is a power of two up to PACK.
+template <int N = PACK, class Body>
+DEVICE void with_vector(int count, Body body) {
+  if constexpr (N > 1) {
+    if (count < N) return with_vector<N / 2>(count, body);
+  }
+  body(Elements<N>{});
 }

@@ -78,6 +78,21 @@ DEVICE void await_own_copies() {
 #endif
 }
 
+// Makes one batch of the copies that this thread has started since the last.
+DEVICE void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all of this thread's batches but the latest few.
+template <int UNFINISHED>
+DEVICE void await_copy_batches() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(UNFINISHED) : "memory");
+#endif
+}
+
 template <class Span, class Barrier>
 DEVICE void await_copies() {
   await_own_copies();

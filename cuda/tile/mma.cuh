@@ -1,4 +1,4 @@
-// mma.sync, and the cp.async groups that feed it, from capability 8.0 on.
+// mma.sync, from capability 8.0 on.
 #pragma once
 #include "box.cuh"
 
@@ -13,13 +13,4 @@ DEVICE void multiply_fragments(float* products, const Fragment& a, const Fragmen
         : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]),
           "r"(b.words[2 * half]), "r"(b.words[2 * half + 1]));
   }
-}
-
-// Makes one batch of the copies that this thread has started since the last.
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-// Waits for all of this thread's batches but the latest few.
-template <int UNFINISHED>
-DEVICE void await_copy_batches() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(UNFINISHED) : "memory");
 }

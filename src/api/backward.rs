@@ -35,6 +35,10 @@ pub use crate::kernels::channel_norm::{
     batch_norm_backward as batch_norm, group_norm_backward as group_norm,
     weight_norm_backward as weight_norm,
 };
+pub use crate::kernels::conv::{
+    conv_transpose1d_backward as conv_transpose1d, conv_transpose2d_backward as conv_transpose2d,
+    conv1d_backward as conv1d, conv2d_backward as conv2d,
+};
 pub use crate::kernels::cross_entropy::{
     cross_entropy_backward as cross_entropy, linear_cross_entropy_backward as linear_cross_entropy,
 };
@@ -56,6 +60,18 @@ pub use crate::kernels::norm::{
 };
 pub use crate::kernels::poly_norm::{
     poly_norm_backward as poly_norm, poly_norm_mul_backward as poly_norm_mul,
+};
+pub use crate::kernels::pool::resize::{
+    upsample_bilinear2d_backward as upsample_bilinear2d,
+    upsample_linear1d_backward as upsample_linear1d,
+    upsample_nearest1d_backward as upsample_nearest1d,
+    upsample_nearest2d_backward as upsample_nearest2d,
+};
+pub use crate::kernels::pool::{
+    adaptive_avg_pool1d_backward as adaptive_avg_pool1d,
+    adaptive_avg_pool2d_backward as adaptive_avg_pool2d, avg_pool1d_backward as avg_pool1d,
+    avg_pool2d_backward as avg_pool2d, max_pool1d_backward as max_pool1d,
+    max_pool2d_backward as max_pool2d,
 };
 pub use crate::kernels::prelu::prelu_backward as prelu;
 pub use crate::kernels::rope::{

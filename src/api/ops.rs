@@ -18,6 +18,8 @@ pub use crate::kernels::attention::options::AttentionOptions;
 pub use crate::kernels::attention::{attention, attention_qkv, attention_with};
 pub use crate::kernels::channel_norm::options::{BatchNormOptions, GroupNormOptions};
 pub use crate::kernels::channel_norm::{batch_norm, group_norm, weight_norm};
+pub use crate::kernels::conv::options::ConvOptions;
+pub use crate::kernels::conv::{conv_transpose1d, conv_transpose2d, conv1d, conv2d};
 pub use crate::kernels::dropout::{dropout, dropout_with_key, dropout_with_mask};
 pub use crate::kernels::grouped_linear::options::GroupedLinearOptions;
 pub use crate::kernels::grouped_linear::{grouped_linear, grouped_linear_with};
@@ -29,6 +31,13 @@ pub use crate::kernels::norm::{
     add_rms_norm, add_rms_norm_with, layer_norm, layer_norm_with, rms_norm, rms_norm_with,
 };
 pub use crate::kernels::poly_norm::{poly_norm, poly_norm_mul};
+pub use crate::kernels::pool::options::{PoolOptions, ResizeOptions};
+pub use crate::kernels::pool::resize::{
+    upsample_bilinear2d, upsample_linear1d, upsample_nearest1d, upsample_nearest2d,
+};
+pub use crate::kernels::pool::{
+    adaptive_avg_pool1d, adaptive_avg_pool2d, avg_pool1d, avg_pool2d, max_pool1d, max_pool2d,
+};
 pub use crate::kernels::prelu::prelu;
 pub use crate::kernels::softmax::options::SoftmaxOptions;
 pub use crate::kernels::softmax::{

@@ -1,10 +1,14 @@
 //! Argument checks. An error names the operator, the argument, what was expected and what came.
 
 use std::fmt::Display;
+use std::ops::RangeInclusive;
 
 use candle_core::{DType, Error, Result, Tensor};
 
 use super::dtype::compute_dtype;
+
+/// Kernels count within a plane in 32 bits, with room for a sum of such counts.
+pub(crate) const LARGEST_PLANE: usize = 1 << 29;
 
 pub(crate) fn fail<T>(
     operator: &str,
@@ -72,6 +76,47 @@ impl<'a> Check<'a> {
 
     pub fn eps(&self, eps: f64) -> Result<()> {
         check_eps(self.operator, eps)
+    }
+
+    pub fn within(&self, name: &str, value: usize, range: RangeInclusive<usize>) -> Result<()> {
+        match range.clone().into_inner() {
+            _ if range.contains(&value) => Ok(()),
+            (least, most) if least == most => self.fail(name, format!("be {least}"), value),
+            (least, most) => self.fail(name, format!("be from {least} to {most}"), value),
+        }
+    }
+
+    /// `x` is `[batch, channels]` planes of so many `axes`, and a plane has elements.
+    pub fn planes(&self, axes: usize) -> Result<()> {
+        let (dims, sizes) = (self.x.dims(), ["length", "height, width"][axes - 1]);
+        if dims.len() != axes + 2 || dims[2..].contains(&0) {
+            let expected = format!(
+                "have rank {} and no empty plane, as [batch, channels, {sizes}]",
+                axes + 2
+            );
+            return self.fail(self.x_name, expected, format!("shape {dims:?}"));
+        }
+        self.plane("planes", [dims[2], dims.get(3).copied().unwrap_or(1)])
+    }
+
+    pub fn plane(&self, name: &str, [height, width]: [usize; 2]) -> Result<()> {
+        if height.saturating_mul(width) <= LARGEST_PLANE {
+            return Ok(());
+        }
+        self.fail(
+            name,
+            "have at most 2^29 elements",
+            format!("{height} x {width}"),
+        )
+    }
+
+    /// The bytes of a result of this shape can be counted.
+    pub fn result(&self, dims: &[usize]) -> Result<()> {
+        let mut sizes = dims.iter().map(|&size| size.max(1));
+        match sizes.try_fold(2 * size_of::<f64>(), usize::checked_mul) {
+            Some(_) => Ok(()),
+            None => self.fail("the result", "fit in memory", format!("shape {dims:?}")),
+        }
     }
 
     /// Has one of the dtypes of indices.

@@ -20,11 +20,20 @@ pub const SMALL: Size = Size {
 /// Relative, in norm. Two orders of summation differ by about 1e-6 in f32.
 const TOLERANCE: f64 = 2e-5;
 
-/// A small run leaves out ConvNeXt, for which candle launches a convolution for each channel.
+/// A small run leaves out ConvNeXt, for which candle-nn launches a convolution for each channel.
 fn everywhere() -> impl Iterator<Item = (Device, &'static str)> {
     let names = &MODELS[..MODELS.len() - usize::from(is_small())];
     let on = |device: Device| names.iter().map(move |name| (device.clone(), *name));
     own_devices().into_iter().flat_map(on)
+}
+
+/// Where candle-nn is run for an f32 result to compare with. Under `cudnn`, its convolutions round
+/// their inputs to TF32.
+fn oracle<'a>(name: &str, device: &'a Device) -> &'a Device {
+    match cfg!(feature = "cudnn") && name == "convnext" {
+        true => &Device::Cpu,
+        false => device,
+    }
 }
 
 /// Every tensor that the model asks for, at random.
@@ -78,7 +87,13 @@ fn outputs_are_those_on_candle_nn() -> Result<()> {
         let device = &device;
         let weights = weights(name, SMALL, device)?;
         let run = |build, dtype| outputs(build, name, &weights, dtype, device);
-        let expected = run(models::stock, DType::F32)?;
+        let expected = outputs(
+            models::stock,
+            name,
+            &weights,
+            DType::F32,
+            oracle(name, device),
+        )?;
         let error = distance(&run(models::fused, DType::F32)?, &expected);
         assert!(error < TOLERANCE, "{name} on {device:?}: {error:e}");
 
@@ -114,7 +129,8 @@ pub fn gradients(
 fn every_parameter_gets_the_gradient_of_the_composed_path() -> Result<()> {
     for (device, name) in everywhere() {
         let run = |build| gradients(build, name, SMALL, &device);
-        let (got, expected) = (run(models::fused)?, run(models::composed)?);
+        let expected = gradients(models::composed, name, SMALL, oracle(name, &device))?;
+        let got = run(models::fused)?;
         for (parameter, expected) in &expected {
             let got = got[parameter].as_ref().expect(parameter);
             // Softmax ignores what every key gets, so this one is rounding alone.

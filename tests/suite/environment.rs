@@ -28,6 +28,11 @@ pub fn rerun(tests: &[&str], settings: &[(&str, &str)]) {
 /// With the CUDA kernels that this GPU would not choose by itself.
 #[cfg(feature = "cuda")]
 pub fn rerun_on_older_kernels(tests: &[&str]) {
+    rerun_on_older_kernels_with(tests, &[]);
+}
+
+#[cfg(feature = "cuda")]
+pub fn rerun_on_older_kernels_with(tests: &[&str], settings: &[(&str, &str)]) {
     const CAPABILITY: usize = include!(concat!(env!("OUT_DIR"), "/capability"));
     let tests = &tests[..crate::sampling::by_size([tests.len(), tests.len(), 2])];
     let limit = std::env::var("CANDLE_FUSED_SHARED_MEMORY_KB").ok();
@@ -35,7 +40,10 @@ pub fn rerun_on_older_kernels(tests: &[&str]) {
         .and_then(|kb| kb.parse().ok())
         .is_some_and(|kb: usize| kb < 99);
     for instruction in &["mma", "fma"][usize::from(CAPABILITY < 80 || lacks_room)..] {
-        rerun(tests, &[("CANDLE_FUSED_GEMM", instruction)]);
+        rerun(
+            tests,
+            &[settings, &[("CANDLE_FUSED_GEMM", instruction)]].concat(),
+        );
     }
 }
 
@@ -64,6 +72,7 @@ fn every_instruction_set_of_this_cpu() {
         "softmax::hard_rows",
         "gemm::every_layout_epilogue_and_destination",
         "moe::gradients_match_finite_differences",
+        "conv::depthwise_tiles",
         "losses::hard_rows",
         "optim::steps_match_f64",
         "attention::lengths_around_each_tile",
@@ -98,6 +107,7 @@ fn the_number_of_threads_changes_no_bit() {
     for operator in records::kernels()
         .chain([&records::softmax::ALONG_SECOND])
         .chain(records::training::all())
+        .chain(records::images::ALL)
     {
         for dtype in KERNEL_DTYPES {
             let case = Case::new(operator, &[3, 200, 330], dtype, &Device::Cpu);

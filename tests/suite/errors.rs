@@ -2,7 +2,7 @@
 
 use candle_core::{D, DType, Device, Tensor};
 use candle_fused::{LayerNormOptions, ops};
-use testkit::records::{self, Operator, Saved};
+use testkit::records::{self, Argument, Operator, Saved};
 
 use crate::harness::{Case, for_each};
 use crate::support::{assert_error, devices, random};
@@ -44,8 +44,10 @@ fn spoiled(good: &Tensor) -> Vec<(Tensor, [String; 2])> {
 fn arguments_that_do_not_match_the_input() {
     for_each(records::all(), &[DType::F32], |operator, dtype, device| {
         let case = Case::new(operator, &[2, 3, 8], dtype, device);
-        for (i, (name, _)) in operator.arguments.iter().enumerate().skip(1) {
-            for (wrong, [expected, got]) in spoiled(&case.arguments[i]) {
+        for (i, (name, kind)) in operator.arguments.iter().enumerate().skip(1) {
+            // A longer kernel is no fault.
+            let skipped = usize::from(matches!(kind, Argument::Filter(_)));
+            for (wrong, [expected, got]) in spoiled(&case.arguments[i]).into_iter().skip(skipped) {
                 let mut arguments = case.arguments.clone();
                 arguments[i] = wrong;
                 let parts = [&*prefix(operator, name), &expected, &got];
@@ -92,8 +94,11 @@ fn inputs_that_have_no_float_rows() {
     for_each(records::all(), &[DType::F32], |operator, dtype, device| {
         let mut case = Case::new(operator, &[2, 3, 8], dtype, device);
         let prefix = prefix(operator, operator.arguments[0].0);
-        case.arguments[0] = Tensor::zeros((2, 3, 8), DType::U32, device).unwrap();
-        if matches!(operator.family(), "embedding" | "index_select") {
+        case.arguments[0] = Tensor::zeros(case.arguments[0].shape(), DType::U32, device).unwrap();
+        if ["embedding", "index_select", "pool", "upsample"]
+            .iter()
+            .any(|part| operator.family().contains(part))
+        {
             assert_eq!(case.apply(&case.arguments).unwrap()[0].dtype(), DType::U32);
         } else {
             assert_error(case.apply(&case.arguments), &[&prefix, "float", "got u32"]);

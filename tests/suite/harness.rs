@@ -1,6 +1,7 @@
 //! Runs one operator on one set of tensors, and holds it to its reference.
 
 use std::cell::LazyCell;
+use std::fmt::Debug;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use candle_core::{DType, Device, Tensor};
@@ -15,6 +16,35 @@ use crate::support::{devices, random, values, variable};
 
 /// How many roundings of the arithmetic's precision a result may be off, beyond its own one.
 pub const ROUNDINGS: f64 = 8.0;
+
+fn failure_of(test: impl FnOnce()) -> Option<String> {
+    let panic = catch_unwind(AssertUnwindSafe(test)).err()?;
+    Some(
+        panic
+            .downcast_ref::<String>()
+            .map_or("an assertion failed", String::as_str)
+            .into(),
+    )
+}
+
+/// Runs `test` for each item, device and dtype on this thread, and reports all that fail.
+pub fn check_all<T: Debug>(
+    items: impl IntoIterator<Item = T>,
+    dtypes: &[DType],
+    test: impl Fn(&T, DType, &Device),
+) {
+    let mut failures = Vec::new();
+    for item in items {
+        for (device, &dtype) in devices()
+            .iter()
+            .flat_map(|d| dtypes.iter().map(move |t| (d, t)))
+        {
+            let message = failure_of(|| test(&item, dtype, device));
+            failures.extend(message.map(|message| format!("{item:?}: {message}")));
+        }
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
 
 /// Runs `test` for each operator, device and dtype.
 pub fn for_each(
@@ -35,10 +65,7 @@ pub fn for_each(
     }
     // The test runner does not show what panicked on rayon's threads, so failures are gathered.
     let failure = |&(operator, dtype, device): &(&'static Operator, DType, &Device)| {
-        let panic = catch_unwind(AssertUnwindSafe(|| test(operator, dtype, device))).err()?;
-        let message = panic
-            .downcast_ref::<String>()
-            .map_or("an assertion failed", String::as_str);
+        let message = failure_of(|| test(operator, dtype, device))?;
         Some(format!(
             "{}, {dtype:?}, {device:?}: {message}",
             operator.name

@@ -9,7 +9,7 @@ use approx::assert_abs_diff_eq;
 use candle_core::{DType, Device, Module, Result, Tensor, Var};
 use candle_fused::{AdamW, AdamWOptions, AttentionOptions, MoeConfig, Optimizer, VarBuilder};
 use candle_fused::{backward, forward, gradients, moe, ops};
-use testkit::records::{self, Saved};
+use testkit::records::{self, Operator, Saved};
 
 use crate::attention::case::Spec;
 use crate::harness::{Case, for_each};
@@ -49,9 +49,11 @@ fn assert_like(what: &str, got: &Tensor, of_block: &Tensor, factor: f64) {
     assert!(error < 2f64.powi(-7), "{what}: {error:e}");
 }
 
-fn operators_past_32_bits(device: &Device) -> Result<()> {
+fn operators_past_32_bits(
+    device: &Device,
+    all: impl Iterator<Item = &'static Operator>,
+) -> Result<()> {
     // Masks and indices depend on the position: `hard_inputs::offsets_beyond_32_bits` has those.
-    let all = records::kernels().chain(records::training::all());
     for operator in all.filter(|op| !matches!(op.family(), "dropout" | "embedding")) {
         let is_loss = operator.name.contains("cross_entropy");
         let dims: &[usize] = match operator.name {
@@ -198,7 +200,7 @@ fn adamw_past_32_bits(device: &Device) -> Result<()> {
 
 fn everything_past_32_bits(device: &Device) -> Result<()> {
     let _turn = hold_all_memory();
-    operators_past_32_bits(device)?;
+    operators_past_32_bits(device, records::kernels().chain(records::training::all()))?;
     attention_past_32_bits(device)?;
     adamw_past_32_bits(device)?;
     layers_past_32_bits(device)
@@ -207,6 +209,12 @@ fn everything_past_32_bits(device: &Device) -> Result<()> {
 #[test]
 fn offsets_past_32_bits_on_the_gpu() -> Result<()> {
     gpus().try_for_each(everything_past_32_bits)
+}
+
+#[test]
+fn images_past_32_bits() -> Result<()> {
+    let _turn = hold_all_memory();
+    gpus().try_for_each(|device| operators_past_32_bits(device, records::images::ALL.iter()))
 }
 
 #[test]
@@ -224,7 +232,8 @@ fn the_engine_refuses_a_gradient_past_32_bits() -> Result<()> {
 #[test]
 #[ignore = "needs 50 GB of memory"]
 fn offsets_past_32_bits_on_the_cpu() -> Result<()> {
-    everything_past_32_bits(&Device::Cpu)
+    everything_past_32_bits(&Device::Cpu)?;
+    operators_past_32_bits(&Device::Cpu, records::images::ALL.iter())
 }
 
 #[test]

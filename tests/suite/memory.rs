@@ -15,11 +15,14 @@ thread_local! {
     static ALLOCATED: Cell<usize> = const { Cell::new(0) };
     static FREED: Cell<usize> = const { Cell::new(0) };
     static LARGEST: Cell<usize> = const { Cell::new(0) };
+    /// The most of `live_bytes`, as a signed number.
+    static PEAK: Cell<isize> = const { Cell::new(0) };
 }
 
 fn count(layout: Layout) {
     ALLOCATED.set(ALLOCATED.get() + layout.size());
     LARGEST.set(LARGEST.get().max(layout.size()));
+    PEAK.set(PEAK.get().max(live_bytes() as isize));
 }
 
 /// What this thread has allocated and not freed, modulo 2^64.
@@ -131,6 +134,36 @@ fn the_graph_saves_nothing_of_the_inputs_size() {
             let saved = ALLOCATED.get() - before - outputs.len() * elements * size_of::<f32>();
             // Less than a mask of bits would take.
             assert!(saved < elements / 8, "{}: {saved} bytes", operator.name);
+        });
+    }
+}
+
+#[test]
+fn convolutions_and_pooling_keep_nothing_and_unfold_by_tiles() {
+    let one_thread = ThreadPoolBuilder::new().num_threads(1).build().unwrap();
+    for operator in records::images::ALL {
+        let case = Case::new(
+            operator,
+            &[16, 16, 2304],
+            candle_core::DType::F32,
+            &Device::Cpu,
+        );
+        let leaves: Vec<_> = case.arguments.iter().map(variable).collect();
+        let bytes = |tensor: &Tensor| tensor.elem_count() * size_of::<f32>();
+        one_thread.install(|| {
+            // The GEMM library keeps a buffer from its first call on.
+            drop(case.apply(&leaves));
+            let before = live_bytes();
+            PEAK.set(before as isize);
+            let y = case.apply(&leaves).unwrap().remove(0);
+            let kept = live_bytes().wrapping_sub(before) - bytes(&y);
+            let scratch = (PEAK.get() as usize).wrapping_sub(before) - bytes(&y);
+            assert!(kept < 8 << 10, "{} keeps {kept} bytes", operator.name);
+            assert!(
+                scratch < bytes(&leaves[0]) / 2,
+                "{} takes {scratch} bytes",
+                operator.name
+            );
         });
     }
 }

@@ -227,7 +227,9 @@ pub fn results(case: &Case) -> Vec<Vec<f64>> {
 #[test]
 fn results_repeat_and_inputs_stay_untouched() {
     for_each(
-        records::kernels().chain(records::training::all()),
+        records::kernels()
+            .chain(records::training::all())
+            .chain(records::images::ALL),
         &KERNEL_DTYPES,
         |operator, dtype, device| {
             for dims in [&[600, 576][..], &[30, 4097], &[20, 2, 9000]] {

@@ -236,6 +236,24 @@ fn planes_of_every_size() {
     );
 }
 
+/// Bundles of eight, four and two channels, in one block and in several.
+#[test]
+fn bundles_of_small_planes() {
+    let shapes: [&[usize]; 5] = [
+        &[3, 8, 7, 7],
+        &[333, 16, 7, 7],
+        &[70, 12, 14, 14],
+        &[45, 6, 14, 14],
+        &[700, 8, 3, 3],
+    ];
+    let all = channel_norms::KERNELS.iter().chain(channel_norms::VARIANTS);
+    check_shapes(
+        all.filter(|op| op.family() == "batch_norm"),
+        &KERNEL_DTYPES,
+        &shapes,
+    );
+}
+
 /// Lines that start and end at every place in a 16-byte access.
 #[test]
 fn lines_at_every_offset() {

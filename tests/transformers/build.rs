@@ -1,7 +1,7 @@
 //! Writes the root of a crate whose modules are the published candle-transformers' own files, and
 //! lists the public items of candle-nn for the tests.
 //!
-//! Only five models are listed, since the whole crate takes minutes for each of its three builds.
+//! Only six models are listed, since the whole crate takes minutes for each of its three builds.
 
 use std::error::Error;
 use std::path::{Path, PathBuf};
@@ -75,11 +75,16 @@ fn main() -> Result<(), Box<dyn Error>> {
         let path = sources.join(folder).join(format!("{name}.rs"));
         format!("#[allow(warnings, clippy::all)] #[path = {path:?}] pub mod {name};\n")
     };
+    // Whisper's root is taken without its modules for audio and quantised weights.
+    let whisper = fs::read_to_string(sources.join("models/whisper/mod.rs"))?;
+    let whisper =
+        Vec::from_iter(whisper.lines().filter(|line| !line.starts_with("pub mod "))).join("\n");
     let root = format!(
-        "{}{}pub mod models {{ {} }}",
+        "{}{}pub mod models {{ {} #[allow(warnings, clippy::all)] pub mod whisper {{ {whisper}\n{} }} }}",
         module("", "utils"),
         module("", "quantized_var_builder"),
         MODELS.map(|name| module("models", name)).concat(),
+        module("models/whisper", "model"),
     );
     let items = public_items(&published_sources("candle-nn")?.join("lib.rs"), "")?;
     let root = format!("{root}\npub const CANDLE_NN_ITEMS: &[&str] = &{items:?};");

@@ -17,6 +17,7 @@ mod span;
 mod strided_reduce;
 mod tail;
 mod threads;
+mod transpose;
 mod widen;
 
 pub(crate) use macerator::Simd;
@@ -29,10 +30,11 @@ pub(crate) use lanes::{Element, Lanes};
 pub(crate) use math::Curve;
 pub(crate) use row::{Row, inverse_sqrt};
 pub(crate) use row_reduce::{RowReduceKernel, row_reduce};
-pub(crate) use slice::{SliceKernel, convert, on_slice};
+pub(crate) use slice::{SliceKernel, convert, lane_count, on_slice};
 pub(crate) use span::Span;
 pub(crate) use strided_reduce::{ReductionGroups, StridedReduceKernel, strided_reduce};
 pub(crate) use threads::{Grain, for_ranges, parallel_consume, parallel_for, parallel_map};
+pub(crate) use transpose::transpose;
 pub(crate) use widen::widened;
 
 /// A derive would ask that `S` be `Copy`, which macerator does not promise.

@@ -3,7 +3,7 @@
 use candle_core::Result;
 use macerator::{Simd, WithSimd};
 
-use super::{Element, InstructionSet, Row};
+use super::{Element, InstructionSet, Lanes, Row};
 
 pub(crate) trait SliceKernel {
     /// Writes only to slices of its own.
@@ -25,6 +25,22 @@ impl<K: SliceKernel> WithSimd for Slice<K> {
         // SAFETY: this row writes to no buffer.
         self.0.run(unsafe { Row::<S>::new(0, self.1) });
     }
+}
+
+/// `Lanes::count()` of the instruction set that kernels run with.
+pub(crate) fn lane_count() -> Result<usize> {
+    struct Count<'a>(&'a mut usize);
+
+    impl SliceKernel for Count<'_> {
+        #[inline(always)]
+        fn run<S: Simd>(self, _: Row<S>) {
+            *self.0 = Lanes::<S>::count();
+        }
+    }
+
+    let mut count = 0;
+    on_slice(Count(&mut count), 0)?;
+    Ok(count)
 }
 
 /// Widens or rounds `from`.

@@ -45,6 +45,13 @@ pub(crate) struct Gemm {
     pub addend: Address,
 }
 
+/// How many products there are, and the elements from one to the next in `a`, `b` and the result.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Batch {
+    pub count: usize,
+    pub strides: [usize; 3],
+}
+
 /// Everything that the choice of a kernel depends on. cuBLASLt's heuristic chooses, never
 /// autotuning, so that every process gets the same bits.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -53,6 +60,7 @@ struct Problem {
     shape: [usize; 3],
     /// The row strides of `a`, `b` and the result.
     strides: [usize; 3],
+    batch: Option<Batch>,
     alignments: [u32; 3],
     transposed: [bool; 2],
     dtypes: [DType; 2],
@@ -94,6 +102,17 @@ fn wish<T>(wishes: sys::cublasLtMatmulPreference_t, which: Wish, value: T) -> Ou
     // SAFETY: as in `set`.
     unsafe {
         lt::set_matmul_pref_attribute(wishes, which, (&raw const value).cast(), size_of::<T>())
+    }
+}
+
+fn describe<T>(
+    layout: sys::cublasLtMatrixLayout_t,
+    which: sys::cublasLtMatrixLayoutAttribute_t,
+    value: T,
+) -> Outcome<()> {
+    // SAFETY: as in `set`.
+    unsafe {
+        lt::set_matrix_layout_attribute(layout, which, (&raw const value).cast(), size_of::<T>())
     }
 }
 
@@ -156,6 +175,20 @@ impl Plan {
             layout(dtypes[0], k, columns, strides[1], transposed[1])?,
             layout(dtypes[1], rows, columns, strides[2], false)?,
         ];
+
+        if let Some(Batch { count, strides }) = problem.batch {
+            use sys::cublasLtMatrixLayoutAttribute_t::{
+                CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+            };
+            for (layout, stride) in layouts.iter().zip(strides) {
+                describe(layout.0, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, count as i32)?;
+                describe(
+                    layout.0,
+                    CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+                    stride as i64,
+                )?;
+            }
+        }
 
         let wishes = Owned(lt::create_matmul_pref()?, lt::destroy_matmul_pref);
         let [a, b, result] = problem.alignments;
@@ -229,6 +262,21 @@ impl Gpu<'_> {
     /// # Safety
     /// `gemm` must describe live memory, and `result` have its rows.
     pub unsafe fn gemm(&self, gemm: &Gemm, result: &Buffer) -> Result<()> {
+        let stride = result.dims()[result.dims().len() - 1];
+        // SAFETY: the caller vouches for all of it.
+        unsafe { self.gemms(gemm, None, (result.address, stride, result.dtype())) }
+    }
+
+    /// One product or a `batch`, into a result with this address, row stride and dtype.
+    ///
+    /// # Safety
+    /// All must describe live memory. A batch's strides must be whole packs.
+    pub unsafe fn gemms(
+        &self,
+        gemm: &Gemm,
+        batch: Option<Batch>,
+        (result, stride, dtype): (Address, usize, DType),
+    ) -> Result<()> {
         let fail = |error: CublasError| {
             let [rows, columns, k] = gemm.shape;
             Error::msg(format!(
@@ -241,15 +289,12 @@ impl Gpu<'_> {
         let problem = Problem {
             handle: handle(context.ordinal()).map_err(fail)?,
             shape: gemm.shape,
-            strides: [
-                gemm.a.stride,
-                gemm.b.stride,
-                result.dims()[result.dims().len() - 1],
-            ],
-            alignments: [gemm.a.data, gemm.b.data, result.address | gemm.addend]
+            strides: [gemm.a.stride, gemm.b.stride, stride],
+            batch,
+            alignments: [gemm.a.data, gemm.b.data, result | gemm.addend]
                 .map(|at| 1 << at.trailing_zeros().min(4)),
             transposed: [gemm.a.transposed, gemm.b.transposed],
-            dtypes: [self.dtype, result.dtype()],
+            dtypes: [self.dtype, dtype],
             has_bias: gemm.bias != 0,
             allows_tf32: self.dtype == DType::F32 && gemm_reduced_precision_f32(),
         };
@@ -276,7 +321,7 @@ impl Gpu<'_> {
                 f32::from(gemm.addend != 0),
             );
             let addend = if gemm.addend == 0 {
-                result.address
+                result
             } else {
                 gemm.addend
             };
@@ -288,7 +333,7 @@ impl Gpu<'_> {
                     problem.handle as _, plan.operation.0,
                     ptr::from_ref(&gemm.scale).cast(), ptr::from_ref(&kept).cast(),
                     pointer(gemm.b.data), b, pointer(gemm.a.data), a,
-                    pointer(addend), layout, pointer(result.address), layout,
+                    pointer(addend), layout, pointer(result), layout,
                     &raw const plan.choice.algo, pointer(Buffer::address_of(&workspace)), bytes,
                     self.stream.cu_stream().cast(),
                 )

@@ -47,6 +47,17 @@ pub(crate) fn config(blocks: usize, threads: (usize, usize)) -> Result<LaunchCon
     })
 }
 
+/// A size that cuts `whole` into the fewest even parts that are at most `most` and `fit`; or else 1.
+pub(crate) fn even_share(whole: usize, most: usize, fits: &dyn Fn(usize) -> bool) -> usize {
+    let mut fitting = 1;
+    for bit in (0..=most.max(1).ilog2()).rev() {
+        if fitting + (1 << bit) <= most && fits(fitting + (1 << bit)) {
+            fitting += 1 << bit;
+        }
+    }
+    whole.div_ceil(whole.div_ceil(fitting))
+}
+
 /// The ending of a kernel's name.
 pub(crate) fn variant(aligned: bool) -> &'static str {
     if aligned { "_aligned" } else { "_unaligned" }
@@ -62,7 +73,7 @@ impl Gpu<'_> {
     }
 
     /// How many blocks of `function` run at once on an idle GPU.
-    pub(super) fn resident_blocks(
+    pub fn resident_blocks(
         &self,
         function: &CudaFunction,
         threads: usize,
@@ -85,7 +96,7 @@ impl Gpu<'_> {
     }
 
     /// `kernel`, allowed at least `shared_bytes` of dynamic shared memory.
-    pub(super) fn function(
+    pub fn function(
         &self,
         module: &PtxModule,
         kernel: &str,

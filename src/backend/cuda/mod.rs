@@ -1,6 +1,9 @@
 //! Inputs, outputs and launches of CUDA kernels. All work goes on candle's stream.
 
 mod cublas;
+#[cfg(feature = "cudnn")]
+pub(crate) mod cudnn;
+mod divisor;
 mod elementwise;
 mod ids;
 mod instruction;
@@ -15,7 +18,7 @@ mod sum_rows;
 #[cfg(hopper)]
 mod tensor_map;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod thread_exit;
 
 use std::cell::{Cell, RefCell};
@@ -30,18 +33,19 @@ use super::in_place::Writable;
 use super::operands::Operands;
 use super::output::Output;
 use super::rows::RowLayout;
-pub(crate) use cublas::{Gemm, Matrix};
+pub(crate) use cublas::{Batch, Gemm, Matrix};
+pub(crate) use divisor::Divisor;
 pub(crate) use elementwise::ElementwiseGeometry;
 pub(crate) use ids::{Ids, take_index_error};
 pub(crate) use instruction::Instruction;
 use launch::CAPABILITY;
-pub(crate) use launch::{config, variant};
+pub(crate) use launch::{config, even_share, variant};
 pub(crate) use matrices::{Matrices, kind};
 pub(crate) use ptx::{PtxModule, ptx_module};
 pub(crate) use row_reduce::{ChannelSums, Chunks, RowGeometry, RowReduceKernel};
 pub(crate) use segment::Cut;
 pub(crate) use strided_reduce::{
-    Accumulation, Format, GroupView, StridedGeometry, StridedReduceKernel,
+    Accumulation, Format, GroupView, StridedGeometry, StridedPlan, StridedReduceKernel,
 };
 #[cfg(hopper)]
 pub(crate) use tensor_map::TensorMap;
@@ -79,11 +83,17 @@ impl Parameter {
         self.data
     }
 
+    pub fn at(data: Address, dtype: DType) -> Self {
+        Self {
+            data,
+            is_f32: (dtype == DType::F32).into(),
+        }
+    }
+
     /// Where a kernel writes `buffer`, if there is one.
     pub fn to_buffer(buffer: Option<&Buffer>) -> Self {
-        buffer.map_or_else(Self::default, |buffer| Self {
-            data: buffer.address,
-            is_f32: (buffer.storage.dtype() == DType::F32).into(),
+        buffer.map_or_else(Self::default, |buffer| {
+            Self::at(buffer.address, buffer.dtype())
         })
     }
 
@@ -166,6 +176,10 @@ impl<'a> Gpu<'a> {
         })
     }
 
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
     pub fn rows(&self, tensor: Option<&Tensor>, axes: usize) -> Result<Rows> {
         let Some(tensor) = tensor else {
             return Ok(Rows::default());
@@ -185,6 +199,17 @@ impl<'a> Gpu<'a> {
     /// The elements in one access.
     pub fn pack(&self) -> usize {
         PACK_BYTES / self.dtype.size_in_bytes()
+    }
+
+    /// The widest access, in elements, for lines of `width` that start at `address`.
+    pub fn vector(&self, address: Address, width: usize) -> usize {
+        let start = address as usize / self.dtype.size_in_bytes();
+        1 << (start | width | self.pack()).trailing_zeros()
+    }
+
+    /// The address `elements` after `address`.
+    pub fn advance(&self, address: Address, elements: usize) -> Address {
+        address + (elements * self.dtype.size_in_bytes()) as Address
     }
 
     /// Whether the operands so far, in lines of `width`, can be moved in whole packs.

@@ -36,7 +36,8 @@ fn shadowed() -> Vec<(String, &'static str)> {
         attention::cpu_flash::varlen [flash_attn_varlen_cpu] [];
         attention::varlen [flash_attn_varlen_unfused] [];
         batch_norm [batch_norm<f64>] [BatchNorm];
-        conv [conv2d, conv2d_no_bias] [Conv2d];
+        conv [conv1d, conv1d_no_bias, conv2d, conv2d_no_bias, conv_transpose1d, conv_transpose1d_no_bias,
+            conv_transpose2d, conv_transpose2d_no_bias] [Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d];
         cpu_flash_attention [run_flash_attn_cpu<f32>] [];
         embedding [embedding] [Embedding];
         group_norm [group_norm] [GroupNorm];
@@ -59,11 +60,6 @@ type Check = fn() -> Result<()>;
 
 /// candle-nn's own code, with the test that holds it to f64 loops.
 const CHECKED: &[(Check, &str)] = &[
-    (
-        checks::convolutions_of_one_sample,
-        "conv::{Conv1d ConvTranspose1d ConvTranspose2d conv1d conv1d_no_bias conv_transpose1d \
-         conv_transpose1d_no_bias conv_transpose2d conv_transpose2d_no_bias}",
-    ),
     (
         checks::pixels_are_moved,
         "ops::{pixel_shuffle pixel_unshuffle}",
@@ -149,6 +145,9 @@ fn the_crates_root_has_the_shadows_too() {
         type_name::<nn::SGD>(),
         type_name::<nn::LSTM>(),
         type_name::<nn::GRU>(),
+        type_name::<nn::Conv1d>(),
+        type_name::<nn::ConvTranspose1d>(),
+        type_name::<nn::ConvTranspose2d>(),
         type_name_of_val(&nn::prelu),
         type_name_of_val(&nn::lstm),
         type_name_of_val(&nn::gru),

@@ -6,9 +6,9 @@ use candle_fused::loss::{self, CrossEntropyOptions};
 use candle_fused::optim::{AdamWOptions, LossScale, ParamGroup};
 use candle_fused::sublayer::{self, SelfAttentionConfig, Sequences};
 use candle_fused::{
-    AdamW, AttentionOptions, BatchNormOptions, EmbeddingOptions, GroupNormOptions,
-    LayerNormOptions, Linear, Lora, MoeConfig, Optimizer, ParamsAdamW, VarBuilder, backward, moe,
-    ops,
+    AdamW, AttentionOptions, BatchNormOptions, ConvOptions, EmbeddingOptions, GroupNormOptions,
+    LayerNormOptions, Linear, Lora, MoeConfig, Optimizer, ParamsAdamW, PoolOptions, ResizeOptions,
+    VarBuilder, backward, moe, ops,
 };
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -174,6 +174,30 @@ fn with_numbers(
         17 => Linear::new(x.clone(), None)
             .with_lora(Lora::initial(&x, m % 9, p)?)?
             .forward(&x),
+        18 => {
+            let options = ConvOptions::new()
+                .with_stride([m, 1])
+                .with_padding([1, n])
+                .with_dilation([n, 1]);
+            ops::conv2d(&heads, &draw(&[2, 4, 1, 2]), None, options)
+        }
+        19 => {
+            let options = ConvOptions::new()
+                .with_stride([m])
+                .with_output_padding([n])
+                .with_groups(n);
+            ops::conv_transpose1d(&heads.get(0)?, &draw(&[4, 1, 2]), None, options)
+        }
+        20 => ops::max_pool2d(
+            &heads,
+            PoolOptions::new([m, 2])
+                .with_stride([1, n])
+                .with_padding([n, 0]),
+        ),
+        21 => ops::avg_pool2d(&heads, PoolOptions::new([m, n]).with_ceil_mode(true)),
+        22 => ops::adaptive_avg_pool2d(&heads, [m, n % 9]),
+        23 => ops::upsample_nearest2d(&heads, ResizeOptions::new([m % 9, n])),
+        24 => ops::upsample_bilinear2d(&heads, ResizeOptions::from_scale_factor([p, q])),
         _ => {
             let scale = LossScale::fixed(q.abs() + 1.0).with_growth_interval(m as u32);
             let options = AdamWOptions::new()
@@ -200,7 +224,7 @@ fn any_numbers() {
     let count = || prop_oneof![3 => 0..6usize, 1 => select(&[1025, 1 << 31, 1 << 32, 1 << 63, MOST / 3 + 1, MOST - 1, MOST])];
     let real = || prop_oneof![3 => 0.0..1.0, 1 => select(&[0.0, 1.0, -1.0, 1e-300, 1e300, f64::NAN, f64::INFINITY])];
     for device in &own_devices() {
-        let inputs = (0..19usize, [count(), count()], [real(), real()]);
+        let inputs = (0..26usize, [count(), count()], [real(), real()]);
         holds(4000, inputs, |(which, counts, reals)| {
             if let Ok(y) = with_numbers(which, counts, reals, device) {
                 prop_assert_eq!(values(&y).len(), y.elem_count());

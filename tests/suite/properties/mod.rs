@@ -2,6 +2,7 @@
 
 mod bad_arguments;
 mod damaged_files;
+mod images;
 mod values;
 
 use proptest::prelude::*;

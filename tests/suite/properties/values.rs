@@ -15,7 +15,7 @@ use crate::support::{ALL_DTYPES, KERNEL_DTYPES, devices, own_devices, values};
 
 /// How a tensor lies in a larger one, which is NaN elsewhere.
 #[derive(Clone, Debug)]
-struct Layout {
+pub struct Layout {
     /// For each axis: its rank in memory's order, and the slices before and after it.
     axes: Vec<(u8, usize, usize)>,
     offset: usize,
@@ -23,7 +23,7 @@ struct Layout {
     broadcast: Option<Index>,
 }
 
-fn layouts(count: usize) -> impl Strategy<Value = Vec<Layout>> {
+pub fn layouts(count: usize) -> impl Strategy<Value = Vec<Layout>> {
     let gap = || prop_oneof![5 => Just(0), 1 => 1..4usize, 1 => Just(8)];
     let order = prop_oneof![3 => Just(0), 1 => 0..3u8];
     let axes = vec((order, gap(), gap()), 5);
@@ -73,7 +73,7 @@ impl Layout {
     }
 }
 
-fn lay_out<'a>(tensors: impl IntoIterator<Item = &'a mut Tensor>, layouts: &[Layout]) {
+pub fn lay_out<'a>(tensors: impl IntoIterator<Item = &'a mut Tensor>, layouts: &[Layout]) {
     for (tensor, layout) in tensors.into_iter().zip(layouts) {
         *tensor = layout.of(tensor).unwrap();
     }

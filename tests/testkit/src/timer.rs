@@ -84,7 +84,7 @@ impl<'a> Contender<'a> {
 pub struct Timer {
     pub device: Device,
     device_name: String,
-    pace: Pace,
+    pub pace: Pace,
     filter: String,
     criterion: Criterion,
     measurements: Vec<Measurement>,

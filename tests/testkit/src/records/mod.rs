@@ -2,6 +2,7 @@
 
 pub mod channel_norms;
 pub mod elementwise;
+pub mod images;
 pub mod indexing;
 pub mod norms;
 pub mod pointwise;
@@ -10,6 +11,7 @@ pub mod training;
 
 use candle_core::{DType, Device, Result, Tensor};
 
+use crate::reference::conv::Conv;
 use crate::reference::{Expected, Given};
 
 /// An argument's shape, from that of an activation.
@@ -28,6 +30,9 @@ pub enum Argument {
     PerOutput,
     Reducing,
     Expanding,
+    /// Those of a convolution.
+    Filter(Conv),
+    PerFilter(Conv),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -136,6 +141,8 @@ impl Operator {
             Argument::PerOutput => vec![outputs],
             Argument::Reducing => vec![reduced, inputs],
             Argument::Expanding => vec![outputs, reduced],
+            Argument::Filter(conv) => images::weight_dims(conv, dims),
+            Argument::PerFilter(conv) => vec![images::output_dims(conv, dims)[1]],
         }
     }
 
@@ -227,4 +234,5 @@ pub fn all() -> impl Iterator<Item = &'static Operator> {
     kernels()
         .chain(variants.into_iter().flatten())
         .chain(training::all())
+        .chain(images::ALL)
 }

@@ -1,11 +1,13 @@
 //! Each operator as f64 loops that share nothing with the crate.
 
 pub mod channel_norms;
+pub mod conv;
 pub mod elementwise;
 pub mod indexing;
 pub mod moe;
 pub mod norms;
 pub mod pointwise;
+pub mod pool;
 pub mod softmax;
 pub mod training;
 

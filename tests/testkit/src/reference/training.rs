@@ -49,7 +49,7 @@ impl<'a> Matrix<'a> {
 }
 
 /// Parameters as the products see them.
-fn cast(given: &Given, values: &[Bounded]) -> Row {
+pub(super) fn cast(given: &Given, values: &[Bounded]) -> Row {
     values
         .iter()
         .map(|v| (given.round)(v.value).into())

@@ -71,6 +71,19 @@ fn a_large_mean_does_not_cancel_the_variance() -> Result<()> {
             let columns = plain_batch_norm(&x(&[4 * repeats, 1]).repeat((1, 2))?)?;
             assert_close(&columns.narrow(1, 1, 1)?, &expected, 1e-4);
         }
+        let set = (0..400 * 8 * 49).map(|i| 40_000.0 + (i / (8 * 49) % 4) as f32);
+        let small_planes = plain_batch_norm(&tensor(
+            &Vec::from_iter(set),
+            (400, 8, 49),
+            DType::F32,
+            device,
+        ))?;
+        let expected = [-1.3416, -0.4472, 0.4472, 1.3416].repeat(100);
+        assert_close(
+            &small_planes.narrow(1, 5, 1)?.narrow(2, 48, 1)?,
+            &expected,
+            1e-4,
+        );
         // The first elements are no guide to the mean.
         let mut set = vec![0.0; 64];
         set.extend([1000.0, 1000.5].repeat(500_000));
@@ -92,6 +105,7 @@ fn a_constant_set_normalises_to_exactly_zero() -> Result<()> {
             (0.1, [7, 2, 1]),
             (12_345.678, [3, 2, 576]),
             (-3e20, [50, 2, 1001]),
+            (12_345.678, [300, 8, 49]),
         ] {
             let len = dims.iter().product();
             let x = tensor(&vec![value; len], &dims, DType::F32, device);

@@ -12,7 +12,7 @@ thread_local! {
 }
 
 /// The shared memory to launch a planned kernel with. When crowded, an SM has room for one block.
-pub(super) fn crowd(gpu: &Gpu, module: &PtxModule, name: &str, planned: usize) -> Result<usize> {
+pub(crate) fn crowd(gpu: &Gpu, module: &PtxModule, name: &str, planned: usize) -> Result<usize> {
     if !IS_CROWDED.get() {
         return Ok(planned);
     }
@@ -22,8 +22,8 @@ pub(super) fn crowd(gpu: &Gpu, module: &PtxModule, name: &str, planned: usize) -
     Ok(bytes)
 }
 
-/// Every result of three operators, each with one block group: of one row, of columns, and of
-/// planes.
+/// Every result of four operators, each with one block group: of one row, of columns, of planes,
+/// and of a bundle of small planes.
 fn results_of_teams(x: &Tensor, dy: &Tensor) -> Result<Vec<Tensor>> {
     let y = ops::softmax(x, 0)?;
     let mut results = vec![backward::softmax(dy, &y, 0, DType::F32)?, y];
@@ -35,6 +35,24 @@ fn results_of_teams(x: &Tensor, dy: &Tensor) -> Result<Vec<Tensor>> {
     let (y, stats) = forward::batch_norm(&input, None, weight, weight, options)?;
     let gradients = backward::batch_norm(
         &upstream, &input, weight, weight, &stats, options, [true; 3],
+    )?;
+    results.extend(gradients.into_iter().flatten().chain([y, stats]));
+
+    let samples = (x.elem_count() / (4 * 49)).min(9000);
+    let small = |t: &Tensor| {
+        t.narrow(0, 0, samples * 4 * 49)?
+            .reshape((samples, 4, 7, 7))
+    };
+    let (input, upstream, few) = (small(x)?, small(dy)?, x.narrow(0, 1, 4)?);
+    let (y, stats) = forward::batch_norm(&input, None, Some(&few), Some(&few), options)?;
+    let gradients = backward::batch_norm(
+        &upstream,
+        &input,
+        Some(&few),
+        Some(&few),
+        &stats,
+        options,
+        [true; 3],
     )?;
     results.extend(gradients.into_iter().flatten().chain([y, stats]));
 

@@ -1,21 +1,55 @@
 //! Launches the kernels of cuda/channel_norm/channel_norm.cu, whose structs these mirror.
 
+mod small_planes;
+
 use candle_core::{DType, Result, Tensor};
 
 use super::op::{Blend, ChannelNormOp};
 use crate::autograd::operator::AffineInputs;
 use crate::backend::cuda::{
     Accumulation, Address, Buffer, Gpu, GroupView, Parameter, PtxModule, StridedGeometry,
-    StridedReduceKernel, config, ptx_module,
+    StridedPlan, StridedReduceKernel, config, ptx_module,
 };
 use crate::backend::in_place::{Writable, update_in_place};
 use crate::backend::output::Output;
+use small_planes::BundlePlan;
 
 static MODULE: PtxModule = ptx_module!("channel_norm", {
     "forward" => (Forward, StridedGeometry),
     "backward" => (Backward, StridedGeometry),
     "update_running_stats" => (RunningStats, Blend<f32>),
 });
+
+enum Plan {
+    Strided(StridedPlan),
+    Bundles(BundlePlan),
+}
+
+impl Plan {
+    fn new(
+        gpu: &Gpu,
+        op: &ChannelNormOp,
+        dy: Option<&Tensor>,
+        kernel: &StridedReduceKernel,
+    ) -> Result<Self> {
+        match BundlePlan::new(gpu, op, dy, kernel.accumulation)? {
+            Some(plan) => Ok(Self::Bundles(plan)),
+            None => gpu.plan_strided_reduce(kernel).map(Self::Strided),
+        }
+    }
+
+    /// # Safety
+    /// `args` must mirror the planned kernel's struct, with operands of its shape from this `gpu`.
+    unsafe fn launch<Args>(self, gpu: &Gpu, args: &Args) -> Result<()> {
+        // SAFETY: the caller vouches for `args`.
+        unsafe {
+            match self {
+                Self::Strided(plan) => gpu.strided_reduce(plan, args),
+                Self::Bundles(plan) => plan.launch(gpu, args),
+            }
+        }
+    }
+}
 
 #[repr(C)]
 struct Formula {
@@ -74,18 +108,23 @@ pub(super) fn forward(op: &ChannelNormOp, keep_stats: bool) -> Result<(Output, O
         moments: Buffer::address_of(&moments),
         eps: op.norm.eps as f32,
     };
-    let plan = gpu.plan_strided_reduce(&StridedReduceKernel {
-        module: &MODULE,
-        name: op
-            .num_groups()
-            .map_or("channel_norm_forward", |_| "group_norm_forward"),
-        inputs: 1,
-        span_bytes: 0,
-        accumulation: given.map_or(Accumulation::PerGroup, |_| Accumulation::None),
-        shape: op.shape,
-    })?;
+    let plan = Plan::new(
+        &gpu,
+        op,
+        None,
+        &StridedReduceKernel {
+            module: &MODULE,
+            name: op
+                .num_groups()
+                .map_or("channel_norm_forward", |_| "group_norm_forward"),
+            inputs: 1,
+            span_bytes: 0,
+            accumulation: given.map_or(Accumulation::PerGroup, |_| Accumulation::None),
+            shape: op.shape,
+        },
+    )?;
     // SAFETY: the operands were checked against `x`, and the buffers sized from it.
-    unsafe { gpu.strided_reduce(plan, &args)? };
+    unsafe { plan.launch(&gpu, &args)? };
     // The running statistics may share storage with an input.
     drop(gpu);
     if let (Some((running, blend)), Some(moments)) = (update, moments) {
@@ -167,32 +206,37 @@ pub(super) fn backward(
         dbias: Parameter::default(),
         given_stats: op.norm.given_stats.into(),
     };
-    let plan = gpu.plan_strided_reduce(&StridedReduceKernel {
-        module: &MODULE,
-        name: if grouped {
-            "group_norm_backward"
-        } else {
-            "channel_norm_backward"
+    let plan = Plan::new(
+        &gpu,
+        op,
+        Some(dy),
+        &StridedReduceKernel {
+            module: &MODULE,
+            name: if grouped {
+                "group_norm_backward"
+            } else {
+                "channel_norm_backward"
+            },
+            inputs: 2,
+            span_bytes: if grouped { size_of::<[f32; 2]>() } else { 0 },
+            accumulation: match (op.norm.given_stats, wants_parameters) {
+                (false, _) => Accumulation::PerGroup,
+                (true, true) => Accumulation::PerChunk,
+                (true, false) => Accumulation::None,
+            },
+            shape: op.shape,
         },
-        inputs: 2,
-        span_bytes: if grouped { size_of::<[f32; 2]>() } else { 0 },
-        accumulation: match (op.norm.given_stats, wants_parameters) {
-            (false, _) => Accumulation::PerGroup,
-            (true, true) => Accumulation::PerChunk,
-            (true, false) => Accumulation::None,
-        },
-        shape: op.shape,
-    })?;
+    )?;
     let [dweight, dbias] = if wants_parameters && (grouped || op.norm.given_stats) {
-        let rows = if grouped {
-            x.dims()[0] * plan.parts()
-        } else {
-            plan.block_group_size()
+        let rows = match &plan {
+            Plan::Strided(plan) if grouped => x.dims()[0] * plan.parts(),
+            Plan::Strided(plan) => plan.block_group_size(),
+            Plan::Bundles(plan) => plan.members,
         };
         let partials = gpu.buffer(&[rows, 2 * args.formula.channels], DType::F32)?;
         args.partials = partials.address;
         // SAFETY: the operands were checked against `x`, and the buffers sized from it and the plan.
-        unsafe { gpu.strided_reduce(plan, &args)? };
+        unsafe { plan.launch(&gpu, &args)? };
         gpu.parameter_gradients(partials, args.formula.channels, parameters)?
     } else {
         let [dweight, dbias] = [
@@ -202,7 +246,7 @@ pub(super) fn backward(
         [args.dweight, args.dbias] =
             [&dweight, &dbias].map(|buffer| Parameter::to_buffer(buffer.as_ref()));
         // SAFETY: as above.
-        unsafe { gpu.strided_reduce(plan, &args)? };
+        unsafe { plan.launch(&gpu, &args)? };
         [
             Buffer::finish_optional(dweight)?,
             Buffer::finish_optional(dbias)?,

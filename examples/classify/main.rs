@@ -99,7 +99,8 @@ fn draw_weights(variables: &VarMap, rng: &mut SmallRng) -> Result<()> {
     let variables = variables.data().lock().expect("no other thread has it");
     for name in [
         "first.weight",
-        "second.weight",
+        "depthwise.weight",
+        "pointwise.weight",
         "third.weight",
         "head.weight",
         "head.bias",

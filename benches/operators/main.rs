@@ -29,8 +29,6 @@ const GPU_SHAPES: &[(&str, &[usize])] = &[
     ("group_norm", &[2, 256, 512, 512]),
     ("group_norm", &[1336, 2048, 7, 7]),
     ("batch_norm", &[167, 64, 112, 112]),
-    ("batch_norm", &[668, 1024, 14, 14]),
-    ("batch_norm", &[1336, 2048, 7, 7]),
     ("batch_norm", &[32_768, 4096]),
     ("weight_norm along the last axis", &[32_768, 4096]),
     ("index_select along axis 1", &[8, 4096, 4096]),

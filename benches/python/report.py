@@ -1,6 +1,7 @@
 """Rewrites the marked tables of the README and docs/ from docs/measurements, and the plots."""
 
 from attention_report import attention_tables
+from conv_report import conv_tables
 from grouped_report import grouped_tables
 from model_report import model_tables
 from operator_report import operator_tables, plot_operators
@@ -48,7 +49,8 @@ def kernels_table() -> str:
 
 def main() -> None:
     tables = operator_tables() | grouped_tables() | training_tables() | attention_tables()
-    tables |= step_tables() | model_tables() | {"headline-kernels": kernels_table()}
+    tables |= conv_tables() | step_tables() | model_tables()
+    tables |= {"headline-kernels": kernels_table()}
     for page in (DOCS.parent / "README.md", *DOCS.rglob("*.md")):
         fill(page, tables)
     plot_step(DOCS / "results" / "step.png")

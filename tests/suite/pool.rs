@@ -160,6 +160,7 @@ fn ties_infinities_and_nans_of_max_pooling() {
         Sliding::square(2, 2, 0),
         Sliding::square(2, 2, 1),
         Sliding::square(3, 2, 1),
+        Sliding::square(3, 1, 1),
         RAGGED,
         Sliding::square(17, 4, 8),
     ];

@@ -108,14 +108,20 @@ pub(super) fn run(op: &PoolOp, dy: Option<&Tensor>) -> Result<Output> {
         (Reduction::Max, None) => {
             let maxima = Maxima::new(axes);
             for_planes([&op.x], &op.y_dims(), &|[x], y, scratch| {
-                maxima.for_each(x, scratch, |index, maximum, _| y[index] = maximum);
+                maxima.for_rows::<false>(x, scratch, |row, maxima, _| {
+                    y[row * maxima.len()..][..maxima.len()].copy_from_slice(maxima);
+                });
             })
         }
         (Reduction::Max, Some(dy)) => {
             let maxima = Maxima::new(axes);
             for_planes([&op.x, dy], op.x.dims(), &|[x, dy], dx, scratch| {
                 dx.fill(0.0);
-                maxima.for_each(x, scratch, |index, _, place| dx[place] += dy[index]);
+                maxima.for_rows::<true>(x, scratch, |row, _, places| {
+                    for (&place, dy) in places.iter().zip(&dy[row * places.len()..]) {
+                        dx[place as usize] += dy;
+                    }
+                });
             })
         }
     }

@@ -1,5 +1,6 @@
 //! Weighted sums of windows, an axis at a time.
 
+use std::array::from_fn;
 use std::ops::Range;
 
 use crate::kernels::pool::windows::Axis;
@@ -8,9 +9,78 @@ use crate::kernels::pool::windows::Axis;
 pub(super) struct Taps {
     targets: Vec<(Range<usize>, usize)>,
     weights: Vec<f32>,
+    /// These targets repeat a pattern, and the function takes them in vectors.
+    periodic: Option<(Range<usize>, Periodic)>,
 }
 
+/// Takes the taps, the first target, a row, and the sums from that target on.
+type Periodic = fn(&Taps, usize, &[f32], &mut [f32]);
+
 impl Taps {
+    fn new(targets: Vec<(Range<usize>, usize)>, weights: Vec<f32>) -> Self {
+        let mut taps = Self {
+            targets,
+            weights,
+            periodic: None,
+        };
+        taps.periodic = (taps.repeating::<1, 1>())
+            .or_else(|| taps.repeating::<1, 2>())
+            .or_else(|| taps.repeating::<2, 1>());
+        taps
+    }
+
+    fn weights_of(&self, target: usize) -> &[f32] {
+        let (sources, start) = &self.targets[target];
+        &self.weights[*start..][..sources.len()]
+    }
+
+    /// The run around the middle in which each `PERIOD` targets move on by `STEP` sources.
+    fn repeating<const PERIOD: usize, const STEP: usize>(
+        &self,
+    ) -> Option<(Range<usize>, Periodic)> {
+        let (middle, last) = (self.targets() / 2, self.targets().checked_sub(PERIOD)?);
+        let count = self.targets[middle].0.len();
+        let repeats = |&target: &usize| {
+            self.targets[target].0.len() == count
+                && self.targets[target].0.start + STEP == self.targets[target + PERIOD].0.start
+                && self.weights_of(target) == self.weights_of(target + PERIOD)
+        };
+        // The last period is left out, so that a whole step follows each source.
+        let end = (middle..last).take_while(repeats).last()? + 1;
+        let first = (0..middle).rev().take_while(repeats).last()?;
+        let function: Periodic = match count {
+            1 => Self::periodic::<PERIOD, STEP, 1>,
+            2 => Self::periodic::<PERIOD, STEP, 2>,
+            3 => Self::periodic::<PERIOD, STEP, 3>,
+            4 => Self::periodic::<PERIOD, STEP, 4>,
+            _ => return None,
+        };
+        let periods = (end - first) / PERIOD;
+        (periods >= 8).then_some((first..first + periods * PERIOD, function))
+    }
+
+    fn periodic<const PERIOD: usize, const STEP: usize, const TAPS: usize>(
+        &self,
+        first: usize,
+        row: &[f32],
+        sums: &mut [f32],
+    ) {
+        let (periods, _) = sums.as_chunks_mut::<PERIOD>();
+        let count = periods.len();
+        let weights: [[f32; TAPS]; PERIOD] =
+            from_fn(|phase| from_fn(|tap| self.weights_of(first + phase)[tap]));
+        let sources: [[&[[f32; STEP]]; TAPS]; PERIOD] = from_fn(|phase| {
+            let start = self.targets[first + phase].0.start;
+            from_fn(|tap| &row[start + tap..].as_chunks().0[..count])
+        });
+        for (i, period) in periods.iter_mut().enumerate() {
+            for (phase, sum) in period.iter_mut().enumerate() {
+                let values: [f32; TAPS] = from_fn(|tap| sources[phase][tap][i][0]);
+                *sum = dot(&values, &weights[phase]);
+            }
+        }
+    }
+
     pub(super) fn forward(axis: &Axis) -> Self {
         let (mut targets, mut weights) = (Vec::<(Range<usize>, usize)>::new(), Vec::new());
         for window in axis.windows() {
@@ -21,7 +91,7 @@ impl Taps {
             let start = shared_or_added(&mut weights, own);
             targets.push((window.inputs, start));
         }
-        Self { targets, weights }
+        Self::new(targets, weights)
     }
 
     /// For the gradient: each input gathers the outputs that read it.
@@ -41,7 +111,7 @@ impl Taps {
                 .map(|window| window.weight(input) as f32);
             targets.push((outputs.clone(), shared_or_added(&mut weights, own)));
         }
-        Self { targets, weights }
+        Self::new(targets, weights)
     }
 
     pub(super) fn targets(&self) -> usize {
@@ -94,8 +164,16 @@ impl Taps {
             .chunks_exact(width)
             .zip(to.chunks_exact_mut(self.targets.len()))
         {
-            for ((sources, start), sum) in self.targets.iter().zip(sums) {
-                *sum = dot(&row[sources.clone()], &self.weights[*start..]);
+            let done = self.periodic.as_ref().map_or(0..0, |(targets, function)| {
+                function(self, targets.start, row, &mut sums[targets.clone()]);
+                targets.clone()
+            });
+            for others in [0..done.start, done.end..sums.len()] {
+                for ((sources, start), sum) in
+                    self.targets[others.clone()].iter().zip(&mut sums[others])
+                {
+                    *sum = dot(&row[sources.clone()], &self.weights[*start..]);
+                }
             }
         }
     }
@@ -113,7 +191,7 @@ fn shared_or_added(
     weights.len() - own.len()
 }
 
-#[inline]
+#[inline(always)]
 fn dot(values: &[f32], weights: &[f32]) -> f32 {
     match (values, weights) {
         ([], _) => 0.0,
@@ -132,7 +210,7 @@ fn long_dot(values: &[f32], weights: &[f32]) -> f32 {
         let ((values, last_values), (weights, last_weights)) =
             (values.as_chunks::<8>(), weights.as_chunks::<8>());
         for (values, weights) in values.iter().zip(weights) {
-            sums = std::array::from_fn(|i| sums[i] + values[i] * weights[i]);
+            sums = from_fn(|i| sums[i] + values[i] * weights[i]);
         }
         let rest = last_values
             .iter()

@@ -60,12 +60,5 @@ class Layers:
 
 
 def conv_tables() -> dict[str, str]:
-    gpu = Layers("h200", {"With `cudnn`": "", "With `cuda`": "-own"})
     cpu = Layers("cpu", {"This crate": ""})
-    return {
-        "h200-conv": gpu.convolutions(),
-        "h200-pool": gpu.memory_bound("pool"),
-        "h200-small-planes": gpu.memory_bound("norm"),
-        "cpu-conv": cpu.convolutions(),
-        "cpu-pool": cpu.memory_bound("pool"),
-    }
+    return {"cpu-conv": cpu.convolutions(), "cpu-pool": cpu.memory_bound("pool")}

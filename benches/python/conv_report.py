@@ -60,5 +60,12 @@ class Layers:
 
 
 def conv_tables() -> dict[str, str]:
+    gpu = Layers("h100", {"With `cudnn`": "", "With `cuda`": "-own"})
     cpu = Layers("cpu", {"This crate": ""})
-    return {"cpu-conv": cpu.convolutions(), "cpu-pool": cpu.memory_bound("pool")}
+    return {
+        "h100-conv": gpu.convolutions(),
+        "h100-pool": gpu.memory_bound("pool"),
+        "h100-small-planes": gpu.memory_bound("norm"),
+        "cpu-conv": cpu.convolutions(),
+        "cpu-pool": cpu.memory_bound("pool"),
+    }

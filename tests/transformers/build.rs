@@ -1,19 +1,22 @@
 //! Writes the root of a crate whose modules are the published candle-transformers' own files, and
 //! lists the public items of candle-nn for the tests.
 //!
-//! Only six models are listed, since the whole crate takes minutes for each of its three builds.
+//! Only a few models are listed, since the whole crate takes minutes for each of its three builds.
 
 use std::error::Error;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-const MODELS: [&str; 6] = [
+const MODELS: [&str; 9] = [
     "bert",
     "convnext",
     "gemma3",
     "qwen2",
     "qwen3",
+    "resnet",
+    "t5",
+    "vit",
     "with_tracing",
 ];
 

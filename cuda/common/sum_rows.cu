@@ -20,9 +20,15 @@ DEVICE void add_up(const Partials& in, const Totals& out) {
   float total = 0.f;
   if (column < in.width) {
     const size_t step = gridDim.y * blockDim.y;
-#pragma unroll 8
-    for (size_t row = blockIdx.y * blockDim.y + threadIdx.y; row < in.rows; row += step) {
-      total += in.data[row * in.width + column];
+    // A batch's loads are in flight together, also at the end.
+    constexpr int BATCH = 8;
+    for (size_t row = blockIdx.y * blockDim.y + threadIdx.y; row < in.rows; row += BATCH * step) {
+      float terms[BATCH];
+      repeat<BATCH>([&](int i) {
+        const size_t at = row + i * step;
+        terms[i] = at < in.rows ? in.data[at * in.width + column] : 0.f;
+      });
+      repeat<BATCH>([&](int i) { total += terms[i]; });
     }
   }
   float* mine = totals + threadIdx.y * blockDim.x + threadIdx.x;

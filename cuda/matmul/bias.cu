@@ -17,10 +17,17 @@ DEVICE void sum_down(const Columns& matrix, const Cut& cut) {
   const Span span(min(index, cut.spans - 1), cut);
   Sums<PACK> sums{};
   const size_t step = gridDim.y * blockDim.y;
-#pragma unroll 4
-  for (size_t row = blockIdx.y * blockDim.y + threadIdx.y; row < matrix.rows; row += step) {
-    const Pack pack = widen(span.fetch(matrix.data + row * matrix.stride, 1));
-    for_pack([&](int i) { sums[i] += pack[i]; });
+  constexpr int BATCH = 4;
+  for (size_t row = blockIdx.y * blockDim.y + threadIdx.y; row < matrix.rows; row += BATCH * step) {
+    uint4 bits[BATCH] = {};
+    repeat<BATCH>([&](int j) {
+      const size_t at = row + j * step;
+      if (at < matrix.rows) bits[j] = span.fetch(matrix.data + at * matrix.stride, 1);
+    });
+    repeat<BATCH>([&](int j) {
+      const Pack pack = widen(bits[j]);
+      for_pack([&](int i) { sums[i] += pack[i]; });
+    });
   }
   sums = reduce_across(sums);
   if (threadIdx.y > 0 || index >= cut.spans) return;

@@ -8,6 +8,8 @@ use crate::backend::output::Output;
 static MODULE: PtxModule = ptx_module!("sum_rows", { "sum_rows" => (Partials, Totals) });
 
 const BLOCK_THREADS: usize = 1024;
+/// The rows that a thread loads at once.
+const BATCH: usize = 8;
 /// Beyond this many rows for a thread, the rows are first spread over several blocks.
 const ROWS_PER_THREAD: usize = 32;
 
@@ -82,13 +84,13 @@ impl Gpu<'_> {
         destinations: [Option<&Buffer>; 2],
     ) -> Result<()> {
         let columns = width.next_power_of_two().min(32);
-        let row_threads = rows.div_ceil(ROWS_PER_THREAD).next_power_of_two();
+        let row_threads = rows.div_ceil(BATCH).next_power_of_two();
         let block = (columns, row_threads.min(BLOCK_THREADS / columns));
         let partials = Partials { data, rows, width };
         if rows <= block.1 * ROWS_PER_THREAD {
             return self.sum_rows(&partials, block, 1, split, destinations);
         }
-        let rows = rows.div_ceil(block.1 * 8).min(1024);
+        let rows = rows.div_ceil(block.1 * BATCH).min(1024);
         let fewer = self.buffer(&[rows, width], DType::F32)?;
         self.sum_rows(&partials, block, rows, width, [Some(&fewer), None])?;
         let data = fewer.address;

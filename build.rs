@@ -1,8 +1,20 @@
-//! Compiles `cuda/*/*.cu` to PTX when the `cuda` feature is on.
+//! Finds out whether `cargo fused` has patched candle-core, and compiles `cuda/*/*.cu` to PTX when
+//! the `cuda` feature is on.
+
+/// `SEAMS_VERSION` in cargo-fused/src/edits.rs.
+const SEAMS_VERSION: &str = "1";
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
-    println!("cargo::rustc-check-cfg=cfg(hopper)");
+    println!("cargo::rustc-check-cfg=cfg(hopper, patched)");
+    match std::env::var("DEP_CANDLE_SEAMS_VERSION").as_deref() {
+        Ok(SEAMS_VERSION) => println!("cargo::rustc-cfg=patched"),
+        Ok(_) => println!(
+            "cargo::error=another version of `cargo fused` patched candle-core: install this \
+             release's, then run `cargo fused --undo` and `cargo fused`"
+        ),
+        Err(_) => {}
+    }
     #[cfg(feature = "cuda")]
     if let Err(message) = cuda::compile() {
         println!("cargo::error={message}");

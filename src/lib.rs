@@ -25,6 +25,8 @@
 mod api;
 mod autograd;
 mod backend;
+#[cfg(patched)]
+mod engine;
 mod kernels;
 mod nn;
 mod train;
@@ -71,6 +73,7 @@ pub use optim::{AdamW, AdamWOptions, SGD, SaveOptions, without_gradient};
 pub use poly_norm::{PolyNorm, poly_norm};
 pub use rnn::{GRU, LSTM, gru, lstm};
 pub use train::checkpoint::{Checkpointed, CheckpointedT, checkpoint, checkpoint_many};
+pub use train::gradient_check::{GradientCheck, check_gradients};
 pub use train::pretrained::{LoraConfig, Pretrained};
 
 /// The manual's Rust snippets are doctests.
@@ -86,6 +89,8 @@ mod manual {
     mod experts {}
     #[doc = include_str!("../docs/getting-started.md")]
     mod getting_started {}
+    #[doc = include_str!("../docs/models.md")]
+    mod models {}
     #[doc = include_str!("../docs/operators.md")]
     mod operators {}
     #[doc = include_str!("../docs/pretrained.md")]

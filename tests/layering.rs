@@ -3,7 +3,9 @@
 use std::path::Path;
 
 /// From the bottom up.
-const LAYERS: [&str; 6] = ["backend", "autograd", "kernels", "nn", "train", "api"];
+const LAYERS: [&str; 7] = [
+    "backend", "autograd", "kernels", "engine", "nn", "train", "api",
+];
 
 /// The paths in `source` that leave its layer other than downwards. `depth` is the number of modules
 /// from the crate root to the file's own.

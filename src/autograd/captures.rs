@@ -1,11 +1,10 @@
 //! Ends a checkpointed function's graph where one of this crate's operators reads an activation from
 //! outside it.
 
-use std::cell::RefCell;
-
 use candle_core::{Result, Tensor};
 
 use crate::backend::clock::{Time, created_at};
+use crate::backend::task_local::task_local;
 
 /// Makes what takes an activation's place in the graph.
 pub(crate) type MakeStandIn = fn(&Tensor) -> Result<Tensor>;
@@ -21,7 +20,7 @@ struct Scope {
     captures: Vec<Capture>,
 }
 
-thread_local!(static INNERMOST: RefCell<Option<Scope>> = const { RefCell::new(None) });
+task_local!(static INNERMOST: Option<Scope>);
 
 /// Runs `function`, for which tensors from before `start` are outside, and returns what it captured.
 pub(crate) fn within<R>(
@@ -34,7 +33,7 @@ pub(crate) fn within<R>(
 
     impl Drop for Outer {
         fn drop(&mut self) {
-            INNERMOST.set(self.0.take());
+            INNERMOST.replace(self.0.take());
         }
     }
 
@@ -44,18 +43,18 @@ pub(crate) fn within<R>(
         captures: Vec::new(),
     })));
     let result = function();
-    let captures = INNERMOST.take().map(|scope| scope.captures);
+    let captures = INNERMOST.replace(None).map(|scope| scope.captures);
     (result, captures.unwrap_or_default())
 }
 
 /// When the innermost checkpoint began, or 0 outside any.
 pub(super) fn start() -> Time {
-    INNERMOST.with_borrow(|scope| scope.as_ref().map_or(0, |scope| scope.start))
+    INNERMOST.with(|scope| scope.as_ref().map_or(0, |scope| scope.start))
 }
 
 /// What a node that reads the tracked `input` has its edge to.
 pub(super) fn edge_to(input: &Tensor) -> Result<Tensor> {
-    INNERMOST.with_borrow_mut(|scope| {
+    INNERMOST.with(|scope| {
         let is_outside = |scope: &&mut Scope| created_at(input) < scope.start;
         let Some(scope) = scope.as_mut().filter(is_outside) else {
             return Ok(input.clone());

@@ -32,7 +32,7 @@ pub(super) fn this_pass() -> (ThreadId, usize) {
 }
 
 /// Runs a `backward()` inside another's.
-pub(super) fn nested<R>(backward: impl FnOnce() -> R) -> R {
+pub(crate) fn nested<R>(backward: impl FnOnce() -> R) -> R {
     let outer = NESTING.replace(NESTING.get() + 1);
     let gradients = backward();
     NESTING.set(outer);
@@ -53,9 +53,7 @@ pub(crate) fn link(
 ) -> Result<Tensor> {
     match *edges {
         [] => Ok(output.into_tensor()),
-        [a] => a.apply_op1(Node::new(name, output, backward)),
-        [a, b] => a.apply_op2(b, Node::new(name, output, backward)),
-        [a, b, c] => a.apply_op3(b, c, Node::new(name, output, backward)),
+        [_] | [_, _] | [_, _, _] => Node::new(name, output, backward).apply(edges),
         // candle's nodes have three edges at most, so an empty token stands in for each third. They
         // form a tree, because the engine walks the graph recursively.
         _ => {
@@ -144,6 +142,32 @@ impl Node {
         }
     }
 
+    /// On one to three edges.
+    #[cfg(not(patched))]
+    fn apply(self, edges: &[&Tensor]) -> Result<Tensor> {
+        match *edges {
+            [a] => a.apply_op1(self),
+            [a, b] => a.apply_op2(b, self),
+            _ => edges[0].apply_op3(edges[1], edges[2], self),
+        }
+    }
+
+    /// On one to three edges. They keep no values, since `backward` holds those that it reads.
+    #[cfg(patched)]
+    fn apply(self, edges: &[&Tensor]) -> Result<Tensor> {
+        use candle_core::{op::Op, seams};
+        let (storage, shape) = lock(&self.output).take().context("no output")?.into_parts();
+        let edge = |i: usize| super::graph::without_values(edges[i]);
+        let op = match edges.len() {
+            1 => Op::CustomOp1(edge(0), Arc::new(Box::new(self))),
+            2 => Op::CustomOp2(edge(0), edge(1), Arc::new(Box::new(self))),
+            _ => Op::CustomOp3(edge(0), edge(1), edge(2), Arc::new(Box::new(self))),
+        };
+        let node = seams::node(storage, shape, Some(op));
+        (seams::notes(&node).is_fused).store(true, std::sync::atomic::Ordering::Relaxed);
+        Ok(node)
+    }
+
     fn gradients<const N: usize>(
         &self,
         inputs: [&Tensor; N],
@@ -165,9 +189,9 @@ impl Node {
         let gradients = Mode::DEFAULT.run(|| (self.backward)(&dy, y))?;
         for ((left, input), gradient) in left.iter_mut().zip(inputs).zip(gradients) {
             *left = gradient.map_or(Ok(None), |gradient| leaf_grads::offer(y, input, gradient))?;
-            // The engine adds it up with candle's kernels, which count elements in 32 bits.
-            if left.is_some() && input.device().is_cuda() && input.elem_count() > u32::MAX as usize
-            {
+            // candle's engine adds it up with kernels that count elements in 32 bits.
+            let is_too_large = input.device().is_cuda() && input.elem_count() > u32::MAX as usize;
+            if left.is_some() && is_too_large && !cfg!(patched) {
                 let expected =
                     "have fewer than 2^32 elements in `backward()`; `backward::*` takes more";
                 return fail(self.name, "an input", expected, input.elem_count());

@@ -69,10 +69,10 @@ pub(super) struct Use {
 }
 
 impl Use {
-    /// `None` unless `input` is a half-precision variable.
+    /// `None` unless `input` is a half-precision variable, on candle's own engine.
     pub fn of(input: &Tensor) -> Result<Option<Self>> {
         let is_half = matches!(input.dtype(), DType::F16 | DType::BF16);
-        if !is_half || !input.is_variable() || keeps_graph_of_gradients() {
+        if cfg!(patched) || !is_half || !input.is_variable() || keeps_graph_of_gradients() {
             return Ok(None);
         }
         // A collector serves neither past an update, nor across a checkpoint's boundary.

@@ -8,7 +8,6 @@ use std::sync::Arc;
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Result, Tensor, TensorId};
 
-use super::custom_op::nested;
 use super::deferred::{self, Sum};
 use super::dispatch::keeps_graph_of_gradients;
 use super::versions;
@@ -37,7 +36,7 @@ thread_local! {
 /// This crate's operators hand those over as they are, so several may be parts of one allocation.
 /// Where a variable is used more than twice, its terms may be added in another order.
 /// It fails if an optimizer has changed a variable since any op, candle's included, used it.
-/// [`AdamW`](crate::AdamW)'s `backward_step` calls this.
+/// [`AdamW`](crate::AdamW)'s `backward_step` calls this. Under `cargo fused` it is `loss.backward()`.
 ///
 /// ```
 /// use candle_core::{Device, Tensor, Var};
@@ -49,13 +48,17 @@ thread_local! {
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn gradients(loss: &Tensor) -> Result<GradStore> {
-    Ok(collect(loss, 0)?.0)
+    match cfg!(patched) {
+        true => loss.backward(),
+        false => Ok(collect(loss, 0)?.0),
+    }
 }
 
 /// [`gradients`] inside another backward pass. This crate's nodes from before `start` do not run, and
 /// get their gradient in that pass instead, as long as the returned sums are held.
+#[cfg(not(patched))]
 pub(crate) fn nested_gradients(loss: &Tensor, start: Time) -> Result<(GradStore, Vec<Arc<Sum>>)> {
-    nested(|| collect(loss, start))
+    super::custom_op::nested(|| collect(loss, start))
 }
 
 fn collect(loss: &Tensor, start: Time) -> Result<(GradStore, Vec<Arc<Sum>>)> {

@@ -5,6 +5,7 @@ pub(crate) mod custom_op;
 pub(crate) mod deferred;
 pub(crate) mod dispatch;
 mod fan_in;
+pub(crate) mod graph;
 pub(crate) mod leaf_grads;
 pub(crate) mod mode;
 pub(crate) mod node;

@@ -1,8 +1,8 @@
 //! What a thread has switched off: gradient tracking, and LoRA adapters.
 
-use std::cell::Cell;
-
 use candle_core::Tensor;
+
+use crate::backend::task_local::task_local;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Mode {
@@ -10,7 +10,13 @@ pub(crate) struct Mode {
     pub adapters_enabled: bool,
 }
 
-thread_local!(static MODE: Cell<Mode> = const { Cell::new(Mode::DEFAULT) });
+task_local!(static MODE: Mode);
+
+impl Default for Mode {
+    fn default() -> Self {
+        Self::DEFAULT
+    }
+}
 
 impl Mode {
     pub const DEFAULT: Self = Self {
@@ -19,7 +25,7 @@ impl Mode {
     };
 
     pub fn current() -> Self {
-        MODE.get()
+        MODE.with(|mode| *mode)
     }
 
     /// Runs `function` in this mode.
@@ -29,7 +35,7 @@ impl Mode {
 
         impl Drop for Outer {
             fn drop(&mut self) {
-                MODE.set(self.0);
+                MODE.replace(self.0);
             }
         }
 
@@ -41,7 +47,8 @@ impl Mode {
 /// Runs `function` without gradients: on this thread, this crate's operators track and save nothing,
 /// and LoRA's dropout is off. Use it to evaluate and to generate.
 ///
-/// `Tensor`'s own methods are candle's, and still track a variable that they are given directly.
+/// Under `cargo fused` that holds for `Tensor`'s own methods too. Without it they still track a
+/// variable that they are given directly.
 ///
 /// ```
 /// use candle_core::{Device, Var};
@@ -84,14 +91,23 @@ pub fn without_adapters<R>(function: impl FnOnce() -> R) -> R {
     mode.run(function)
 }
 
-/// Whether an operator must keep `tensor` in the graph.
-pub(crate) fn is_tracked(tensor: &Tensor) -> bool {
-    tensor.track_op() && MODE.get().grad_enabled
+/// Runs `function` with gradients, also inside [`no_grad`].
+pub(crate) fn enable_grad<R>(function: impl FnOnce() -> R) -> R {
+    let mode = Mode {
+        grad_enabled: true,
+        ..Mode::current()
+    };
+    mode.run(function)
 }
 
-/// For a result of plain candle ops, which know nothing of [`no_grad`].
+/// Whether an operator must keep `tensor` in the graph.
+pub(crate) fn is_tracked(tensor: &Tensor) -> bool {
+    tensor.track_op() && Mode::current().grad_enabled
+}
+
+/// For a result of plain candle ops, which on the published candle-core know nothing of [`no_grad`].
 pub(crate) fn detach_under_no_grad(result: Tensor) -> Tensor {
-    match MODE.get().grad_enabled {
+    match Mode::current().grad_enabled {
         true => result,
         false => result.detach(),
     }

@@ -9,6 +9,7 @@ use candle_core::{Context, DType, Result, Tensor, bail};
 
 use super::custom_op::{Backward, Gradients, Parked, collect_parked, link, this_pass};
 use super::fan_in::Use;
+use super::graph::mark_unread;
 use super::mode::{detach_under_no_grad, is_tracked};
 use super::{captures, versions};
 use crate::backend::lock;
@@ -17,7 +18,8 @@ use crate::backend::output::Output;
 /// Makes `output` depend on `inputs`.
 ///
 /// `backward` gets the incoming gradient and a mask of the inputs that need one, and must return
-/// those. It should hold detached tensors only. With no tracked input it is dropped at once.
+/// those. It should hold detached tensors only. With no tracked input it is dropped at once. If it
+/// does not read an input, pass that [`without_values`](super::graph::without_values).
 pub(crate) fn attach<const N: usize>(
     name: &'static str,
     output: Output,
@@ -27,6 +29,7 @@ pub(crate) fn attach<const N: usize>(
     attach_with_output(name, output, inputs, move |dy, _, needs_grad| {
         backward(dy, needs_grad)
     })
+    .inspect(mark_unread)
 }
 
 /// [`attach`], where `backward` also gets the output, after the incoming gradient.
@@ -41,24 +44,30 @@ pub(crate) fn attach_with_output<const N: usize>(
 ) -> Result<Tensor> {
     let present = inputs.map(|input| input.is_some());
     let given: Vec<&Tensor> = inputs.into_iter().flatten().collect();
-    attach_many(name, output, &given, move |dy, y, needs_grad| {
-        let mut needs_grad = needs_grad.iter();
-        let needs_grad = present.map(|present| present && needs_grad.next() == Some(&true));
-        let gradients = backward(dy, y, needs_grad)?.into_iter().zip(present);
-        Ok(gradients
-            .filter_map(|(gradient, present)| present.then_some(gradient))
-            .collect())
-    })
+    attach_boxed(
+        name,
+        output,
+        &given,
+        Box::new(move |dy, y, needs_grad| {
+            let mut needs_grad = needs_grad.iter();
+            let needs_grad = present.map(|present| present && needs_grad.next() == Some(&true));
+            let gradients = backward(dy, y, needs_grad)?.into_iter().zip(present);
+            Ok(gradients
+                .filter_map(|(gradient, present)| present.then_some(gradient))
+                .collect())
+        }),
+    )
 }
 
-/// [`attach_with_output`], for a number of inputs that is not fixed.
+/// [`attach`], for a number of inputs that is not fixed.
 pub(crate) fn attach_many(
     name: &'static str,
     output: Output,
     inputs: &[&Tensor],
-    backward: impl Fn(&Tensor, &Tensor, &[bool]) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
+    backward: impl Fn(&Tensor, &[bool]) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
 ) -> Result<Tensor> {
-    attach_boxed(name, output, inputs, Box::new(backward))
+    let backward = move |dy: &Tensor, _: &Tensor, needs_grad: &[bool]| backward(dy, needs_grad);
+    attach_boxed(name, output, inputs, Box::new(backward)).inspect(mark_unread)
 }
 
 type MaskedBackward = Box<dyn Fn(&Tensor, &Tensor, &[bool]) -> Result<Gradients> + Send + Sync>;
@@ -101,10 +110,10 @@ pub(crate) fn attach_outputs(
     backward: impl Fn(Gradients) -> Result<Gradients> + Send + Sync + 'static,
 ) -> Result<Vec<Tensor>> {
     let (count, edges) = (outputs.len(), inputs.iter().collect::<Vec<_>>());
-    // The engine needs a gradient for every edge but those to variables.
+    // candle's engine needs a gradient for every edge but those to variables.
     let needy: Vec<_> = inputs
         .iter()
-        .map(|input| (!input.is_variable()).then(|| input.detach()))
+        .map(|input| (!input.is_variable() && !cfg!(patched)).then(|| input.detach()))
         .collect();
     let backward = move |dys| -> Result<Gradients> {
         let or_zeros = |(gradient, needy): (Option<Tensor>, &Option<Tensor>)| match gradient {

@@ -4,6 +4,7 @@
 use candle_core::{Context, Result, Tensor, Var};
 
 use super::dispatch::{keeps_graph_of_gradients, zero_gradients};
+use super::graph::{mark_unread, without_values};
 use super::mode::{Mode, detach_under_no_grad};
 use super::node::{attach_with_output, carries_gradient};
 use crate::backend::output::Output;
@@ -69,6 +70,16 @@ pub(crate) trait Operator<const N: usize>: Clone + Send + Sync + 'static {
         needs_grad: Self::PerInput<bool>,
     ) -> Result<Self::PerInput<Option<Tensor>>>;
 
+    /// The inputs of which [`Self::gradients`] reads no more than the shape, dtype and device.
+    fn unread_inputs(&self, _needs_grad: Self::PerInput<bool>) -> Self::PerInput<bool> {
+        [false; N].into()
+    }
+
+    /// Whether [`Self::gradients`] reads the output.
+    fn reads_output(&self) -> bool {
+        false
+    }
+
     /// The forward pass, in the graph.
     fn apply(mut self) -> Result<Tensor> {
         if self.takes_reference() {
@@ -129,12 +140,28 @@ pub(crate) trait Operator<const N: usize>: Clone + Send + Sync + 'static {
         if !self.is_tracked() {
             return Ok(y.into_tensor());
         }
-        let inputs = self.input_array().map(|input| input.cloned());
+        let needs_grad = self
+            .input_array()
+            .map(|input| input.is_some_and(carries_gradient));
+        let unread: [bool; N] = self.unread_inputs(needs_grad.into()).into();
+        for (input, is_unread) in self.inputs().into().into_iter().zip(unread) {
+            if let Some(input) = input.filter(|_| is_unread) {
+                *input = without_values(input);
+            }
+        }
+        let (inputs, reads_output) = (
+            self.input_array().map(|input| input.cloned()),
+            self.reads_output(),
+        );
         self.detach();
         let (name, inputs) = (self.name(), inputs.each_ref().map(Option::as_ref));
-        attach_with_output(name, y, inputs, move |dy, y, needs_grad| {
+        let y = attach_with_output(name, y, inputs, move |dy, y, needs_grad| {
             Ok(self.gradients(dy, y, &saved, needs_grad.into())?.into())
-        })
+        })?;
+        if !reads_output {
+            mark_unread(&y);
+        }
+        Ok(y)
     }
 
     fn is_tracked(&mut self) -> bool {
@@ -178,8 +205,7 @@ fn reference_gradients<const N: usize>(
             *input = Var::from_tensor(input)?.into_inner();
         }
     }
-    let (y, _) = Mode::DEFAULT.run(|| op.reference())?;
-    let gradients = y.mul(&dy.detach())?.backward()?;
+    let gradients = Mode::DEFAULT.run(|| op.reference()?.0.mul(&dy.detach())?.backward())?;
     // candle also gives a gradient to the constant operand of a binary op.
     let leaves = op.input_array();
     Ok(std::array::from_fn(|i| {

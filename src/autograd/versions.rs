@@ -4,8 +4,8 @@
 //! candle numbers its tensors in the order of their creation, which serves as the clock. So a forward
 //! pass records nothing, and nodes of candle's own ops have a time too.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::sync::Mutex;
+use std::cell::Cell;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -13,14 +13,48 @@ use candle_core::{Result, Tensor, bail};
 
 use crate::backend::clock::{Time, created_at, now};
 use crate::backend::in_place::storage_address;
-use crate::backend::lock;
 
-/// When each storage was last updated, and by what. An entry outlives its storage, which does no
-/// harm: whatever gets the address next is younger than the entry.
-static UPDATES: Mutex<BTreeMap<usize, (Time, &'static str)>> = Mutex::new(BTreeMap::new());
+/// When each storage was last updated, and by what. The patched candle-core keeps that with it.
+#[cfg(patched)]
+mod updates {
+    use super::{Tensor, Time};
+    use candle_core::seams::notes;
+
+    pub fn get(tensor: &Tensor) -> (Time, &'static str) {
+        *notes(tensor).update.lock()
+    }
+
+    pub fn set(tensor: &Tensor, update: (Time, &'static str)) {
+        *notes(tensor).update.lock() = update;
+    }
+}
+
+/// Otherwise it is kept by address. An entry outlives its storage, which does no harm: whatever gets
+/// the address next is younger than the entry.
+#[cfg(not(patched))]
+mod updates {
+    use std::collections::BTreeMap;
+    use std::sync::Mutex;
+
+    use super::{Tensor, Time, address};
+    use crate::backend::lock;
+
+    static UPDATES: Mutex<BTreeMap<usize, (Time, &str)>> = Mutex::new(BTreeMap::new());
+
+    pub fn get(tensor: &Tensor) -> (Time, &'static str) {
+        let address = address(tensor);
+        lock(&UPDATES).get(&address).copied().unwrap_or_default()
+    }
+
+    pub fn set(tensor: &Tensor, update: (Time, &'static str)) {
+        let address = address(tensor);
+        lock(&UPDATES).insert(address, update);
+    }
+}
+
 static LATEST_UPDATE: AtomicUsize = AtomicUsize::new(0);
 
-pub(super) fn latest_update() -> Time {
+pub(crate) fn latest_update() -> Time {
     LATEST_UPDATE.load(Relaxed)
 }
 
@@ -29,28 +63,39 @@ pub(crate) fn mark_updated<'a>(
     writer: &'static str,
     tensors: impl IntoIterator<Item = &'a Tensor>,
 ) {
-    let addresses: Vec<usize> = tensors.into_iter().map(address).collect();
-    let (mut updates, time) = (lock(&UPDATES), now());
-    updates.extend(addresses.into_iter().map(|at| (at, (time, writer))));
-    LATEST_UPDATE.store(time, Relaxed);
+    let time = now();
+    for tensor in tensors {
+        updates::set(tensor, (time, writer));
+    }
+    LATEST_UPDATE.fetch_max(time, Relaxed);
+}
+
+thread_local!(static IS_APPENDING: Cell<bool> = const { Cell::new(false) });
+
+/// Runs a KV cache's `append`, whose writes leave earlier entries alone unless it says otherwise.
+pub(crate) fn appending<R>(append: impl FnOnce() -> R) -> R {
+    let outer = IS_APPENDING.replace(true);
+    let result = append();
+    IS_APPENDING.set(outer);
+    result
+}
+
+#[cfg(patched)]
+pub(crate) fn is_appending() -> bool {
+    IS_APPENDING.get()
 }
 
 fn address(tensor: &Tensor) -> usize {
     storage_address(tensor).addr()
 }
 
-fn last_update(tensor: &Tensor) -> (Time, &'static str) {
-    let address = address(tensor);
-    lock(&UPDATES).get(&address).copied().unwrap_or_default()
-}
-
 pub(super) fn updated_at(tensor: &Tensor) -> Time {
-    last_update(tensor).0
+    updates::get(tensor).0
 }
 
 /// Fails if `input` has been updated since `time`, when `operator` read it.
-fn check_unchanged(operator: &str, input: &Tensor, time: Time) -> Result<()> {
-    let (updated, writer) = last_update(input);
+pub(crate) fn check_unchanged(operator: &str, input: &Tensor, time: Time) -> Result<()> {
+    let (updated, writer) = updates::get(input);
     if updated > time {
         bail!(
             "{operator}: {writer} has changed a tensor of shape {:?} since the forward pass that \
@@ -74,7 +119,9 @@ pub(super) fn check_node(
         if time < latest_update() {
             check_unchanged(operator, input, time)?;
         }
-        if input.track_op() && !input.is_variable() && created_at(input) < update_before {
+        let is_old = input.track_op() && !input.is_variable() && created_at(input) < update_before;
+        // This crate's own engine checks every node that it visits.
+        if is_old && !cfg!(patched) {
             check_graph(operator, &input.sorted_nodes())?;
         }
     }

@@ -4,6 +4,9 @@ use std::cell::Cell;
 
 use candle_core::{CpuStorage, CudaStorage, InplaceOp1, Layout, Result, Storage, Tensor, bail};
 
+/// What candle calls these updates.
+pub(crate) const NAME: &str = "candle-fused's in-place update";
+
 /// A tensor's storage, locked for writing.
 pub(crate) enum Writable<'a> {
     Cpu(&'a mut CpuStorage, &'a Layout),
@@ -68,6 +71,10 @@ pub(crate) fn check_outputs<'a>(
 }
 
 pub(crate) fn storage_address(tensor: &Tensor) -> *const Storage {
+    // The patched candle-core reports a write while it still holds the lock.
+    #[cfg(patched)]
+    return candle_core::seams::storage_address(tensor);
+    #[cfg(not(patched))]
     std::ptr::from_ref::<Storage>(&tensor.storage_and_layout().0)
 }
 
@@ -101,7 +108,7 @@ impl Lock<'_, '_> {
 
 impl InplaceOp1 for Lock<'_, '_> {
     fn name(&self) -> &'static str {
-        "in-place update"
+        NAME
     }
 
     fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> Result<()> {

@@ -15,6 +15,7 @@ pub(crate) mod output;
 pub(crate) mod reduction;
 pub(crate) mod rng;
 pub(crate) mod rows;
+pub(crate) mod task_local;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

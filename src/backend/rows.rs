@@ -111,7 +111,7 @@ impl RowLayout {
 }
 
 /// The fewest `(size, stride)` axes that visit the same elements in the same order.
-pub(super) fn merge_axes(dims: &[usize], strides: &[usize]) -> Vec<(usize, usize)> {
+pub(crate) fn merge_axes(dims: &[usize], strides: &[usize]) -> Vec<(usize, usize)> {
     let mut axes: Vec<(usize, usize)> = Vec::new();
     for (&size, &stride) in dims.iter().zip(strides).filter(|(size, _)| **size != 1) {
         match axes.last_mut() {

@@ -14,6 +14,8 @@ pub(crate) mod dropout;
 pub(crate) mod elementwise_loss;
 #[cfg(hopper)]
 pub(crate) mod gated_gemm;
+#[cfg(patched)]
+pub(crate) mod gather;
 pub(crate) mod grouped_gemm;
 pub(crate) mod grouped_linear;
 pub(crate) mod index_select;
@@ -24,6 +26,10 @@ pub(crate) mod pack;
 pub(crate) mod poly_norm;
 pub(crate) mod pool;
 pub(crate) mod prelu;
+#[cfg(patched)]
+pub(crate) mod reduce;
 pub(crate) mod rope;
 pub(crate) mod routing;
 pub(crate) mod softmax;
+#[cfg(patched)]
+pub(crate) mod strided;

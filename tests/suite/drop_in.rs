@@ -8,7 +8,7 @@ use testkit::models::{self, Build, MODELS, Size};
 
 use crate::sampling::{by_size, is_small};
 use crate::sublayer::case::distance;
-use crate::support::{own_devices, random, values, variable};
+use crate::support::{assert_error, own_devices, random, values, variable};
 
 pub const SMALL: Size = Size {
     layers: 2,
@@ -144,8 +144,11 @@ fn every_parameter_gets_the_gradient_of_the_composed_path() -> Result<()> {
                 "{name} on {device:?}, {parameter}: {error:e}"
             );
         }
-        let on_candle_nn = run(models::stock)?;
-        assert!(on_candle_nn.values().any(Option::is_none), "{name}");
+        // candle-nn itself loses gradients, which only this crate's engine notices.
+        match cfg!(patched) {
+            true => assert_error(run(models::stock), &["no backward pass"]),
+            false => assert!(run(models::stock)?.values().any(Option::is_none), "{name}"),
+        }
     }
     Ok(())
 }

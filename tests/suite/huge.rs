@@ -218,13 +218,20 @@ fn images_past_32_bits() -> Result<()> {
 }
 
 #[test]
-fn the_engine_refuses_a_gradient_past_32_bits() -> Result<()> {
+fn only_candles_engine_refuses_a_gradient_past_32_bits() -> Result<()> {
     for device in gpus() {
         let _turn = hold_all_memory();
         let row = variable(&random(0, 1024, HALF, device));
         let table = row.broadcast_as((1 << 22, 1024))?;
         let first = ops::index_select(&table, &Tensor::new(&[0u32], device)?, 0)?;
-        assert_error(first.backward(), &["fewer than 2^32 elements"]);
+        match cfg!(patched) {
+            true => crate::support::assert_close(
+                first.backward()?.get(&row).unwrap(),
+                &[1.0; 1024],
+                0.0,
+            ),
+            false => assert_error(first.backward(), &["fewer than 2^32 elements"]),
+        }
     }
     Ok(())
 }

@@ -10,9 +10,12 @@ mod conv;
 mod drop_in;
 mod dropout;
 mod elementwise_losses;
+#[cfg(patched)]
+mod engine;
 mod environment;
 mod errors;
 mod gemm;
+mod gradient_check;
 mod gradients;
 mod hard_inputs;
 mod harness;

@@ -30,6 +30,13 @@ pub fn live_bytes() -> usize {
     ALLOCATED.get().wrapping_sub(FREED.get())
 }
 
+/// The result of `run`, and the most that it has allocated at once on this thread.
+pub fn with_peak_bytes<R>(run: impl FnOnce() -> R) -> (R, usize) {
+    let before = live_bytes();
+    PEAK.set(before as isize);
+    (run(), (PEAK.get() as usize).wrapping_sub(before))
+}
+
 struct Counting;
 
 // SAFETY: every call goes on to the system's allocator unchanged.
@@ -154,10 +161,9 @@ fn convolutions_and_pooling_keep_nothing_and_unfold_by_tiles() {
             // The GEMM library keeps a buffer from its first call on.
             drop(case.apply(&leaves));
             let before = live_bytes();
-            PEAK.set(before as isize);
-            let y = case.apply(&leaves).unwrap().remove(0);
+            let (y, peak) = with_peak_bytes(|| case.apply(&leaves).unwrap().remove(0));
             let kept = live_bytes().wrapping_sub(before) - bytes(&y);
-            let scratch = (PEAK.get() as usize).wrapping_sub(before) - bytes(&y);
+            let scratch = peak - bytes(&y);
             assert!(kept < 8 << 10, "{} keeps {kept} bytes", operator.name);
             assert!(
                 scratch < bytes(&leaves[0]) / 2,

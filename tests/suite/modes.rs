@@ -278,3 +278,23 @@ fn sublayers_give_each_adapter_its_own_mask() {
         }
     }
 }
+
+/// A worker that waits for its own kernel's threads runs other tasks meanwhile.
+#[test]
+fn a_stolen_task_is_outside_its_threads_modes() {
+    use rayon::prelude::*;
+
+    let x = variable(&random(0, (512, 512), DType::F32, &Device::Cpu));
+    let task = |i: usize| -> Result<bool> {
+        let is_tracked = ops::relu(&x.narrow(0, 0, 1)?)?.track_op();
+        match i % 3 {
+            0 => drop(no_grad(|| ops::gelu(&x))?),
+            1 => drop(checkpoint(&x, |x| ops::dropout(x, 0.5))?.backward()?),
+            _ => drop(x.narrow(0, 0, 64)?.matmul(&x)?.backward()?),
+        }
+        Ok(is_tracked)
+    };
+    let pool = ThreadPoolBuilder::new().num_threads(6).build().unwrap();
+    let tasks = (0..600).into_par_iter().with_max_len(1);
+    assert!(pool.install(|| tasks.all(|i| task(i).unwrap())));
+}

@@ -236,7 +236,8 @@ fn the_engine_launches_nothing_for_a_stack() -> Result<()> {
         launches(device, || backward(&case.stacked()?))
     };
     let spared = |layers| count(layers, Tensor::backward) - count(layers, candle_fused::gradients);
-    // One for the input, and one for each of a layer's nine weights.
-    assert_eq!([spared(1), spared(3)], [10, 28]);
+    // One for the input, and one for each of a layer's nine weights. This crate's engine has none.
+    let expected = if cfg!(patched) { [0, 0] } else { [10, 28] };
+    assert_eq!([spared(1), spared(3)], expected);
     Ok(())
 }

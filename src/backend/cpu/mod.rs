@@ -3,6 +3,8 @@
 //! Everything between a dispatch and its intrinsics must be `#[inline(always)]`, closures too:
 //! a function that is not inlined is compiled without the chosen instruction set.
 
+#[cfg(patched)]
+pub(crate) mod any;
 pub(crate) mod buffers;
 mod elementwise;
 pub(crate) mod floats;

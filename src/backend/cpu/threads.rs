@@ -10,6 +10,7 @@ use candle_core::Result;
 use rayon::prelude::*;
 
 use crate::backend::lock;
+use crate::backend::task_local::waiting;
 
 /// Waking another thread costs about as much as this many elements.
 pub(super) const ELEMENTS_PER_TASK: usize = 1 << 16;
@@ -32,7 +33,7 @@ pub(crate) fn parallel_for(tasks: usize, grain: Grain, run: &(dyn Fn(usize) + Sy
         Grain::AtLeast(least) => (least, usize::MAX),
     };
     let tasks = (0..tasks).into_par_iter();
-    tasks.with_min_len(least).with_max_len(most).for_each(run);
+    waiting(|| tasks.with_min_len(least).with_max_len(most).for_each(run));
 }
 
 /// [`parallel_for`], which returns each task's result, in their order.

@@ -1,13 +1,12 @@
 //! Lets a checkpoint recompute a function without its side effects: it gets the same RNG keys, and
 //! leaves running statistics alone.
 
-use std::cell::RefCell;
-
 use candle_core::Result;
 
 use super::RandomKey;
 use crate::backend::clock::{Time, now};
 use crate::backend::index_error::not_repeatable;
+use crate::backend::task_local::task_local;
 
 /// The keys that a function drew.
 pub(crate) struct Tape(Vec<RandomKey>);
@@ -18,9 +17,9 @@ enum Frame {
     Recomputing(Vec<RandomKey>, usize, Time),
 }
 
-thread_local! {
+task_local! {
     /// The innermost is last.
-    static FRAMES: RefCell<Vec<Frame>> = const { RefCell::new(Vec::new()) };
+    static FRAMES: Vec<Frame>
 }
 
 /// Runs `function` in `frame`, and returns that as it has become.
@@ -30,13 +29,13 @@ fn within<R>(frame: Frame, function: impl FnOnce() -> R) -> (R, Option<Frame>) {
 
     impl Drop for Depth {
         fn drop(&mut self) {
-            FRAMES.with_borrow_mut(|frames| frames.truncate(self.0));
+            FRAMES.with(|frames| frames.truncate(self.0));
         }
     }
 
-    let _depth = Depth(FRAMES.with_borrow(Vec::len));
-    FRAMES.with_borrow_mut(|frames| frames.push(frame));
-    (function(), FRAMES.with_borrow_mut(Vec::pop))
+    let _depth = Depth(FRAMES.with(|frames| frames.len()));
+    FRAMES.with(|frames| frames.push(frame));
+    (function(), FRAMES.with(Vec::pop))
 }
 
 impl Tape {
@@ -58,7 +57,7 @@ impl Tape {
 }
 
 pub(crate) fn is_recomputing() -> bool {
-    FRAMES.with_borrow(|frames| {
+    FRAMES.with(|frames| {
         frames
             .iter()
             .any(|frame| matches!(frame, Frame::Recomputing(..)))
@@ -68,7 +67,7 @@ pub(crate) fn is_recomputing() -> bool {
 /// The innermost recomputation's next key, or else a `fresh` one. The recordings inside it note the
 /// key.
 pub(crate) fn next_key(fresh: impl FnOnce() -> RandomKey) -> RandomKey {
-    FRAMES.with_borrow_mut(|frames| {
+    FRAMES.with(|frames| {
         let (mut recordings, mut replayed) = (Vec::new(), None);
         for frame in frames.iter_mut().rev() {
             match frame {
@@ -94,7 +93,7 @@ pub(crate) struct LastAppend(Option<Time>);
 impl LastAppend {
     /// Notes another append, unless it repeats one of an earlier run.
     pub fn note(&mut self) -> Result<()> {
-        FRAMES.with_borrow(|frames| {
+        FRAMES.with(|frames| {
             let is_repeated = |frame: &Frame| {
                 matches!((frame, self.0), (Frame::Recomputing(.., began), Some(last)) if last < *began)
             };

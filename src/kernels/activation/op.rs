@@ -240,6 +240,18 @@ impl Operator<2> for ActivationOp {
         Ok((y, ()))
     }
 
+    fn unread_inputs(&self, _: ActivationInputs<bool>) -> ActivationInputs<bool> {
+        ActivationInputs {
+            x: self.reads_output(),
+            up: false,
+        }
+    }
+
+    /// ReLU's output has its input's sign, and the next layer keeps it anyway.
+    fn reads_output(&self) -> bool {
+        self.function.saves_output() || matches!(self.function, Function::Relu)
+    }
+
     fn gradients(
         &self,
         dy: &Tensor,
@@ -247,7 +259,7 @@ impl Operator<2> for ActivationOp {
         _: &(),
         needs_grad: ActivationInputs<bool>,
     ) -> Result<ActivationInputs<Option<Tensor>>> {
-        if !self.function.saves_output() {
+        if !self.reads_output() {
             return self.backward(dy, needs_grad);
         }
         Ok(ActivationInputs {

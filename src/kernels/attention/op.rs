@@ -84,6 +84,10 @@ impl Operator<4> for AttentionOp {
         Ok((y, Some(lse.broadcast_as(&self.sizes.lse())?)))
     }
 
+    fn reads_output(&self) -> bool {
+        true
+    }
+
     fn gradients(
         &self,
         dy: &Tensor,

@@ -151,7 +151,8 @@ impl ConvOp {
     /// Runs the forward pass if there is no `dy`, and otherwise the gradients of `x` and the weight
     /// that are wanted. Returns the result or `dx`, and then `dweight`.
     fn run(&self, dy: Option<&Tensor>, wanted: [bool; 2]) -> Result<[Option<Output>; 2]> {
-        let mut sides = [Some(self.x.detach()), dy.map(Tensor::detach)];
+        let x = (dy.is_none() || wanted[1]).then(|| self.x.detach());
+        let mut sides = [x, dy.map(Tensor::detach)];
         if self.is_transposed {
             sides.reverse();
         }
@@ -243,6 +244,13 @@ impl Operator<3> for ConvOp {
         }
         let [y, _] = self.run(None, [true, false])?;
         Ok((y.context("the forward pass gave nothing")?, ()))
+    }
+
+    fn unread_inputs(&self, needs_grad: AffineInputs<bool>) -> AffineInputs<bool> {
+        AffineInputs {
+            x: !needs_grad.weight,
+            ..AffineInputs::default()
+        }
     }
 
     fn gradients(

@@ -166,6 +166,10 @@ impl Operator<1> for DropoutOp {
         Ok((self.rate.launch(&self.x, Choice::Key(self.key))?.0, ()))
     }
 
+    fn unread_inputs(&self, _: [bool; 1]) -> [bool; 1] {
+        [true]
+    }
+
     fn gradients(
         &self,
         dy: &Tensor,

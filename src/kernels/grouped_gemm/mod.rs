@@ -77,7 +77,7 @@ fn run_together(checked: &Checked) -> Result<GroupedGemmOutput> {
             return Ok(Vec::new());
         };
         let packed = match call.layout {
-            GemmLayout::Forward => attach_many(NAME, result, &inputs, |_, _, _| {
+            GemmLayout::Forward => attach_many(NAME, result, &inputs, |_, _| {
                 bail!("{NAME} has no backward pass: use grouped_linear, or detach its inputs")
             })?,
             _ => result.into_tensor(),

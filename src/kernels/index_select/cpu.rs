@@ -15,14 +15,22 @@ use crate::backend::rows::RowShape;
 /// Stands for the index type's maximum if that is out of range, and for an index to skip.
 const NOTHING: usize = usize::MAX;
 
-fn checked_ids(select: &IndexSelectOp) -> Result<Vec<usize>> {
-    fn read<I: IntDType + Into<i64>>(select: &IndexSelectOp) -> Result<Vec<usize>> {
-        let (operands, limit) = (Operands::default(), select.size());
+pub(crate) fn checked_ids(
+    operator: &'static str,
+    ids: &Tensor,
+    limit: usize,
+) -> Result<Vec<usize>> {
+    fn read<I: IntDType + Into<i64>>(
+        operator: &'static str,
+        ids: &Tensor,
+        limit: usize,
+    ) -> Result<Vec<usize>> {
+        let operands = Operands::default();
         let check = |(position, &id): (usize, &I)| match usize::try_from(id.into()) {
             Ok(index) if index < limit => Ok(index),
             _ if id == I::max_value() => Ok(NOTHING),
             _ => Err(IndexError {
-                operator: select.name,
+                operator,
                 argument: "ids",
                 index: id.into(),
                 position,
@@ -31,23 +39,23 @@ fn checked_ids(select: &IndexSelectOp) -> Result<Vec<usize>> {
             .into()),
         };
         operands
-            .flat::<I>(&select.ids)?
+            .flat::<I>(ids)?
             .iter()
             .enumerate()
             .map(check)
             .collect()
     }
-    match select.ids.dtype() {
-        DType::U8 => read::<u8>(select),
-        DType::U32 => read::<u32>(select),
-        _ => read::<i64>(select),
+    match ids.dtype() {
+        DType::U8 => read::<u8>(operator, ids, limit),
+        DType::U32 => read::<u32>(operator, ids, limit),
+        _ => read::<i64>(operator, ids, limit),
     }
 }
 
 pub(super) fn forward<T: Element>(select: &IndexSelectOp) -> Result<Output> {
     let operands = Operands::default();
     let kernel = Forward::<T> {
-        ids: checked_ids(select)?,
+        ids: checked_ids(select.name, &select.ids, select.size())?,
         x: operands.rows(&select.x, select.axes())?,
         size: select.size(),
         y: Buffer::new(&select.result_dims())?,
@@ -99,7 +107,7 @@ fn sort(ids: &[usize], size: usize) -> (Vec<usize>, Vec<usize>) {
 }
 
 pub(super) fn backward<T: Element>(select: &IndexSelectOp, dy: &Tensor) -> Result<Output> {
-    let mut ids = checked_ids(select)?;
+    let mut ids = checked_ids(select.name, &select.ids, select.size())?;
     let padding = ids
         .iter_mut()
         .filter(|index| Some(**index) == select.options.padding_idx);

@@ -11,6 +11,8 @@ use candle_core::shape::Dim;
 use candle_core::{Result, Tensor};
 
 use crate::autograd::operator::Operator;
+#[cfg(patched)]
+pub(crate) use cpu::checked_ids;
 use op::IndexSelectOp;
 use options::EmbeddingOptions;
 

@@ -171,6 +171,13 @@ impl Operator<2> for IndexSelectOp {
         Ok((y, ()))
     }
 
+    fn unread_inputs(&self, _: IndexSelectInputs<bool>) -> IndexSelectInputs<bool> {
+        IndexSelectInputs {
+            x: true,
+            ids: false,
+        }
+    }
+
     fn gradients(
         &self,
         dy: &Tensor,

@@ -186,6 +186,13 @@ impl Operator<5> for LinearOp {
         Ok((params.forward(x, lora_hidden.as_ref(), None)?, lora_hidden))
     }
 
+    fn unread_inputs(&self, needs_grad: LinearInputs<bool>) -> LinearInputs<bool> {
+        LinearInputs {
+            x: !needs_grad.weight && !needs_grad.lora_a,
+            ..LinearInputs::default()
+        }
+    }
+
     fn gradients(
         &self,
         dy: &Tensor,

@@ -5,6 +5,8 @@ mod cpu;
 mod cuda;
 mod in_place;
 pub(crate) mod tile;
+#[cfg(all(patched, feature = "cuda"))]
+pub(crate) mod unaligned;
 
 use candle_core::{DType, Result, Tensor};
 

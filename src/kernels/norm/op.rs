@@ -8,6 +8,7 @@ use super::cuda;
 use super::options::{LayerNormOptions, RmsNormOptions};
 use super::{cpu, reference};
 use crate::autograd::dispatch::{lacks_kernel, run_kernel, wants_second_order};
+use crate::autograd::graph::without_values;
 use crate::autograd::mode::{detach_under_no_grad, is_tracked};
 use crate::autograd::node::attach;
 use crate::autograd::operator::{AffineInputs, Operator, saved_tensor};
@@ -130,8 +131,13 @@ impl NormOp {
         let saves = self.is_tracked() || is_tracked(residual);
         let Outputs { y, sum, stats } = self.run(Some(residual), saves)?;
         let pass_on = |dsum: &Tensor, _| Ok([Some(dsum.detach()), Some(dsum.detach())]);
-        let addends = [Some(&self.x), Some(residual)];
-        let sum = attach(self.name(), sum.context(NO_SUM)?, addends, pass_on)?;
+        let addends = [&self.x, residual].map(without_values);
+        let sum = attach(
+            self.name(),
+            sum.context(NO_SUM)?,
+            addends.each_ref().map(Some),
+            pass_on,
+        )?;
         self.x = sum.clone();
         Ok((self.attach(y, stats.map(Output::into_tensor))?, sum))
     }

@@ -195,6 +195,12 @@ impl Operator<1> for PoolOp {
         Ok((y, ()))
     }
 
+    fn unread_inputs(&self, _: PoolInputs<bool>) -> PoolInputs<bool> {
+        PoolInputs {
+            x: self.reduction != Reduction::Max,
+        }
+    }
+
     fn gradients(
         &self,
         dy: &Tensor,

@@ -204,6 +204,13 @@ impl Operator<3> for RopeOp {
         Ok((y, ()))
     }
 
+    fn unread_inputs(&self, _: RopeInputs<bool>) -> RopeInputs<bool> {
+        RopeInputs {
+            x: true,
+            ..RopeInputs::default()
+        }
+    }
+
     fn gradients(
         &self,
         dy: &Tensor,

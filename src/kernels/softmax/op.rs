@@ -120,6 +120,14 @@ impl Operator<1> for SoftmaxOp {
         Ok((y, ()))
     }
 
+    fn unread_inputs(&self, _: [bool; 1]) -> [bool; 1] {
+        [true]
+    }
+
+    fn reads_output(&self) -> bool {
+        true
+    }
+
     fn gradients(
         &self,
         dy: &Tensor,

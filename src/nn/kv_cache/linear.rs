@@ -6,6 +6,7 @@ use candle_core::{Context, Result, Tensor};
 
 use super::{TrackedPrefix, delegate, key_value_pair, splice};
 use crate::autograd::mode::detach_under_no_grad;
+use crate::autograd::versions::appending;
 use crate::backend::rng::tape::LastAppend;
 
 /// One growing tensor.
@@ -80,7 +81,7 @@ impl Cache {
     /// Adds positions at the end.
     pub fn append(&mut self, src: &Tensor) -> Result<()> {
         self.last_append.note()?;
-        self.stock.append(&src.detach().contiguous()?)?;
+        appending(|| self.stock.append(&src.detach().contiguous()?))?;
         let contents = self.stock.current_data()?.context("the cache is empty")?;
         let current = self.prefix.extend(&contents, self.stock.dim(), src)?;
         self.tracked = current.map(|current| Tracked {

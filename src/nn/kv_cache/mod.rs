@@ -12,7 +12,7 @@ use candle_core::{Result, Tensor};
 #[doc(no_inline)]
 pub use candle_nn::kv_cache::*;
 
-use crate::autograd::mode::{detach_under_no_grad, is_tracked};
+use crate::autograd::mode::{detach_under_no_grad, enable_grad, is_tracked};
 pub use concat::{ConcatKvCache, InterleavedKvCache};
 pub use linear::{Cache, KvCache};
 pub use rotating::{RotatingCache, RotatingKvCache};
@@ -88,14 +88,17 @@ use key_value_pair;
 /// the storage of `history`, which a later append may overwrite before the backward pass.
 fn splice(history: &Tensor, dim: usize, start: usize, entries: &Tensor) -> Result<Tensor> {
     let (end, len) = (start + entries.dim(dim)?, history.dim(dim)?);
-    let mut parts = vec![entries.clone()];
-    if start > 0 {
-        parts.insert(0, history.narrow(dim, 0, start)?);
-    }
-    if end < len {
-        parts.push(history.narrow(dim, end, len - end)?);
-    }
-    Tensor::cat(&parts, dim)?.contiguous()
+    // Earlier entries keep their gradient through an append under `no_grad`.
+    enable_grad(|| {
+        let mut parts = vec![entries.clone()];
+        if start > 0 {
+            parts.insert(0, history.narrow(dim, 0, start)?);
+        }
+        if end < len {
+            parts.push(history.narrow(dim, end, len - end)?);
+        }
+        Tensor::cat(&parts, dim)?.contiguous()
+    })
 }
 
 /// A growing cache's contents, up to the end of its last tracked append.
@@ -122,7 +125,7 @@ impl TrackedPrefix {
             parts.push(contents.narrow(dim, known, start - known)?);
         }
         parts.push(detach_under_no_grad(entries.clone()));
-        let joined = Tensor::cat(&parts, dim)?.contiguous()?;
+        let joined = enable_grad(|| Tensor::cat(&parts, dim)?.contiguous())?;
         if is_tracked(entries) {
             self.0 = Some(joined.clone());
         }

@@ -4,7 +4,7 @@ use candle_core::{Context, Device, Result, Tensor};
 
 use super::{delegate, key_value_pair, splice};
 use crate::autograd::mode::{detach_under_no_grad, is_tracked};
-use crate::autograd::versions::mark_updated;
+use crate::autograd::versions::{appending, mark_updated};
 use crate::backend::rng::tape::LastAppend;
 
 /// The last `max_seq_len` positions of one tensor.
@@ -75,7 +75,7 @@ impl RotatingCache {
         let (dim, capacity, offset) = (self.dim(), self.max_seq_len(), self.offset());
         self.last_append.note()?;
         let (src, len) = (&detach_under_no_grad(src.clone()), src.dim(dim)?);
-        let window = self.stock.append(&src.detach())?;
+        let window = appending(|| self.stock.append(&src.detach()))?;
         if self.current_seq_len() > capacity {
             mark_updated("an append to a KV cache", self.stock.all_data());
         }

@@ -5,8 +5,8 @@ use candle_nn::kv_cache as stock;
 use candle_nn::kv_cache::IndicesAndMask;
 
 use super::delegate;
-use crate::autograd::mode::{detach_under_no_grad, is_tracked};
-use crate::autograd::versions::mark_updated;
+use crate::autograd::mode::{detach_under_no_grad, enable_grad, is_tracked};
+use crate::autograd::versions::{appending, mark_updated};
 use crate::backend::rng::tape::LastAppend;
 
 /// Keys and values of shape `[batch, heads, context, head_dim]`.
@@ -44,7 +44,7 @@ impl ScatteredKvCache {
             return Ok((k, v));
         }
         self.last_append.note()?;
-        let (all_k, all_v) = self.stock.append(&k.detach(), &v.detach(), iam)?;
+        let (all_k, all_v) = appending(|| self.stock.append(&k.detach(), &v.detach(), iam))?;
         mark_updated("an append to a KV cache", [&all_k, &all_v]);
         let has_tracked = self.tracked.is_some() || is_tracked(&k) || is_tracked(&v);
         let (all_k, all_v) = self.tracked.clone().unwrap_or((all_k, all_v));
@@ -63,7 +63,7 @@ impl ScatteredKvCache {
         let source = source.broadcast_as(all_k.shape())?.contiguous()?;
         let is_new = landed.gt(0.0)?.broadcast_as(all_k.shape())?;
         let join = |entries: &Tensor, history: &Tensor| {
-            is_new.where_cond(&entries.contiguous()?.gather(&source, 2)?, history)
+            enable_grad(|| is_new.where_cond(&entries.contiguous()?.gather(&source, 2)?, history))
         };
         let (all_k, all_v) = (join(&k, &all_k)?, join(&v, &all_v)?);
         self.tracked = Some((all_k.clone(), all_v.clone()));

@@ -56,7 +56,7 @@ pub(super) fn apply(
         up,
         results,
     };
-    attach_many("moe", y, &inputs, move |dy, _, needs_grad| {
+    attach_many("moe", y, &inputs, move |dy, needs_grad| {
         saved.backward(dy, needs_grad)
     })
 }

@@ -193,7 +193,7 @@ impl Moe {
             "moe",
             Output::zeros(dims, dtype, xs.device())?,
             &inputs,
-            move |_, _, needs_grad| {
+            move |_, needs_grad| {
                 let zeros = |(input, needs_grad): (&Tensor, &bool)| {
                     needs_grad.then(|| input.zeros_like()).transpose()
                 };

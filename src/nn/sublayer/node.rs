@@ -47,7 +47,7 @@ pub(super) fn apply(
     let inputs: Vec<&Tensor> = std::iter::once(x).chain(parameters).collect();
     if x.elem_count() == 0 {
         let shapes: Vec<Tensor> = inputs.iter().map(|input| input.detach()).collect();
-        return attach_many(name, Output::zeros_like(x)?, &inputs, move |_, _, _| {
+        return attach_many(name, Output::zeros_like(x)?, &inputs, move |_, _| {
             let zeros = shapes.iter().map(|input| input.zeros_like().map(Some));
             zeros.collect()
         });
@@ -76,7 +76,7 @@ pub(super) fn apply(
         y = run(sublayer, y.into_tensor())?;
     }
     let sequences = sequences.cloned();
-    attach_many(name, y, &inputs, move |dy, _, needs_grad| {
+    attach_many(name, y, &inputs, move |dy, needs_grad| {
         backward(&visits, sequences.as_ref(), dy, needs_grad)
     })
 }

@@ -2,7 +2,8 @@
 //!
 //! Inputs, and activations that this crate's operators capture, are replaced by stand-ins, where the
 //! graph ends. One that candle's own op captures cannot be, so the inner backward pass goes on into
-//! the enclosing graph. This crate's nodes there do not run, and put their gradient aside.
+//! the enclosing graph. This crate's nodes there do not run, and put their gradient aside. This
+//! crate's own engine stops at such an activation instead, and returns its gradient.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{LazyLock, Mutex};
@@ -50,10 +51,18 @@ pub(super) struct Boundary {
     start: Time,
 }
 
+/// The nodes that an inner backward pass from `output` visits, for a function that began at `_start`.
+fn visited(output: &Tensor, _start: Time) -> Vec<&Tensor> {
+    #[cfg(patched)]
+    return crate::engine::nodes_since(output, _start);
+    #[cfg(not(patched))]
+    output.sorted_nodes()
+}
+
 /// The nodes behind `outputs`, each once, with the last of the graph first.
-fn nodes_of<'a>(outputs: &[&'a Tensor]) -> Vec<&'a Tensor> {
+fn nodes_of<'a>(outputs: &[&'a Tensor], start: Time) -> Vec<&'a Tensor> {
     let (nodes, mut seen) = (
-        outputs.iter().flat_map(|y| y.sorted_nodes()),
+        outputs.iter().flat_map(|y| visited(y, start)),
         HashSet::new(),
     );
     nodes.filter(|node| seen.insert(node.id())).collect()
@@ -67,7 +76,7 @@ impl Boundary {
         captures: Vec<Capture>,
         start: Time,
     ) -> Result<Self> {
-        let nodes = nodes_of(outputs);
+        let nodes = nodes_of(outputs, start);
         let reached: HashSet<_> = nodes.iter().map(|node| node.id()).collect();
         let (mut edges, mut known) = (Vec::new(), HashSet::new());
         // Nodes that need no edge of their own.
@@ -105,7 +114,7 @@ impl Boundary {
             if node.is_variable() && node.dtype().is_float() {
                 edges.push((node.clone(), Edge::Variable));
             } else if is_outside && !node.is_variable() {
-                let earlier = node.sorted_nodes().into_iter();
+                let earlier = visited(node, start).into_iter();
                 covered.extend(earlier.filter(|n| !n.is_variable()).map(Tensor::id));
                 edges.push((node.clone(), Edge::Outside));
             }
@@ -123,7 +132,8 @@ impl Boundary {
 
     fn new_anchor(&self) -> Result<Option<Anchor>> {
         let captures = |(_, edge): &&(_, Edge)| matches!(edge, Edge::Captured | Edge::Outside);
-        let Some((activation, _)) = self.edges.iter().find(captures) else {
+        let Some((activation, _)) = self.edges.iter().find(captures).filter(|_| !cfg!(patched))
+        else {
             return Ok(None);
         };
         let anchor = Output::zeros(&[], DType::F32, activation.device())?.into_variable();
@@ -153,7 +163,7 @@ impl Boundary {
             .iter()
             .filter_map(|edge| stand_in(edge, inputs, captures));
         let stand_ins: HashSet<_> = stand_ins.map(Tensor::id).collect();
-        let (nodes, anchors) = (nodes_of(outputs), lock(&ANCHORS));
+        let (nodes, anchors) = (nodes_of(outputs, self.start), lock(&ANCHORS));
         let is_new = |node: &&Tensor| {
             let id = node.id();
             let is_source = node.is_variable() || created_at(node) < self.start;
@@ -181,6 +191,7 @@ impl Boundary {
             let gradient_of = |source| found.get(source).map(Tensor::detach);
             gradients.push(match kind {
                 Edge::Variable => deferred::collect(tensor, gradient_of(tensor))?,
+                Edge::Outside => gradient_of(tensor),
                 _ => stand_in(edge, inputs, captures).and_then(gradient_of),
             });
         }

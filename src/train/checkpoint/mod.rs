@@ -11,6 +11,8 @@ use candle_core::{Context, DType, Result, Tensor, bail};
 use crate::autograd::captures::{self, Capture, MakeStandIn};
 use crate::autograd::custom_op::{Gradients, link};
 use crate::autograd::dispatch::keeps_graph_of_gradients;
+use crate::autograd::graph::has_values;
+#[cfg(not(patched))]
 use crate::autograd::leaf_grads::nested_gradients;
 use crate::autograd::mode::Mode;
 use crate::autograd::node::{attach_many, attach_outputs, carries_gradient};
@@ -120,17 +122,20 @@ fn dead_end(activation: &Tensor) -> Result<Tensor> {
              through a KV cache, and has no gradient"
         )
     };
-    link(
-        NAME,
-        Output::copy_of(activation)?,
-        &[&leaf],
-        Box::new(refuse),
-    )
+    link(NAME, copy_if_kept(activation)?, &[&leaf], Box::new(refuse))
 }
 
 /// Stands in for an activation in the second run, and gets its gradient.
 fn leaf(activation: &Tensor) -> Result<Tensor> {
-    Output::copy_of(activation).map(Output::into_variable)
+    copy_if_kept(activation).map(Output::into_variable)
+}
+
+/// A node that has dropped an activation's values needs its stand-in as an edge alone.
+fn copy_if_kept(activation: &Tensor) -> Result<Output> {
+    match has_values(activation) {
+        true => Output::copy_of(activation),
+        false => Output::zeros_like(activation),
+    }
 }
 
 type BoxedFunction = Box<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync>;
@@ -198,7 +203,10 @@ impl Recompute {
         let seeds = seeds.collect::<Result<Gradients>>()?;
         // candle starts a backward pass from ones, so a scalar in front hands the outputs theirs.
         let start = Output::zeros(&[], DType::F32, used[0].device())?;
-        let start = attach_many(NAME, start, &used, move |_, _, _| Ok(seeds.clone()))?;
+        let start = attach_many(NAME, start, &used, move |_, _| Ok(seeds.clone()))?;
+        #[cfg(patched)]
+        let gradients = crate::engine::gradients_since(&start, self.function.start)?;
+        #[cfg(not(patched))]
         let (gradients, _held) = nested_gradients(&start, self.function.start)?;
         self.boundary.gradients(&gradients, &stand_ins, &captures)
     }

@@ -39,7 +39,7 @@ impl Size {
 pub type Model = Box<dyn FnMut(&Tensor, usize) -> Result<Tensor>>;
 pub type Build = fn(&str, Size, VarBuilder) -> Result<Model>;
 
-fn parse<C: serde::de::DeserializeOwned>(config: Value) -> Result<C> {
+pub fn parse<C: serde::de::DeserializeOwned>(config: Value) -> Result<C> {
     serde_json::from_value(config).map_err(candle_core::Error::wrap)
 }
 

@@ -8,6 +8,11 @@ repos:
         language: system
         types: [rust]
         pass_filenames: false
+      - id: rustfmt-apart
+        name: rustfmt, outside the workspace
+        entry: rustfmt --check --edition 2024
+        language: system
+        files: ^(cargo-fused/patch|tests/models/src|tests/user)/.*\.rs$
       - id: clang-format
         name: clang-format
         entry: clang-format --dry-run --Werror

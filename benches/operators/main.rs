@@ -1,6 +1,7 @@
 //! Times each operator beside stock candle and a plain copy: on the GPU with the `cuda` feature,
 //! on the CPU without. An argument picks the workloads whose names have it.
 
+mod seed;
 mod stock;
 
 mod workload;
@@ -204,20 +205,24 @@ fn time_passes(
     Ok(())
 }
 
-/// The forward and a whole `backward()`, here and in stock candle.
+/// The forward and a whole `backward()`: here and in stock candle, or on this crate's engine.
 fn time_graphs(
     timer: &mut Timer,
     setting: &Setting,
     operator: &Operator,
     workload: &Workload,
 ) -> Result<()> {
-    let Workload { inputs, bytes, .. } = workload;
+    let Workload { inputs, dys, bytes } = workload;
     let mut leaves: Vec<Tensor> = inputs.clone();
     for leaf in &mut leaves[..operator.arguments.len()] {
         *leaf = Var::from_tensor(leaf)?.into_inner();
     }
     let (name, both) = (operator.name, bytes[0] + bytes[1]);
     let mut time = |bytes, contender| setting.time(timer, name, bytes, contender);
+    if cfg!(patched) {
+        let seeded = || seed::backward(&(operator.apply)(&leaves)?[0], &dys[0]);
+        return time(both, Contender::new("fused", "engine", seeded));
+    }
     time(
         both,
         Contender::new("fused", "graph", || {

@@ -2,6 +2,7 @@
 
 from attention_report import attention_tables
 from conv_report import conv_tables
+from engine_report import engine_tables
 from grouped_report import grouped_tables
 from model_report import model_tables
 from operator_report import operator_tables, plot_operators
@@ -49,7 +50,7 @@ def kernels_table() -> str:
 
 def main() -> None:
     tables = operator_tables() | grouped_tables() | training_tables() | attention_tables()
-    tables |= conv_tables() | step_tables() | model_tables()
+    tables |= conv_tables() | step_tables() | model_tables() | engine_tables()
     tables |= {"headline-kernels": kernels_table()}
     for page in (DOCS.parent / "README.md", *DOCS.rglob("*.md")):
         fill(page, tables)

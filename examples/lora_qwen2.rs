@@ -8,7 +8,7 @@ use candle_core::{DType, Device, Tensor};
 use candle_fused::{AdamW, LoraConfig, Optimizer, Pretrained, VarBuilder, VarMap, loss};
 use clap::Parser;
 use tokenizers::Tokenizer;
-// In your project this is the vendored candle-transformers.
+// In your project this is the published candle-transformers, after `cargo fused`.
 use candle_transformers::models::qwen2::{Config, Model};
 
 #[derive(Parser)]

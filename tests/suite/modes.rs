@@ -281,20 +281,17 @@ fn sublayers_give_each_adapter_its_own_mask() {
 
 /// A worker that waits for its own kernel's threads runs other tasks meanwhile.
 #[test]
-fn a_stolen_task_is_outside_its_threads_modes() {
-    use rayon::prelude::*;
-
-    let x = variable(&random(0, (512, 512), DType::F32, &Device::Cpu));
-    let task = |i: usize| -> Result<bool> {
-        let is_tracked = ops::relu(&x.narrow(0, 0, 1)?)?.track_op();
-        match i % 3 {
-            0 => drop(no_grad(|| ops::gelu(&x))?),
-            1 => drop(checkpoint(&x, |x| ops::dropout(x, 0.5))?.backward()?),
-            _ => drop(x.narrow(0, 0, 64)?.matmul(&x)?.backward()?),
+fn a_stolen_task_is_outside_its_threads_modes() -> Result<()> {
+    let x = &variable(&random(0, (1024, 1024), DType::F32, &Device::Cpu));
+    let pool = &ThreadPoolBuilder::new().num_threads(2).build().unwrap();
+    let work = || (0..300).try_for_each(|_| no_grad(|| ops::gelu(x)).map(drop));
+    let probe = || ops::relu(&x.get(0)?).map(|y| y.track_op());
+    std::thread::scope(|scope| {
+        // Both workers are in the kernel, so a probe runs on the first that has nothing left to do.
+        let busy = scope.spawn(move || pool.install(work));
+        while !busy.is_finished() {
+            assert!(pool.install(probe)?);
         }
-        Ok(is_tracked)
-    };
-    let pool = ThreadPoolBuilder::new().num_threads(6).build().unwrap();
-    let tasks = (0..600).into_par_iter().with_max_len(1);
-    assert!(pool.install(|| tasks.all(|i| task(i).unwrap())));
+        busy.join().unwrap()
+    })
 }

@@ -35,6 +35,8 @@ pub(crate) use row_reduce::{RowReduceKernel, row_reduce};
 pub(crate) use slice::{SliceKernel, convert, lane_count, on_slice};
 pub(crate) use span::Span;
 pub(crate) use strided_reduce::{ReductionGroups, StridedReduceKernel, strided_reduce};
+#[cfg(patched)]
+pub(crate) use threads::try_for_ranges;
 pub(crate) use threads::{Grain, for_ranges, parallel_consume, parallel_for, parallel_map};
 pub(crate) use transpose::transpose;
 pub(crate) use widen::widened;

@@ -77,3 +77,19 @@ pub(crate) fn for_ranges(items: usize, item_elements: usize, run: &(dyn Fn(Range
         run(task * step..items.min((task + 1) * step))
     });
 }
+
+/// [`for_ranges`], which returns one of the errors if there is any.
+#[cfg(patched)]
+pub(crate) fn try_for_ranges(
+    items: usize,
+    item_elements: usize,
+    run: &(dyn Fn(Range<usize>) -> Result<()> + Sync),
+) -> Result<()> {
+    let failure = std::sync::OnceLock::new();
+    for_ranges(items, item_elements, &|range| {
+        if let Err(error) = run(range) {
+            failure.get_or_init(|| error);
+        }
+    });
+    failure.into_inner().map_or(Ok(()), Err)
+}

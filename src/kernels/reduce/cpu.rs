@@ -1,13 +1,12 @@
 //! A pass of a reduction on the CPU.
 
 use std::ops::Range;
-use std::sync::OnceLock;
 
 use candle_core::{DType, Result, Tensor};
 
 use super::{Pass, Reduction};
 use crate::backend::cpu::any::{AnyBuffer, AnyValues};
-use crate::backend::cpu::{Row, Simd, SliceKernel, for_ranges, on_slice};
+use crate::backend::cpu::{Row, Simd, SliceKernel, on_slice, try_for_ranges};
 use crate::backend::operands::Operands;
 use crate::backend::output::Output;
 
@@ -68,11 +67,11 @@ pub(super) fn run(
     dims: &[usize],
     dtype: DType,
 ) -> Result<Output> {
-    let (operands, failure) = (Operands::default(), OnceLock::new());
+    let operands = Operands::default();
     let (x, y) = (AnyValues::of(&operands, x)?, AnyBuffer::new(dims, dtype)?);
     let tasks = pass.outer * pass.parts * pass.inner.div_ceil(PIECE);
     let elements = pass.length.div_ceil(pass.parts) * pass.inner.min(PIECE);
-    for_ranges(tasks, elements, &|tasks| {
+    try_for_ranges(tasks, elements, &|tasks| {
         let mut outcome = Ok(());
         let kernel = Tasks {
             reduction,
@@ -82,15 +81,10 @@ pub(super) fn run(
             tasks,
             outcome: &mut outcome,
         };
-        on_slice(kernel, 0)
-            .and(outcome)
-            .map_err(|error| failure.set(error))
-            .ok();
-    });
-    // SAFETY: unless one has failed, the tasks have written all of it.
-    failure
-        .into_inner()
-        .map_or_else(|| Ok(unsafe { y.finish() }), Err)
+        on_slice(kernel, 0).and(outcome)
+    })?;
+    // SAFETY: the tasks have written all of it.
+    Ok(unsafe { y.finish() })
 }
 
 /// Each task reduces one part, for one piece of the inner axis.

@@ -4,7 +4,6 @@
 mod arithmetic;
 
 use std::cell::RefCell;
-use std::sync::OnceLock;
 
 use candle_core::{DType, Result, Shape};
 
@@ -12,7 +11,7 @@ use super::axes::{Axes, Axis, OUTPUT};
 use super::{Formula, Job, MOST_INPUTS};
 use crate::backend::cpu::any::{AnyBuffer, AnyValues};
 use crate::backend::cpu::floats::FloatBuffer;
-use crate::backend::cpu::{for_ranges, on_slice, transpose};
+use crate::backend::cpu::{on_slice, transpose, try_for_ranges};
 use crate::backend::operands::Operands;
 use crate::backend::output::Output;
 use arithmetic::Arithmetic;
@@ -57,16 +56,14 @@ fn run_job(job: &Job, result: &AnyBuffer) -> Result<()> {
         .map(|(axis, step)| axis.size.div_ceil(step))
         .product();
 
-    let (inputs, failure) = (&inputs[..job.inputs.len()], OnceLock::new());
-    for_ranges(tiles, size[0] * size[1], &|mut range| {
-        let outcome = SCRATCH.with_borrow_mut(|scratch| {
+    let inputs = &inputs[..job.inputs.len()];
+    try_for_ranges(tiles, size[0] * size[1], &|mut range| {
+        SCRATCH.with_borrow_mut(|scratch| {
             range.try_for_each(|i| {
                 Tile::at(&axes, size, i).run(job.formula, inputs, result, scratch)
             })
-        });
-        outcome.map_err(|error| failure.set(error)).ok();
-    });
-    failure.into_inner().map_or(Ok(()), Err)
+        })
+    })
 }
 
 /// A part of the first two axes.

@@ -2,7 +2,7 @@
 //! the `cuda` feature is on.
 
 /// `SEAMS_VERSION` in cargo-fused/src/edits.rs.
-const SEAMS_VERSION: &str = "1";
+const SEAMS_VERSION: &str = "2";
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");

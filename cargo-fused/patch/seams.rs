@@ -64,6 +64,8 @@ pub struct Hooks {
     pub record: fn(Op) -> Option<Op>,
     /// Follows a write in place: the writer's name, its destination and its sources.
     pub written: fn(&'static str, &Tensor, &[&Tensor]),
+    /// A custom op, which may wait for rayon, starts (`true`) or ends.
+    pub wait: fn(bool),
     pub backward: fn(&Tensor) -> Result<GradStore>,
     pub sorted_nodes: fn(&Tensor) -> Vec<&Tensor>,
 }
@@ -92,6 +94,23 @@ pub(crate) fn record(op: Option<Op>) -> BackpropOp {
 pub(crate) fn written(writer: &'static str, destination: &Tensor, sources: &[&Tensor]) {
     if let Some(hooks) = HOOKS.get() {
         (hooks.written)(writer, destination, sources);
+    }
+}
+
+/// Lasts as long as a custom op runs.
+pub(crate) struct Wait(fn(bool));
+
+impl Wait {
+    pub(crate) fn open() -> Option<Self> {
+        let wait = HOOKS.get()?.wait;
+        wait(true);
+        Some(Self(wait))
+    }
+}
+
+impl Drop for Wait {
+    fn drop(&mut self) {
+        (self.0)(false);
     }
 }
 

@@ -20,6 +20,7 @@ const RECORD: &str = "record.toml";
 /// With these, a clone has every file, byte for byte, whatever the project's own rules are.
 const FOR_GIT: [(&str, &str); 2] = [(".gitignore", "!*\n"), (".gitattributes", "* -text\n")];
 
+#[derive(Clone)]
 pub struct Crate {
     pub version: String,
     pub files: Tree,

@@ -8,7 +8,7 @@ pub const CANDLE_VERSION: &str = "0.11.1";
 /// Of the published crate's `src`, as [`Tree::digest`] takes it.
 const SOURCE_DIGEST: &str = "ba367e4b41ba2da4779e08605af7a38c7b1740fde4e8f9e8803ae18b0be66b86";
 /// candle-fused's build.rs refuses any other.
-pub const SEAMS_VERSION: i64 = 1;
+pub const SEAMS_VERSION: i64 = 2;
 
 /// A text that its file holds once, the first anchor from there on, and what replaces that anchor.
 /// `@` stands for the anchor itself.
@@ -84,6 +84,12 @@ const EDITS: &[(&str, &[Edit])] = &[
         ("fn apply_op2_no_bwd<", BODY, "@crate::seam!(NoBackward(c.name(), &[self, rhs], &|x| x[0].apply_op2_no_bwd(&x[1], c)));"),
         ("fn apply_op3_no_bwd<", BODY, "@crate::seam!(NoBackward(c.name(), &[self, t2, t3], &|x| x[0].apply_op3_no_bwd(&x[1], &x[2], c)));"),
         ("dst.inplace_op(", "operands, c)", "@.inspect(|_| crate::seams::written(c.name(), self, &srcs))"),
+    ]),
+    ("src/storage.rs", &[
+        ("fn apply_op1(", BODY, "@let _wait = crate::seams::Wait::open();"),
+        ("fn apply_op2(", BODY, "@let _wait = crate::seams::Wait::open();"),
+        ("fn apply_op3(", BODY, "@let _wait = crate::seams::Wait::open();"),
+        ("fn inplace_op<", BODY, "@let _wait = crate::seams::Wait::open();"),
     ]),
     ("src/quantized/mod.rs", &[
         ("impl crate::Module for QMatMul", "xs.apply_op1_no_bwd(t.as_ref())", "{ crate::seam!(QMatMul(xs, t)); @ }"),

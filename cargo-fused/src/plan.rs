@@ -32,7 +32,7 @@ impl Plan {
         let project = Project::resolve(root)?;
         let ((fused, declared), core) = (project.fused()?, project.candle_core()?);
 
-        let (mut new, _) = copies::load(root)?;
+        let mut new = old.clone();
         new.retain(|name, _| project.named(name).any(|package| project.is_copy(package)));
         new.insert(FACADE.into(), copies::facade(root, fused, declared)?);
         let core = (!project.is_copy(core)).then_some(core);

@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 use walkdir::WalkDir;
 
 /// Contents by relative path, which has forward slashes on every system.
-#[derive(Default, PartialEq)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Tree(pub BTreeMap<String, Vec<u8>>);
 
 /// What building a library does not read, at the top of a crate.

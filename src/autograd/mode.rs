@@ -1,4 +1,4 @@
-//! What a thread has switched off: gradient tracking, and LoRA adapters.
+//! What a thread has switched off: gradient tracking, LoRA adapters, and the watch on writes.
 
 use candle_core::Tensor;
 
@@ -8,6 +8,9 @@ use crate::backend::task_local::task_local;
 pub(crate) struct Mode {
     pub grad_enabled: bool,
     pub adapters_enabled: bool,
+    /// A KV cache is appending, so writes in place leave its earlier entries alone.
+    #[cfg_attr(not(patched), expect(dead_code))]
+    pub is_appending: bool,
 }
 
 task_local!(static MODE: Mode);
@@ -22,6 +25,7 @@ impl Mode {
     pub const DEFAULT: Self = Self {
         grad_enabled: true,
         adapters_enabled: true,
+        is_appending: false,
     };
 
     pub fn current() -> Self {

@@ -4,13 +4,13 @@
 //! candle numbers its tensors in the order of their creation, which serves as the clock. So a forward
 //! pass records nothing, and nodes of candle's own ops have a time too.
 
-use std::cell::Cell;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use candle_core::{Result, Tensor, bail};
 
+use super::mode::Mode;
 use crate::backend::clock::{Time, created_at, now};
 use crate::backend::in_place::storage_address;
 
@@ -70,19 +70,13 @@ pub(crate) fn mark_updated<'a>(
     LATEST_UPDATE.fetch_max(time, Relaxed);
 }
 
-thread_local!(static IS_APPENDING: Cell<bool> = const { Cell::new(false) });
-
 /// Runs a KV cache's `append`, whose writes leave earlier entries alone unless it says otherwise.
 pub(crate) fn appending<R>(append: impl FnOnce() -> R) -> R {
-    let outer = IS_APPENDING.replace(true);
-    let result = append();
-    IS_APPENDING.set(outer);
-    result
-}
-
-#[cfg(patched)]
-pub(crate) fn is_appending() -> bool {
-    IS_APPENDING.get()
+    let mode = Mode {
+        is_appending: true,
+        ..Mode::current()
+    };
+    mode.run(append)
 }
 
 fn address(tensor: &Tensor) -> usize {

@@ -11,16 +11,23 @@ thread_local!(static OPEN_WAITS: Cell<usize> = const { Cell::new(0) });
 /// Runs `work`, which may wait for rayon. Until it returns, every [`TaskLocal`] starts afresh.
 pub(crate) fn waiting<R>(work: impl FnOnce() -> R) -> R {
     /// Also ends the wait in a panic.
-    struct Outer(usize);
+    struct Wait;
 
-    impl Drop for Outer {
+    impl Drop for Wait {
         fn drop(&mut self) {
-            OPEN_WAITS.set(self.0);
+            mark_wait(false);
         }
     }
 
-    let _outer = Outer(OPEN_WAITS.replace(OPEN_WAITS.get() + 1));
+    mark_wait(true);
+    let _wait = Wait;
     work()
+}
+
+/// Opens a wait, or ends the latest.
+pub(crate) fn mark_wait(opens: bool) {
+    let open = OPEN_WAITS.get();
+    OPEN_WAITS.set(if opens { open + 1 } else { open - 1 });
 }
 
 /// A value for each of a thread's open waits. Whoever changes one must restore it.

@@ -25,6 +25,7 @@ ctor::declarative::ctor! {
             forward: forward::route,
             record: record::record,
             written: writes::written,
+            wait: crate::backend::task_local::mark_wait,
             backward: |loss| gradients_since(loss, 0),
             sorted_nodes: |output| nodes_since(output, 0),
         });

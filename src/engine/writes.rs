@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use candle_core::{Result, Tensor, bail, seams};
 
 use crate::autograd::graph::is_view_of_variable;
+use crate::autograd::mode::Mode;
 use crate::autograd::node::carries_gradient;
 use crate::autograd::versions;
 use crate::backend::clock::now;
@@ -50,7 +51,7 @@ pub(super) fn without_backward(
 
 pub(super) fn written(writer: &'static str, destination: &Tensor, sources: &[&Tensor]) {
     // This crate's own writers say themselves what they have changed.
-    if writer == in_place::NAME || versions::is_appending() {
+    if writer == in_place::NAME || Mode::current().is_appending {
         return;
     }
     versions::mark_updated(writer, [destination]);

@@ -183,3 +183,27 @@ fn another_crates_op_keeps_its_values_and_is_checked() -> Result<()> {
     assert_error(loss(true)?.backward(), &["cube", "must give F32 [1, 2]"]);
     Ok(())
 }
+
+/// Another crate's op, whose thread runs a task of the pool while it waits.
+struct Waits<'a>(&'a (dyn Fn() + Sync));
+
+impl CustomOp1 for Waits<'_> {
+    fn name(&self) -> &'static str {
+        "waits"
+    }
+
+    fn cpu_fwd(&self, x: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
+        rayon::scope(|scope| scope.spawn(|_| self.0()));
+        Ok((x.clone(), layout.shape().clone()))
+    }
+}
+
+#[test]
+fn a_task_stolen_in_a_custom_op_is_outside_no_grad() -> Result<()> {
+    let x = pair(&Device::Cpu);
+    let task = || assert!(x.sqr().unwrap().track_op());
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(1).build();
+    let run = || no_grad(|| x.apply_op1_no_bwd(&Waits(&task))?.add(&x));
+    assert!(!pool.unwrap().install(run)?.track_op());
+    Ok(())
+}

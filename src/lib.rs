@@ -36,7 +36,8 @@ pub use api::{
     rotary_emb, varlen_attention,
 };
 pub use nn::{
-    batch_norm, conv, embedding, group_norm, kv_cache, layer_norm, linear, poly_norm, rnn, sublayer,
+    batch_norm, conv, decoder, embedding, group_norm, kv_cache, layer_norm, linear, poly_norm, rnn,
+    sublayer,
 };
 pub use train::optim;
 
@@ -74,6 +75,7 @@ pub use poly_norm::{PolyNorm, poly_norm};
 pub use rnn::{GRU, LSTM, gru, lstm};
 pub use train::checkpoint::{Checkpointed, CheckpointedT, checkpoint, checkpoint_many};
 pub use train::gradient_check::{GradientCheck, check_gradients};
+pub use train::pass_graph::{GraphInputs, PassGraph, Passes};
 pub use train::pretrained::{LoraConfig, Pretrained};
 
 /// The manual's Rust snippets are doctests.
@@ -83,6 +85,8 @@ mod manual {
     mod attention {}
     #[doc = include_str!("../docs/convolutions.md")]
     mod convolutions {}
+    #[doc = include_str!("../docs/decoder.md")]
+    mod decoder {}
     #[doc = include_str!("../docs/drop-in.md")]
     mod drop_in {}
     #[doc = include_str!("../docs/experts.md")]

@@ -113,7 +113,19 @@ DEVICE void round_dq(const Job& job, int) {
   const int warp = threadIdx.x / WARP, row = warp % 4 * STRIP, column = warp / 4 * 64;
   if (row >= rows.tokens.length()) return;
   float sums[32] = {};
-  if (job.dq_turns[index] > 0) reinterpret_cast<const DqSums*>(job.dq_sums)[index].load(warp, sums);
+  const DqSums& tile = reinterpret_cast<const DqSums*>(job.dq_sums)[index];
+  if (job.dq_turns[index] > 0 && job.rope.cos) {
+    // A pair's columns belong to two warps, and each turns both.
+    float head[64];
+    repeat<2>([&](int half) {
+      tile.load(warp % 4 + 4 * half, sums);
+      repeat<32>([&](int i) { head[32 * half + i] = sums[i]; });
+    });
+    turn_back(job, rows.sample, rows.tokens.from + row, rows.tokens.length() - row, head);
+    repeat<32>([&](int i) { sums[i] = column ? head[32 + i] : head[i]; });
+  } else if (job.dq_turns[index] > 0) {
+    tile.load(warp, sums);
+  }
   const float factor = job.scale * job.validity();
   store_strip(job.dq.at(rows.sample, rows.tokens.from + row, rows.head) + column,
               job.dq.token_stride, rows.tokens.length() - row, job.head_size - column, sums,

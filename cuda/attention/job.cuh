@@ -81,6 +81,12 @@ struct alignas(16) RowStats {
   static DEVICE int place(int row) { return (row & 0x31) | (row & 6) << 1 | (row & 8) >> 2; }
 };
 
+// RoPE's f32 tables, by which dq and dk are turned back. `cos` is null if they are not.
+struct Rope {
+  const float *cos, *sin;  // [batch or none, tokens, head size / 2]
+  size_t batch_stride;
+};
+
 struct Job {
   Heads q, k, v, y, dy, dq, dk, dv;
   Tokens queries, keys;
@@ -91,6 +97,7 @@ struct Job {
   float* key_parts;  // [2, parts, batch, keys, key heads, head size] if there are several parts
   float* dq_sums;    // a tile for each of `stats`, if the pass by keys also makes dq
   int* dq_turns;     // for each of those: one more than the last tile of keys that it holds
+  Rope rope;
   int batch, head_size, sequences, stats_tiles;
   int parts;          // that the query heads of one key head are split into, in the pass by keys
   int before, after;  // how far a query sees from the key that it is aligned with

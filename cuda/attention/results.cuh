@@ -39,6 +39,26 @@ DEVICE void store_strip(T* first, size_t stride, int rows, int columns, const fl
   });
 }
 
+// RoPE's backward pass on a strip of whole heads from `token` on, whose pairs lie within one lane.
+template <int N>
+DEVICE void turn_back(const Job& job, int sample, int token, int rows, float (&sums)[N]) {
+  if (N > 64 || !job.rope.cos) return;
+  repeat<2>([&](int which) {
+    if (lane_row(which) >= rows) return;
+    const size_t first =
+        sample * job.rope.batch_stride + size_t(token + lane_row(which)) * N + threadIdx.x % 4 * 2;
+    repeat<N / 8>([&](int group) {
+      const float2 cos = __ldg(reinterpret_cast<const float2*>(job.rope.cos + first + 8 * group));
+      const float2 sin = __ldg(reinterpret_cast<const float2*>(job.rope.sin + first + 8 * group));
+      repeat<2>([&](int i) {
+        float &low = sums[4 * group + 2 * which + i], &high = (&low)[N / 2];
+        const float a = low, b = high, c = i ? cos.y : cos.x, s = i ? sin.y : sin.x;
+        low = fmaf(a, c, b * s), high = fmaf(b, c, -a * s);
+      });
+    });
+  });
+}
+
 template <int N>
 DEVICE void store_queries(const Job& job, const Heads& to, const Work& work, int head, int row,
                           const float (&sums)[N], float2 factors) {
@@ -62,7 +82,8 @@ DEVICE void store_output(const Job& job, const Work& work, int head, int row,
 }
 
 template <int N>
-DEVICE void store_dq(const Job& job, const Work& work, int head, int row, const float (&sums)[N]) {
+DEVICE void store_dq(const Job& job, const Work& work, int head, int row, float (&sums)[N]) {
+  turn_back(job, work.sample, work.queries.from + row, work.queries.length() - row, sums);
   const float factor = job.scale * job.validity();
   store_queries(job, job.dq, work, head, row, sums, {factor, factor});
 }
@@ -70,11 +91,12 @@ DEVICE void store_dq(const Job& job, const Work& work, int head, int row, const 
 // `dk`, or `dv` if IS_V, from `column` on. One part of several stays f32, for `sum_key_parts`.
 template <bool IS_V, int N>
 DEVICE void store_keys(const Job& job, const Schedule& schedule, const Work& work, int row,
-                       int column, const float (&sums)[N]) {
+                       int column, float (&sums)[N]) {
   const Heads& to = IS_V ? job.dv : job.dk;
   if (!to.data) return;
   const float factor = (IS_V ? 1.f : job.scale) * job.validity();
   const int key = work.keys.from + row, rows = work.keys.to - key, columns = job.head_size - column;
+  if (!IS_V) turn_back(job, work.sample, key, rows, sums);
   if (job.parts == 1) {
     store_strip(to.at(work.sample, key, work.key_head) + column, to.token_stride, rows, columns,
                 sums, {factor, factor});

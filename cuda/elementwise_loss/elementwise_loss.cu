@@ -1,4 +1,4 @@
-// Losses that are a mean over pairs of elements. src/kernels/elementwise_loss/cuda.rs mirrors the
+// Losses that sum over pairs of elements. src/kernels/elementwise_loss/cuda.rs mirrors the
 // structs, and cpu.rs beside it has the same formulas.
 #include "../common/elementwise.cuh"
 #include "../common/elementwise_sum.cuh"
@@ -34,6 +34,23 @@ struct BinaryCrossEntropy {
   DEVICE Slopes slopes(float x, float target) const {
     const float lower = logistic(-fabsf(x)).value;
     return {x > 0.f ? (1.f - target) - lower : lower - target, -x};
+  }
+};
+
+// A probability of zero adds nothing, whatever the input is.
+template <bool LOG_TARGET>
+struct KlDiv {
+  DEVICE float probability(float target) const { return LOG_TARGET ? exponential(target) : target; }
+  DEVICE float log_ratio(float x, float target) const {
+    return (LOG_TARGET ? target : logf(target)) - x;
+  }
+  DEVICE float value(float x, float target) const {
+    const float p = probability(target);
+    return p == 0.f ? 0.f : p * log_ratio(x, target);
+  }
+  DEVICE Slopes slopes(float x, float target) const {
+    const float p = probability(target), dp = p == 0.f ? 0.f : log_ratio(x, target) + 1.f;
+    return {-p, LOG_TARGET ? dp * p : dp};
   }
 };
 
@@ -77,3 +94,7 @@ ELEMENTWISE_SUM(huber_forward, Forward<Huber>)
 ELEMENTWISE(huber_backward, Backward<Huber>)
 ELEMENTWISE_SUM(binary_cross_entropy_forward, Forward<BinaryCrossEntropy>)
 ELEMENTWISE(binary_cross_entropy_backward, Backward<BinaryCrossEntropy>)
+ELEMENTWISE_SUM(kl_div_forward, Forward<KlDiv<false>>)
+ELEMENTWISE(kl_div_backward, Backward<KlDiv<false>>)
+ELEMENTWISE_SUM(kl_div_of_logs_forward, Forward<KlDiv<true>>)
+ELEMENTWISE(kl_div_of_logs_backward, Backward<KlDiv<true>>)

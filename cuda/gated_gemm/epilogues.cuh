@@ -3,14 +3,19 @@
 #pragma once
 #include "../tile/box.cuh"
 
-// src/kernels/gated_gemm/mod.rs mirrors it. All are contiguous, in whole packs.
+// src/kernels/gated_gemm/mod.rs mirrors both structs. All matrices are contiguous, in whole packs.
+struct Term {
+  const Element* input;       // rows x k
+  const Element* weights[2];  // gate's and up's, width x k; or down's alone, k x width
+  int k;
+};
+
 struct GatedGemm {
-  const Element* input;       // rows x depth: the normed input, or the output's gradient
-  const Element* weights[2];  // gate's and up's, width x depth; or down's alone, depth x width
-  Element* gate_up;           // rows x 2 width: gate and up
+  Term terms[2];     // the layer's product, then that of its LoRA adapter, whose k is 0 without one
+  Element* gate_up;  // rows x 2 width: gate and up
   Element* dgate_up;
   Element* inner;  // rows x width; the backward pass may not want it
-  int rows, width, k;
+  int rows, width;
 };
 
 // A strip is a warp's rows of one box. Two are in shared memory at a time, which is half a tile.
@@ -28,8 +33,8 @@ struct Forward {
   static constexpr int COLUMNS = 2 * BOX, SLICES = 8;
   int top, left;
 
-  static DEVICE Window weights(const GatedGemm& job, int column, int box, int step) {
-    const Operand<false> weight{job.weights[box % 2], size_t(job.k), job.width, job.k};
+  static DEVICE Window weights(const Term& term, int width, int column, int box, int step) {
+    const Operand<false> weight{term.weights[box % 2], size_t(term.k), width, term.k};
     return weight.window(column / BOX + box / 2, step);
   }
 
@@ -64,8 +69,8 @@ struct Backward {
     bool exists;
   };
 
-  static DEVICE Window weights(const GatedGemm& job, int column, int box, int step) {
-    const Operand<true> weight{job.weights[0], size_t(job.width), job.width, job.k};
+  static DEVICE Window weights(const Term& term, int width, int column, int box, int step) {
+    const Operand<true> weight{term.weights[0], size_t(width), width, term.k};
     return weight.window(column / BOX + box, step);
   }
 

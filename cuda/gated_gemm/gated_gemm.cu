@@ -1,7 +1,7 @@
 // The two GEMMs of a gated MLP that have the gate in their epilogue, on Hopper. This is a
 // persistent kernel with 2-CTA clusters, in which TMA multicasts the weights that two stacked tiles
 // share. In each block two producer warps start the loads, and two consumer warpgroups run wgmma on
-// 64 x 256 each.
+// 64 x 256 each. A LoRA adapter is a few more steps of the mainloop.
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(DTYPE_F32)
 #include "../activation/formulas.cuh"
 #include "../common/kernel.cuh"
@@ -13,7 +13,7 @@ constexpr int TILE_ROWS = 128, A_BOXES = TILE_ROWS / BOX, B_BOXES = 4, STAGES = 
 constexpr int BLOCKS = 2, COPYING_WARPS = 2, MULTIPLYING_WARPS = 8, THREADS = 3 * WARPGROUP;
 
 struct Maps {
-  TensorMap<BOX> input, weights;
+  TensorMap<BOX> inputs[2], weights[2];  // for each term
 };
 
 using Stages = Pipeline<STAGES>;
@@ -47,21 +47,22 @@ DEVICE void for_tiles(const GatedGemm& job, Visit visit) {
   }
 }
 
-// `load(slot, full, row, column, step)` starts the copies of BOXES.
+// `load(slot, full, row, column, term, step)` starts the copies of BOXES.
 template <int COLUMNS, int BOXES, class Load>
 DEVICE void copy(const GatedGemm& job, Load load) {
   Shared& shared = shared_memory();
   Stages::Turn stage;
   for_tiles<COLUMNS>(job, [&](int row, int column) {
 #pragma unroll 1
-    for (int step = 0; step * BOX < job.k; ++step, ++stage) {
+    for (int term = 0, step = 0; step * BOX < job.terms[term].k; ++stage) {
       shared.stages.await_free(stage);
       if (is_elected()) {
         Barrier& full = shared.stages.full[stage.slot()];
-        load(shared.boxes[stage.slot()], full, row, column, step);
+        load(shared.boxes[stage.slot()], full, row, column, term, step);
         full.arrive_expecting(BOXES * BOX_BYTES);
       }
       __syncwarp();
+      if (++step * BOX >= job.terms[0].k && term == 0) term = 1, step = 0;
     }
   });
 }
@@ -69,7 +70,8 @@ DEVICE void copy(const GatedGemm& job, Load load) {
 template <class Epilogue>
 DEVICE void multiply(const GatedGemm& job, int warp) {
   Shared& shared = shared_memory();
-  const int lane = threadIdx.x % WARP, steps = tiles_over(job.k, BOX);
+  const int lane = threadIdx.x % WARP;
+  const int steps = tiles_over(job.terms[0].k, BOX) + tiles_over(job.terms[1].k, BOX);
   DeferredEpilogue<Epilogue> waiting(job, shared.strips[warp]);
   // The last tile's epilogue is interleaved with this tile's mainloop, a slice at a time.
   const unsigned pace = tiles_over(Epilogue::SLICES << 16, steps);
@@ -93,7 +95,7 @@ DEVICE void multiply(const GatedGemm& job, int warp) {
 
 DEVICE void prepare(const Maps& maps) {
   if (threadIdx.x == 0) {
-    maps.input.prefetch(), maps.weights.prefetch();
+    maps.inputs[0].prefetch(), maps.weights[0].prefetch();
     shared_memory().stages.prepare(COPYING_WARPS, BLOCKS * MULTIPLYING_WARPS);
   }
   sync_cluster();
@@ -101,17 +103,18 @@ DEVICE void prepare(const Maps& maps) {
 
 template <class Epilogue>
 DEVICE void run(const GatedGemm& job, const Maps& maps) {
-  const auto load_input = [&](auto& slot, Barrier& full, int row, int, int step) {
-    const Operand<false> input{job.input, size_t(job.k), job.rows, job.k};
+  const auto load_input = [&](auto& slot, Barrier& full, int row, int, int term, int step) {
+    const int k = job.terms[term].k;
+    const Operand<false> input{job.terms[term].input, size_t(k), job.rows, k};
     repeat<A_BOXES>([&](int box) {
-      maps.input.start_load(slot[box], input.window(row / BOX + box, step), full);
+      maps.inputs[term].start_load(slot[box], input.window(row / BOX + box, step), full);
     });
   };
-  const auto load_weights = [&](auto& slot, Barrier& full, int, int column, int step) {
+  const auto load_weights = [&](auto& slot, Barrier& full, int, int column, int term, int step) {
     repeat<B_BOXES / BLOCKS>([&](int i) {
       const int box = i * BLOCKS + rank_in_cluster();
-      const Window window = Epilogue::weights(job, column, box, step);
-      maps.weights.start_load(slot[A_BOXES + box], window, full, (1 << BLOCKS) - 1);
+      const Window window = Epilogue::weights(job.terms[term], job.width, column, box, step);
+      maps.weights[term].start_load(slot[A_BOXES + box], window, full, (1 << BLOCKS) - 1);
     });
   };
   const int warp = __shfl_sync(~0u, threadIdx.x / WARP, 0);

@@ -6,7 +6,8 @@
 
 #include "../common/column_reduce.cuh"
 
-template <bool CENTERED, bool RESIDUAL>
+// A RESIDUAL is added before the norm. With ONTO, the norm's output is added to it instead.
+template <bool CENTERED, bool RESIDUAL, bool ONTO = false>
 struct NormForward {
   Rows x, residual;        // [rows, width]
   Parameter weight, bias;  // [width]
@@ -15,7 +16,7 @@ struct NormForward {
   float* stats;            // [rows, (mean if centred, inv_std)], or null
   float eps, weight_offset;
 
-  static constexpr int INPUTS = 1 + RESIDUAL;
+  static constexpr int INPUTS = 1 + (RESIDUAL || ONTO);
   using Accumulator = std::conditional_t<CENTERED, Moments, Sums<1>>;
   struct Row {
     float mean, inv_std;
@@ -62,8 +63,10 @@ struct NormForward {
       span.store(y + offset,
                  pack_of([&](int i) { return (x[i] - state.mean) * state.inv_std * w[i] + b[i]; }));
     } else {
-      span.store(y + offset,
-                 pack_of([&](int i) { return x[i] * state.inv_std * (w[i] + weight_offset); }));
+      span.store(y + offset, pack_of([&](int i) {
+                   const float normed = x[i] * state.inv_std * (w[i] + weight_offset);
+                   return ONTO ? normed + in[INPUTS - 1][i] : normed;
+                 }));
     }
   }
 };

@@ -2,23 +2,10 @@
 #include <type_traits>
 
 #include "../common/kernel.cuh"
-#include "../common/layout.cuh"
-#include "../common/run.cuh"
+#include "table.cuh"
 
 // A thread turns the same pairs of this many heads, so that it reads the tables once for them.
 constexpr int HEADS = 2;
-
-struct Table {
-  Parameter values;
-  size_t batch_stride, position_stride;
-
-  template <int N>
-  DEVICE Run<N> load(size_t batch, size_t position, size_t pair) const {
-    const size_t at = batch * batch_stride + position * position_stride + pair;
-    return values.is_f32 ? load_run<N>(static_cast<const float*>(values.data) + at)
-                         : load_run<N>(static_cast<const Element*>(values.data) + at);
-  }
-};
 
 struct Rotation {
   const Element* x;

@@ -106,6 +106,7 @@ struct Combine {
   const unsigned* rows;          // [tokens, top_k]
   const float* routing_weights;  // the same, or null for ones
   Rows values, more;             // the second may be absent
+  Rows residual;                 // a row for each token, or absent
   Element* y;
 };
 
@@ -117,7 +118,7 @@ DEVICE void combine(const Combine& op, const Sizes& sizes) {
   const size_t column = ((item_of_warp() - token * spans) * WARP + threadIdx.x) * PACK,
                left = sizes.width - column;
   if (token >= sizes.tokens || column >= sizes.width) return;
-  Pack sums = {};
+  Pack sums = op.residual.data ? load_pack<ALIGNED>(op.residual[token] + column, left) : Pack{};
 #pragma unroll 4
   for (size_t at = token * sizes.top_k; at < (token + 1) * sizes.top_k; ++at) {
     const float routing_weight = op.routing_weights ? op.routing_weights[at] : 1.f;

@@ -47,9 +47,12 @@ pub use crate::kernels::dropout::{
 };
 pub use crate::kernels::elementwise_loss::{
     binary_cross_entropy_with_logit_backward as binary_cross_entropy_with_logit,
-    huber_backward as huber, mse_backward as mse,
+    huber_backward as huber, kl_div_backward as kl_div, mse_backward as mse,
 };
 pub use crate::kernels::grouped_linear::grouped_linear_backward as grouped_linear;
+pub use crate::kernels::head_loss::{
+    linear_divergence_backward as linear_divergence, linear_log_probs_backward as linear_log_probs,
+};
 pub use crate::kernels::index_select::{
     embedding_backward as embedding, index_select_backward as index_select,
 };
@@ -58,6 +61,7 @@ pub use crate::kernels::norm::{
     add_rms_norm_backward as add_rms_norm, layer_norm_backward as layer_norm,
     rms_norm_backward as rms_norm,
 };
+pub use crate::kernels::poly_norm::grouped::grouped_poly_norm_mul_backward as grouped_poly_norm_mul;
 pub use crate::kernels::poly_norm::{
     poly_norm_backward as poly_norm, poly_norm_mul_backward as poly_norm_mul,
 };

@@ -15,11 +15,13 @@ pub use crate::kernels::cross_entropy::{
 };
 pub use crate::kernels::dropout::dropout_forward as dropout;
 pub use crate::kernels::grouped_linear::grouped_linear_forward as grouped_linear;
+pub use crate::kernels::head_loss::linear_divergence_forward as linear_divergence;
 pub use crate::kernels::linear::lora_linear_forward as lora_linear;
 pub use crate::kernels::norm::{
     add_rms_norm_forward as add_rms_norm, layer_norm_forward as layer_norm,
     rms_norm_forward as rms_norm,
 };
+pub use crate::kernels::poly_norm::grouped::grouped_poly_norm_mul_forward as grouped_poly_norm_mul;
 pub use crate::kernels::poly_norm::{
     poly_norm_forward as poly_norm, poly_norm_mul_forward as poly_norm_mul,
 };

@@ -12,4 +12,10 @@ pub use crate::kernels::cross_entropy::{
     LinearCrossEntropySaved, cross_entropy, cross_entropy_with, linear_cross_entropy,
     linear_cross_entropy_with, nll,
 };
-pub use crate::kernels::elementwise_loss::{binary_cross_entropy_with_logit, huber, mse};
+pub use crate::kernels::elementwise_loss::{
+    KlDivOptions, binary_cross_entropy_with_logit, huber, kl_div, kl_div_with, mse,
+};
+pub use crate::kernels::head_loss::options::{DivergenceOptions, LogProbOptions};
+pub use crate::kernels::head_loss::{
+    LogProbs, linear_divergence, linear_log_probs, linear_log_probs_with,
+};

@@ -30,6 +30,7 @@ pub use crate::kernels::norm::options::{LayerNormOptions, RmsNormOptions};
 pub use crate::kernels::norm::{
     add_rms_norm, add_rms_norm_with, layer_norm, layer_norm_with, rms_norm, rms_norm_with,
 };
+pub use crate::kernels::poly_norm::grouped::grouped_poly_norm_mul;
 pub use crate::kernels::poly_norm::{poly_norm, poly_norm_mul};
 pub use crate::kernels::pool::options::{PoolOptions, ResizeOptions};
 pub use crate::kernels::pool::resize::{

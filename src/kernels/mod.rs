@@ -18,6 +18,7 @@ pub(crate) mod gated_gemm;
 pub(crate) mod gather;
 pub(crate) mod grouped_gemm;
 pub(crate) mod grouped_linear;
+pub(crate) mod head_loss;
 pub(crate) mod index_select;
 pub(crate) mod linear;
 pub(crate) mod matmul;
@@ -26,6 +27,7 @@ pub(crate) mod pack;
 pub(crate) mod poly_norm;
 pub(crate) mod pool;
 pub(crate) mod prelu;
+pub(crate) mod qk_norm;
 #[cfg(patched)]
 pub(crate) mod reduce;
 pub(crate) mod rope;

@@ -4,6 +4,7 @@ pub(crate) mod activation;
 pub mod batch_norm;
 pub(crate) mod builder;
 pub mod conv;
+pub mod decoder;
 pub(crate) mod dropout;
 pub mod embedding;
 pub mod group_norm;

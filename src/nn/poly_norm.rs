@@ -4,6 +4,7 @@ use candle_core::{Module, Result, Tensor};
 use candle_nn::{Init, VarBuilder};
 
 use crate::autograd::operator::Operator;
+use crate::backend::check::{check_eps, fail};
 use crate::kernels::poly_norm::op::PolyNormOp;
 
 /// PolyNorm with its `weight` of three values and `bias` of one.
@@ -54,6 +55,25 @@ impl PolyNorm {
     /// `self.forward(gate) * up` in one pass; see [`ops::poly_norm_mul`](crate::ops::poly_norm_mul).
     pub fn forward_mul(&self, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
         PolyNormOp::new(gate, Some(up), &self.weight, &self.bias, self.eps)?.apply()
+    }
+
+    /// The parameters' shapes start with `leading`.
+    pub(crate) fn check(&self, layer: &str, leading: &[usize]) -> Result<()> {
+        for (name, parameter, size) in [
+            ("PolyNorm's weight", &self.weight, 3),
+            ("PolyNorm's bias", &self.bias, 1),
+        ] {
+            let dims = [leading, &[size]].concat();
+            if parameter.dims() != dims {
+                return fail(
+                    layer,
+                    name,
+                    format!("have shape {dims:?}"),
+                    format!("{:?}", parameter.dims()),
+                );
+            }
+        }
+        check_eps(layer, self.eps)
     }
 }
 

@@ -1,8 +1,10 @@
-//! What surrounds a model in training: optimizers, pretrained weights and activation checkpointing.
+//! What surrounds a model in training: optimizers, pretrained weights, activation checkpointing and
+//! CUDA graphs.
 
 pub(crate) mod checkpoint;
 pub(crate) mod gradient_check;
 pub mod optim;
+pub(crate) mod pass_graph;
 pub(crate) mod pretrained;
 mod safetensors_io;
 mod unclaimed;

@@ -10,6 +10,7 @@ import torch
 from batches import chat_sequences, packed, padded, text_sequences
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers.core_model_loading import revert_weight_conversion
 
 WEIGHT_DECAY, CLIP, VALIDATION = 0.01, 1.0, 4
 
@@ -68,11 +69,16 @@ class Run:
         """
         first = loss(model, self.batches[0], loss_dtype)
         first.backward()
-        return first.item(), {
+        gradients = {
             name.removeprefix("base_model.model.").replace(".default.", "."): parameter.grad
             for name, parameter in model.named_parameters()
             if parameter.requires_grad
         }
+        # transformers stacks a layer's experts, and a checkpoint has each under its own name.
+        has_experts = any(".experts." in name for name in gradients)
+        return first.item(), revert_weight_conversion(
+            model, gradients
+        ) if has_experts else gradients
 
     def learning_rate(self, step: int) -> float:
         warmup = self.steps // 20
@@ -85,8 +91,8 @@ class Run:
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         masters = [parameter.detach().float() for parameter in trained]
         groups = [
-            {"params": [p for p in masters if p.ndim == 2], "weight_decay": WEIGHT_DECAY},
-            {"params": [p for p in masters if p.ndim != 2], "weight_decay": 0.0},
+            {"params": [p for p in masters if p.ndim > 1], "weight_decay": WEIGHT_DECAY},
+            {"params": [p for p in masters if p.ndim == 1], "weight_decay": 0.0},
         ]
         optimizer, losses = torch.optim.AdamW(groups), []
         for step in range(self.steps):

@@ -1,4 +1,4 @@
-//! Fine-tunes a Llama-family model: `cargo run --release -p finetune -- --help`.
+//! Fine-tunes a causal language model: `cargo run --release -p finetune -- --help`.
 
 mod config;
 mod console;
@@ -8,14 +8,9 @@ mod flags;
 mod hardware;
 #[cfg(feature = "hub")]
 mod hub;
-mod inputs;
-mod model;
 mod options;
 mod output;
 mod progress;
-#[cfg(feature = "cuda")]
-mod replay;
-mod rope;
 mod run;
 mod sample;
 mod schedule;
@@ -30,11 +25,11 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use candle_core::Device;
+use candle_fused::decoder::Decoder;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use data::{Batches, ChatTemplate, Encoder};
 use flags::{Flags, Invocation};
-use model::Model;
 use options::Options;
 use output::{Exporter, Folder, Output, SavedRun};
 use progress::Progress;
@@ -113,15 +108,11 @@ fn finetune(
     };
     let output = folder.map(open_output).transpose()?;
 
-    let positions = (sampler.iter()).fold(batches.sequence, |most, sampler| {
-        most.max(sampler.positions)
-    });
-    let model = Model::new(
-        config,
-        options,
-        positions,
-        &weights.builder(&source, options, device)?,
-    )?;
+    let description = config
+        .model
+        .clone()
+        .with_checkpointing(options.checkpointing);
+    let model = Decoder::new(&description, weights.builder(&source, options, device)?)?;
     let headline = format!(
         "training {} parameters in {} on {}",
         weights.count(),

@@ -10,19 +10,10 @@ use clap::{Parser, ValueEnum};
 pub const STDIN: &str = "-";
 /// PEFT's name for every linear layer but the output layer.
 const ALL_LINEAR: &str = "all-linear";
-const PROJECTIONS: [&str; 7] = [
-    "q_proj",
-    "k_proj",
-    "v_proj",
-    "o_proj",
-    "gate_proj",
-    "up_proj",
-    "down_proj",
-];
 /// Counting the steps packs every epoch once.
 const MAX_EPOCHS: f64 = 1e4;
 
-/// Fine-tunes a Llama, Mistral or Qwen2 model, and saves it for transformers or PEFT.
+/// Fine-tunes a causal language model, and saves it for transformers or PEFT.
 #[derive(Debug, Parser)]
 #[command(name = "finetune")]
 pub struct Options {
@@ -145,7 +136,7 @@ pub struct Options {
     /// Never record a small batch's passes as a CUDA graph, which is faster but holds its own memory
     #[arg(long, help_heading = "Hardware")]
     pub no_replay: bool,
-    /// For comparison: a node for each sublayer, and candle's own backward()
+    /// For comparison: candle's own backward(), and no CUDA graph
     #[arg(long, help_heading = "Hardware")]
     pub plain_backward: bool,
 
@@ -305,12 +296,13 @@ impl Options {
         self.lora_alpha.unwrap_or(2.0 * rank as f64)
     }
 
-    pub fn lora_targets(&self) -> Vec<&str> {
+    /// `all` are the model's layers that can have adapters.
+    pub fn lora_targets<'a>(&'a self, all: &[&'a str]) -> Vec<&'a str> {
         let given = self.lora_targets.iter().map(String::as_str);
         let mut names: Vec<&str> = given.filter(|name| *name != ALL_LINEAR).collect();
         if names.is_empty() || names.len() < self.lora_targets.len() {
-            names.retain(|name| !PROJECTIONS.contains(name));
-            names.extend(PROJECTIONS);
+            names.retain(|name| !all.contains(name));
+            names.extend(all);
         }
         names
     }

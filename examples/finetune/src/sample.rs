@@ -1,7 +1,8 @@
 //! Lets the model continue a prompt.
 
 use anyhow::{Context, Result, ensure};
-use candle_fused::no_grad;
+use candle_core::Tensor;
+use candle_fused::decoder::{Decoder, DecoderCache};
 use candle_fused::ops::softmax_last_dim;
 use rand::SeedableRng;
 use rand::distr::{Distribution, weighted::WeightedIndex};
@@ -9,7 +10,6 @@ use rand_chacha::ChaCha8Rng;
 
 use crate::config::Config;
 use crate::data::{Batches, Encoder, check_tokens};
-use crate::model::{Caches, Model};
 use crate::options::Options;
 use crate::stop;
 use crate::vocabulary::Vocabulary;
@@ -21,7 +21,7 @@ const MAX_PREFILL_TOKENS: usize = 128;
 pub struct Sampler<'a> {
     prompt: Vec<u32>,
     /// The most that a sample takes, with its prompt.
-    pub positions: usize,
+    positions: usize,
     prefill_tokens: usize,
     seed: u64,
     vocabulary: &'a Vocabulary,
@@ -63,19 +63,22 @@ impl<'a> Sampler<'a> {
             prefill_tokens: MAX_PREFILL_TOKENS.min(batches.sequence),
             seed: options.seed,
             vocabulary: encoder.vocabulary,
-            end_tokens: (config.end_tokens.iter().copied())
+            end_tokens: (config.model.eos_token_ids.iter().copied())
                 .chain(learned.into_iter().flatten())
                 .collect(),
         }))
     }
 
     /// Every sample draws the same random numbers, so only the model differs.
-    pub fn sample(&self, model: &Model) -> Result<String> {
-        let (mut tokens, mut caches) = (self.prompt.clone(), Caches::new());
+    pub fn sample(&self, model: &Decoder) -> Result<String> {
+        let (mut tokens, mut cache) = (self.prompt.clone(), DecoderCache::new());
         let (mut rng, mut seen) = (ChaCha8Rng::seed_from_u64(self.seed), 0);
         while tokens.len() < self.positions && !stop::is_requested() {
             let end = tokens.len().min(seen + self.prefill_tokens);
-            let logits = no_grad(|| model.next_logits(&tokens[seen..end], &mut caches))?;
+            let unseen = Tensor::new(&tokens[seen..end], model.head().device())?;
+            let logits = model
+                .next_logits(&unseen.unsqueeze(0)?, &mut cache)?
+                .squeeze(0)?;
             seen = end;
             if seen < tokens.len() {
                 continue;

@@ -1,46 +1,32 @@
 //! One step of the optimizer, and the validation loss.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Tensor, Var};
+use candle_fused::decoder::{Decoder, DecoderInputs};
 use candle_fused::optim::{AdamWOptions, DeferredReport, LossScale, ParamGroup};
-use candle_fused::{AdamW, Optimizer, ParamsAdamW, no_grad, without_gradient};
+use candle_fused::{AdamW, Optimizer, ParamsAdamW, PassGraph, no_grad, without_gradient};
 
 use crate::data::{Batch, Batches};
-use crate::inputs::Inputs;
-use crate::model::Model;
 use crate::options::Options;
-#[cfg(feature = "cuda")]
-use crate::replay::Recording;
 use crate::schedule::Schedule;
 use crate::weights::Weights;
 use crate::{output, stop};
 
 /// The first loads the kernels. The second has the optimizer's state, and so shows the peak memory.
-#[cfg(feature = "cuda")]
 const STEPS_BEFORE_RECORDING: usize = 2;
 
 pub struct Trainer<'a> {
     pub optimizer: AdamW,
     pub schedule: Schedule,
     options: &'a Options,
-    model: &'a Model,
+    model: &'a Decoder,
     weights: &'a Weights,
     batches: Batches,
     has_seen_gradients: bool,
-    /// Without those of a run that was resumed.
-    own_steps: usize,
-    #[cfg(feature = "cuda")]
-    recording: Option<Recording>,
-}
-
-/// What the forward and backward passes make of a batch.
-pub struct Passes {
-    /// Detached.
-    pub loss: Tensor,
-    pub gradients: Rc<GradStore>,
+    graph: PassGraph<'a, (DecoderInputs, Tensor)>,
 }
 
 /// What became of a step. Its numbers are read later, so that the host need not wait for the GPU.
@@ -69,7 +55,7 @@ impl Step {
 impl<'a> Trainer<'a> {
     pub fn new(
         options: &'a Options,
-        model: &'a Model,
+        model: &'a Decoder,
         weights: &'a Weights,
         batches: Batches,
         schedule: Schedule,
@@ -95,9 +81,8 @@ impl<'a> Trainer<'a> {
             weights,
             batches,
             has_seen_gradients: false,
-            own_steps: 0,
-            #[cfg(feature = "cuda")]
-            recording: None,
+            graph: PassGraph::new(|(inputs, targets)| model.loss(inputs, targets))
+                .with_warm_up(STEPS_BEFORE_RECORDING * options.accumulate.get()),
         })
     }
 
@@ -115,16 +100,9 @@ impl<'a> Trainer<'a> {
     pub fn step(&mut self) -> Result<Step> {
         let batches = self.batches.take(self.options.accumulate.get());
         let total: f64 = batches.iter().map(Batch::weight).sum();
-        #[cfg(feature = "cuda")]
-        if self.own_steps == STEPS_BEFORE_RECORDING && self.is_worth_replaying(&batches[0]) {
-            self.recording = Recording::new(self.model.inputs(&batches[0])?, |inputs| {
-                self.passes(inputs)
-            })
-            .context("cannot record a CUDA graph; --no-replay trains without one")?;
-        }
-        let (mut terms, mut unsummed) = (Vec::new(), Rc::default());
+        let (mut terms, mut unsummed) = (Vec::new(), Arc::default());
         for batch in &batches {
-            let Passes { loss, gradients } = self.passes(&self.model.inputs(batch)?)?;
+            let (loss, gradients) = self.passes(batch)?;
             self.inspect_first(&gradients)?;
             // Each target counts the same, whichever batch it is in.
             let share = batch.weight() / total;
@@ -137,7 +115,6 @@ impl<'a> Trainer<'a> {
         let learning_rate = self.schedule.learning_rate(self.steps() + 1);
         self.optimizer.set_learning_rate(learning_rate);
         self.optimizer.step(&unsummed)?;
-        self.own_steps += 1;
         Ok(Step {
             terms,
             report: match self.options.output {
@@ -153,42 +130,42 @@ impl<'a> Trainer<'a> {
         })
     }
 
-    fn passes(&self, inputs: &Inputs) -> Result<Passes> {
-        #[cfg(feature = "cuda")]
-        if let Some(recording) = self.recording.as_ref().filter(|graph| graph.takes(inputs)) {
-            return recording.replay(inputs);
+    /// The detached loss, and the gradients.
+    fn passes(&mut self, batch: &Batch) -> Result<(Tensor, Arc<GradStore>)> {
+        let uploaded = batch.upload(self.model)?;
+        if self.is_worth_replaying(batch) {
+            let passes = self.graph.run_scaled(&uploaded, &self.optimizer)?;
+            return Ok((passes.loss, passes.gradients));
         }
-        let loss = self.model.loss(inputs)?;
+        let loss = self.model.loss(&uploaded.0, &uploaded.1)?;
         let scaled = self.optimizer.scale_loss(&loss)?;
         let gradients = match self.options.plain_backward {
             true => scaled.backward()?,
             false => candle_fused::gradients(&scaled)?,
         };
-        Ok(Passes {
-            loss: loss.detach(),
-            gradients: Rc::new(gradients),
-        })
+        Ok((loss.detach(), Arc::new(gradients)))
     }
 
     /// A graph keeps its memory during validation too, so large batches do without.
-    #[cfg(feature = "cuda")]
     fn is_worth_replaying(&self, batch: &Batch) -> bool {
         /// With this many tokens times elements of a gate's weight, a layer takes an H100 over 1 ms.
         const MOST_WORK: usize = 12_000_000_000;
-        let is_small = batch.inputs.len().saturating_mul(self.model.gate_elements) < MOST_WORK;
+        let (mlp, head_size) = (
+            self.model.config().mlp,
+            self.model.config().attention.head_size,
+        );
+        let is_small = batch
+            .inputs
+            .len()
+            .saturating_mul(mlp.hidden_size * mlp.intermediate_size)
+            < MOST_WORK;
         // With other head sizes, attention reads the offsets on the host.
-        let head_size = self.model.head_size;
-        let is_fused = batch.packing.is_none() || (head_size <= 256 && head_size.is_multiple_of(8));
-        // A graph would repeat its dropout masks.
-        let is_repeatable = self.weights.dropout == 0.0 && is_fused;
-        self.model.device().is_cuda() && is_small && is_repeatable && !self.options.no_replay
+        let is_fused = !batch.is_packed() || (head_size <= 256 && head_size.is_multiple_of(8));
+        is_small && is_fused && !self.options.no_replay && !self.options.plain_backward
     }
 
     pub fn is_replaying(&self) -> bool {
-        #[cfg(feature = "cuda")]
-        return self.recording.is_some();
-        #[cfg(not(feature = "cuda"))]
-        false
+        self.graph.is_recorded()
     }
 
     fn inspect_first(&mut self, gradients: &GradStore) -> Result<()> {
@@ -203,7 +180,7 @@ impl<'a> Trainer<'a> {
         let Some(path) = &self.options.gradients else {
             return Ok(());
         };
-        let one = Tensor::ones((), DType::F32, self.model.device())?;
+        let one = Tensor::ones((), DType::F32, self.model.head().device())?;
         let scale = self.optimizer.scale_loss(&one)?.to_scalar::<f32>()?;
         let mut named = Vec::new();
         for (name, variable) in self
@@ -234,8 +211,8 @@ impl<'a> Trainer<'a> {
             if stop::is_requested() {
                 return Ok(None);
             }
-            let loss: f32 =
-                no_grad(|| self.model.loss(&self.model.inputs(&batch)?))?.to_scalar()?;
+            let (inputs, targets) = batch.upload(self.model)?;
+            let loss: f32 = no_grad(|| self.model.loss(&inputs, &targets))?.to_scalar()?;
             (sum, total) = (
                 sum + f64::from(loss) * batch.weight(),
                 total + batch.weight(),

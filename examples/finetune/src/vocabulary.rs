@@ -25,7 +25,7 @@ pub struct Vocabulary {
 
 impl Vocabulary {
     pub fn of(source: &Source, is_new: bool) -> Result<Self> {
-        let configured_end = source.config.end_tokens.first().copied();
+        let configured_end = source.config.model.eos_token_ids.first().copied();
         let Some(path) = source.file(TOKENIZER) else {
             let reads_bytes = is_new || source.config.reads_bytes;
             ensure!(reads_bytes, "{} has no {TOKENIZER}", source.name);

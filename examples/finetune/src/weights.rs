@@ -13,18 +13,17 @@ use rand_distr::StandardNormal;
 use rayon::prelude::*;
 
 use crate::fields::Fields;
-use crate::model::{EMBEDDING, HEAD};
 use crate::options::Options;
 use crate::source::{ADAPTER_CONFIG, Source};
+
+const EMBEDDING: &str = "model.embed_tokens.weight";
+const HEAD: &str = "lm_head.weight";
 
 pub struct Weights {
     /// What is trained.
     pub variables: VarMap,
     pub dtype: DType,
     pub has_adapters: bool,
-    /// The adapters' dropout.
-    #[cfg(feature = "cuda")]
-    pub dropout: f32,
     /// `None` for new weights.
     pretrained: Option<Pretrained>,
 }
@@ -40,13 +39,16 @@ impl Weights {
         let dropout = options.lora_dropout.or(own_dropout).unwrap_or(0.0);
         let open = |folder: &Path| {
             let all = Pretrained::open(folder)?;
-            if source.config.is_tied {
+            if source.config.model.tie_word_embeddings {
                 check_tied(&all)?;
             }
             let adapted = match (&source.adapter, options.lora) {
                 (Some(adapter), _) => all.with_adapter(adapter)?.with_adapter_dropout(dropout)?,
                 (None, Some(rank)) => {
-                    let lora = LoraConfig::new(rank.get(), options.lora_targets());
+                    let lora = LoraConfig::new(
+                        rank.get(),
+                        options.lora_targets(&source.config.model.lora_targets()),
+                    );
                     all.with_lora(lora.with_alpha(options.lora_alpha()).with_dropout(dropout))?
                 }
                 (None, None) => return Ok(all.with_trainable(|_| true)),
@@ -62,8 +64,6 @@ impl Weights {
             variables: VarMap::new(),
             dtype,
             has_adapters,
-            #[cfg(feature = "cuda")]
-            dropout,
             pretrained: folder.map(open).transpose()?,
         })
     }
@@ -88,7 +88,7 @@ impl Weights {
         if let Some(pretrained) = &self.pretrained {
             return Ok(pretrained.var_builder(&self.variables, dtype, device)?);
         }
-        let deviation = source.config.deviation;
+        let deviation = source.config.model.initializer_range as f32;
         ensure!(deviation > 0.0, "`initializer_range` must be positive");
         let drawn = Box::new(Drawn {
             variables: self.variables.clone(),
@@ -122,7 +122,7 @@ fn check_tied(frozen: &Pretrained) -> Result<()> {
     if vb.contains_tensor(HEAD) {
         let values = |name: &str| vb.get_unchecked(name)?.to_vec2::<f32>();
         ensure!(
-            values(HEAD)? == values(&format!("{EMBEDDING}.weight"))?,
+            values(HEAD)? == values(EMBEDDING)?,
             "`tie_word_embeddings` is true, but {HEAD} differs from the embedding"
         );
     }
@@ -141,11 +141,17 @@ impl SimpleBackend for Drawn {
         &self,
         shape: Shape,
         name: &str,
-        _: Init,
+        init: Init,
         dtype: DType,
         device: &Device,
     ) -> candle_core::Result<Tensor> {
-        let mut values = vec![f32::from(name.ends_with("norm.weight")); shape.elem_count()];
+        // Norms ask for their constant, and biases start at zero.
+        let constant = if let Init::Const(value) = init {
+            value as f32
+        } else {
+            0.0
+        };
+        let mut values = vec![constant; shape.elem_count()];
         if let &[_, width] = shape.dims() {
             let rows = values.par_chunks_mut(width).enumerate();
             rows.for_each(|(row, values)| {

@@ -84,6 +84,33 @@ impl<S: Simd> Lanes<S> {
         (twice * square).mul_add(rest, twice)
     }
 
+    /// The natural logarithm, from the exponent and the mantissa, with an absolute error near 1e-7.
+    #[inline(always)]
+    pub fn ln(self) -> Self {
+        /// 2^23, whose last bits count ones. It also makes any subnormal number a normal one.
+        const COUNTER: f32 = 8_388_608.0;
+        let [first, second] = self.if_at_most(f32::MIN_POSITIVE, self * COUNTER, self).0;
+        let bits = [first.reinterpret::<u32>(), second.reinterpret::<u32>()];
+        let (counter, one) = (
+            Self::splat(COUNTER).0[0].reinterpret::<u32>(),
+            Self::splat(1.0).0[0].reinterpret::<u32>(),
+        );
+        let exponent = Self([
+            ((bits[0] >> 23u32) | counter).reinterpret(),
+            ((bits[1] >> 23u32) | counter).reinterpret(),
+        ]);
+        let mantissa = Self([
+            ((bits[0] << 9u32 >> 9u32) | one).reinterpret(),
+            ((bits[1] << 9u32 >> 9u32) | one).reinterpret(),
+        ]);
+        let bias = self.if_at_most(f32::MIN_POSITIVE, Self::splat(150.0), Self::splat(127.0));
+        let of_positive =
+            (exponent - COUNTER - bias).mul_add(Self::splat(LN_2), (mantissa - 1.0).ln_1p());
+        let of_rest =
+            (-self).if_at_most(0.0, Self::splat(f32::NEG_INFINITY), Self::splat(f32::NAN));
+        self.if_at_most(0.0, of_rest, self.if_at_most(f32::MAX, of_positive, self))
+    }
+
     /// `tanh(ln(1 + e^self))`, which gates Mish. With `e^self = a / b` it is a ratio of quadratics,
     /// and neither of the two is above 1.
     #[inline(always)]

@@ -5,6 +5,7 @@ mod cublas;
 pub(crate) mod cudnn;
 mod divisor;
 mod elementwise;
+pub(crate) mod graph;
 mod ids;
 mod instruction;
 mod launch;

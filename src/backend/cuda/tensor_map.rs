@@ -12,6 +12,7 @@ const BOX: u32 = 64;
 const LOW_BITS: u32 = 34;
 
 #[repr(C, align(128))]
+#[derive(Clone, Copy)]
 pub(crate) struct TensorMap {
     opaque: MaybeUninit<sys::CUtensorMap>,
     origin: Address,

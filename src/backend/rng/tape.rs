@@ -46,6 +46,11 @@ impl Tape {
         }
     }
 
+    #[cfg(feature = "cuda")]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Also says whether `function` drew as many keys as before.
     pub fn recompute<R>(&self, function: impl FnOnce() -> R) -> (R, bool) {
         let (result, frame) = within(Frame::Recomputing(self.0.clone(), 0, now()), function);

@@ -46,6 +46,8 @@ pub(crate) struct AttentionOp {
     /// The options, with the key mask converted to u8.
     pub(crate) options: AttentionOptions,
     pub(crate) window: SlidingWindow,
+    /// Tables by which the CUDA kernels turn dq and dk back, as [`Self::can_turn_back`] accepts.
+    pub(crate) rope: Option<[Tensor; 2]>,
 }
 
 /// What a kernel's backward pass reads beside the inputs. `dy` and `y` are views.
@@ -56,6 +58,22 @@ pub(crate) struct Saved<'a> {
 }
 
 impl AttentionOp {
+    /// Whether the backward pass can do RoPE's too, with checked tables of the positions in use.
+    pub(crate) fn can_turn_back(&self, tables: &[Tensor; 2]) -> bool {
+        let (size, [cos, sin]) = (self.sizes.head_size, tables);
+        let is_plain = |table: &Tensor| {
+            table.dtype() == DType::F32
+                && table.dims().last() == Some(&(size / 2))
+                && table.stride().ends_with(&[size / 2, 1])
+                && (table.stride()[0] | table.layout().start_offset()).is_multiple_of(2)
+        };
+        cos.device().is_cuda()
+            && [64, 128].contains(&size)
+            && self.has_kernel()
+            && cos.stride() == sin.stride()
+            && tables.iter().all(is_plain)
+    }
+
     pub fn new(
         name: &'static str,
         layout: QkvLayout,
@@ -68,6 +86,7 @@ impl AttentionOp {
         let (batch, queries, heads, head_size) = views[0].dims4()?;
         let (_, keys, kv_heads, _) = views[1].dims4()?;
         let mut call = Self {
+            rope: None,
             name,
             layout,
             sizes: Sizes {

@@ -201,14 +201,30 @@ pub fn attention_qkv_backward(
     kv_heads: usize,
     options: &AttentionOptions,
 ) -> Result<Tensor> {
+    Ok(attention_qkv_backward_and_rope(dy, qkv, [y, lse], [heads, kv_heads], options, None)?.0)
+}
+
+/// The same, and whether its kernels have also turned dq and dk back by the `rope` tables, which spares
+/// RoPE's backward pass.
+pub(crate) fn attention_qkv_backward_and_rope(
+    dy: &Tensor,
+    qkv: &Tensor,
+    [y, lse]: [&Tensor; 2],
+    [heads, kv_heads]: [usize; 2],
+    options: &AttentionOptions,
+    rope: Option<&[Tensor; 2]>,
+) -> Result<(Tensor, bool)> {
     let layout = QkvLayout::Packed { heads, kv_heads };
-    let op = AttentionOp::new("attention_qkv", layout, &[qkv], options)?;
+    let mut op = AttentionOp::new("attention_qkv", layout, &[qkv], options)?;
+    let rope = rope.filter(|tables| op.can_turn_back(tables));
+    op.rope = rope.cloned();
     let needs_grad = AttentionInputs {
         q: true,
         ..Default::default()
     };
-    let gradients = op.backward(dy, y, lse, needs_grad)?;
-    gradients
-        .q
-        .context("attention_qkv: the gradient is missing")
+    let dqkv = op.backward(dy, y, lse, needs_grad)?.q;
+    Ok((
+        dqkv.context("attention_qkv: the gradient is missing")?,
+        rope.is_some(),
+    ))
 }

@@ -15,9 +15,9 @@ use crate::backend::output::Output;
 use crate::backend::rows::RowShape;
 
 /// A class, or why there is none.
-type Target = std::result::Result<usize, Role>;
+pub(crate) type Target = std::result::Result<usize, Role>;
 
-fn targets(objective: Objective, first: usize, rows: usize) -> Result<Vec<Target>> {
+pub(crate) fn targets(objective: Objective, first: usize, rows: usize) -> Result<Vec<Target>> {
     fn read<I: IntDType + Into<i64>>(
         objective: Objective,
         first: usize,
@@ -226,12 +226,12 @@ fn factors(incoming: Incoming) -> Result<Vec<f32>> {
         .collect())
 }
 
-pub(super) fn loss(objective: Objective, stats: &Tensor, dtype: DType) -> Result<Output> {
-    let losses = match objective.options.reduction {
+pub(super) fn loss(reduction: Reduction, stats: &Tensor, dtype: DType) -> Result<Output> {
+    let losses = match reduction {
         Reduction::None => to_f32(&stats.narrow(1, 0, 1)?)?,
-        _ => vec![total(stats, 0)? as f32 * factors(objective.incoming(None, stats))?[0]],
+        _ => vec![total(stats, 0)? as f32 * factors(Incoming::of(reduction, None, stats))?[0]],
     };
-    let loss = FloatBuffer::new(&objective.loss_dims(), dtype)?;
+    let loss = FloatBuffer::new(&reduction.dims(stats.dim(0)?), dtype)?;
     // SAFETY: this thread writes all of it.
     unsafe {
         loss.write(0, &losses)?;

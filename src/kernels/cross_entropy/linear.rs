@@ -1,69 +1,24 @@
 //! linear_cross_entropy: an LM head and its loss, a chunk of rows at a time.
-//!
-//! A reduced loss has one incoming gradient for all rows. So the forward pass computes the gradients
-//! for an incoming 1 while it has each chunk's logits, and the backward pass only scales them.
 
-use std::ops::Range;
 use std::sync::Mutex;
 
 use candle_core::{DType, Result, Tensor};
 
 use super::chunk::Chunk;
-#[cfg(feature = "cuda")]
-use super::cuda;
+use super::head::{Head, HeadInputs, HeadLoss, LinearCrossEntropySaved};
 use super::op::{loss_of, no_rows};
 use super::options::{CrossEntropyOptions, Reduction};
+use super::reference;
 use super::targets::{Incoming, Objective, STATS, matrix_shape};
-use super::{cpu, reference};
-use crate::autograd::dispatch::{has_kernel, run_kernel};
+use crate::autograd::dispatch::has_kernel;
 use crate::autograd::mode::is_tracked;
-use crate::autograd::operator::{Operator, per_input};
-use crate::backend::check::{Check, fail};
+use crate::autograd::operator::Operator;
+use crate::backend::check::Check;
 use crate::backend::dtype::compute_dtype;
-use crate::backend::lock;
 use crate::backend::output::Output;
 use crate::kernels::linear::linear;
-use crate::kernels::matmul::{Dest, Operand};
 
 const NAME: &str = "linear_cross_entropy";
-
-/// What [`forward::linear_cross_entropy`](crate::forward::linear_cross_entropy) hands to the
-/// backward pass. It holds the wanted gradients in f32, so drop it after that.
-///
-/// ```
-/// # use candle_core::{DType, Device, Tensor};
-/// # use candle_fused::{forward, backward, CrossEntropyOptions};
-/// let hidden = Tensor::new(&[[4f32]], &Device::Cpu)?;
-/// let weight = Tensor::zeros((2, 1), DType::F32, &Device::Cpu)?;
-/// let targets = Tensor::new(&[1u32], &Device::Cpu)?;
-/// let options = CrossEntropyOptions::new();
-/// let needs_grad = [false, true];
-/// let (loss, saved) =
-///     forward::linear_cross_entropy(&hidden, &weight, &targets, &options, needs_grad)?;
-/// let dy = loss.ones_like()?;
-/// let [_, dweight] =
-///     backward::linear_cross_entropy(&dy, &hidden, &weight, &targets, &saved, &options, needs_grad)?;
-/// assert_eq!(dweight.unwrap().to_vec2::<f32>()?, [[2.], [-2.]]);
-/// # Ok::<(), candle_core::Error>(())
-/// ```
-#[derive(Clone, Debug)]
-pub struct LinearCrossEntropySaved {
-    stats: Tensor,
-    /// The f32 gradients for an incoming gradient of [`LinearCrossEntropy::boost`], each in
-    /// consecutive parts. One that was not computed has no parts.
-    gradients: HeadInputs<Vec<Tensor>>,
-}
-
-impl LinearCrossEntropySaved {
-    fn without_gradients(stats: Tensor) -> Self {
-        Self {
-            stats,
-            gradients: HeadInputs::default(),
-        }
-    }
-}
-
-per_input!(HeadInputs { hidden, weight });
 
 #[derive(Clone)]
 pub(super) struct LinearCrossEntropy {
@@ -116,16 +71,7 @@ impl Operator<2> for LinearCrossEntropy {
         saved: &Mutex<LinearCrossEntropySaved>,
         needs_grad: HeadInputs<bool>,
     ) -> Result<HeadInputs<Option<Tensor>>> {
-        // The early gradients are freed before candle copies the results. A second `backward()`
-        // does without.
-        let saved = {
-            let mut kept = lock(saved);
-            LinearCrossEntropySaved {
-                stats: kept.stats.clone(),
-                gradients: std::mem::take(&mut kept.gradients),
-            }
-        };
-        self.backward(dy, &saved, needs_grad)
+        self.backward(dy, &LinearCrossEntropySaved::take(saved), needs_grad)
     }
 }
 
@@ -183,13 +129,8 @@ impl LinearCrossEntropy {
             let (loss, stats) = self.unfused(&self.hidden.detach(), &self.weight.detach())?;
             (Output::copy_of(&loss)?, stats)
         } else {
-            let early = if self.is_reduced() {
-                needs_grad
-            } else {
-                HeadInputs::default()
-            };
-            let saved = self.sweep(None, early)?;
-            return Ok((loss_of(objective, &saved.stats, dtype)?, saved));
+            let saved = self.first_sweep(needs_grad)?;
+            return Ok((loss_of(self.reduction(), &saved.stats, dtype)?, saved));
         };
         Ok((loss, LinearCrossEntropySaved::without_gradients(stats)))
     }
@@ -212,70 +153,23 @@ impl LinearCrossEntropy {
             self.scale_gradients(dy, saved, needs_grad)
         })
     }
+}
 
-    /// Multiplies the early gradients by `dy`, after recomputing those that were not saved.
-    fn scale_gradients(
-        &self,
-        dy: &Tensor,
-        saved: &LinearCrossEntropySaved,
-        needs_grad: HeadInputs<bool>,
-    ) -> Result<HeadInputs<Option<Output>>> {
-        let (row_dy, dy) = if self.is_reduced() {
-            (None, Some(dy))
-        } else {
-            (Some(dy), None)
-        };
-        let lacks = |parts: &[Tensor]| row_dy.is_some() || parts.is_empty();
-        let missing = HeadInputs {
-            hidden: needs_grad.hidden && lacks(&saved.gradients.hidden),
-            weight: needs_grad.weight && lacks(&saved.gradients.weight),
-        };
-        let recomputed = match missing.hidden || missing.weight {
-            true => self.sweep(row_dy, missing)?.gradients,
-            false => HeadInputs::default(),
-        };
-        let source = |is_missing| {
-            if is_missing {
-                &recomputed
-            } else {
-                &saved.gradients
-            }
-        };
-        let incoming = Incoming {
-            scale: self.boost().recip(),
-            ..self.objective().incoming(dy, &saved.stats)
-        };
-        let scale = |input: &Tensor, parts: &[Tensor]| {
-            let count: usize = parts.iter().map(Tensor::elem_count).sum();
-            if count != input.elem_count() {
-                let expected =
-                    format!("be from inputs of these shapes, such as {:?}", input.dims());
-                return fail(
-                    NAME,
-                    "saved",
-                    expected,
-                    format!("a gradient of {count} elements"),
-                );
-            }
-            run_kernel!(input, rescale(parts, input, incoming))
-        };
-        let hidden = (needs_grad.hidden)
-            .then(|| scale(&self.hidden, &source(missing.hidden).hidden))
-            .transpose()?;
-        let weight = (needs_grad.weight)
-            .then(|| scale(&self.weight, &source(missing.weight).weight))
-            .transpose()?;
-        Ok(HeadInputs { hidden, weight })
+impl HeadLoss for LinearCrossEntropy {
+    const NAME: &str = NAME;
+
+    fn head(&self) -> HeadInputs<&Tensor> {
+        [&self.hidden, &self.weight].into()
     }
 
-    fn is_reduced(&self) -> bool {
-        self.options.reduction != Reduction::None
+    fn reduction(&self) -> Reduction {
+        self.options.reduction
     }
 
-    /// What the logits' gradient is multiplied by, so that small probabilities stay normal numbers
-    /// in f16. Weighted and unreduced gradients have no known bound, and are left alone.
+    /// Weighted and unreduced gradients have no known bound, and are left alone.
     fn boost(&self) -> f32 {
-        let is_bounded = self.is_reduced() && self.options.class_weights.is_none();
+        let is_bounded =
+            self.reduction() != Reduction::None && self.options.class_weights.is_none();
         if self.hidden.dtype() == DType::F16 && is_bounded {
             1024.0
         } else {
@@ -283,85 +177,37 @@ impl LinearCrossEntropy {
         }
     }
 
-    /// The rows of each chunk.
-    fn chunks(&self) -> Vec<Range<usize>> {
-        /// Each chunk adds to the whole f32 weight gradient, so chunks are as long as memory allows.
-        const GPU_BYTES: usize = 840_000_000;
-        const CPU_BYTES: usize = 128 << 20;
-        const MOST_ROWS: usize = 8192;
-
-        let bytes = if self.hidden.device().is_cpu() {
-            CPU_BYTES
-        } else {
-            GPU_BYTES
-        };
-        let most = bytes / (self.objective().classes * self.hidden.dtype().size_in_bytes());
-        // Round numbers of rows fill the GPU's last wave of tiles.
-        let unit = if most >= 1024 { 1024 } else { 128 };
-        let (unit, most) = match self.options.chunk_rows {
-            Some(rows) => (rows, 1),
-            None => (unit, most.clamp(unit, MOST_ROWS) / unit),
-        };
-        let rows = self.objective().rows();
-        let (units, count) = (rows.div_ceil(unit), rows.div_ceil(unit).div_ceil(most));
-        let start = |chunk: usize| rows.min((chunk * units).div_ceil(count).saturating_mul(unit));
-        (0..count)
-            .map(|chunk| start(chunk)..start(chunk + 1))
-            .collect()
-    }
-
-    /// One pass over the chunks. `row_dy` is the incoming gradient of an unreduced loss.
     fn sweep(
         &self,
         row_dy: Option<&Tensor>,
         needs_grad: HeadInputs<bool>,
     ) -> Result<LinearCrossEntropySaved> {
-        let (objective, dtype) = (self.objective(), self.hidden.dtype());
-        let weight = Operand::new(&self.weight, dtype)?;
-        let (mut stats, mut dhidden, mut dweight) = (Vec::new(), Vec::new(), None);
-        for rows in self.chunks() {
-            let part = |tensor: &Tensor| tensor.detach().narrow(0, rows.start, rows.len());
+        let (mut head, mut stats) = (Head::new(&self.hidden, &self.weight)?, Vec::new());
+        for rows in head.chunks(1, self.options.chunk_rows) {
             let chunk = Chunk {
-                objective,
-                hidden: Operand::new(&part(&self.hidden)?, dtype)?,
-                weight: &weight,
+                objective: self.objective(),
+                head: &head,
                 rows: rows.clone(),
             };
             if !needs_grad.hidden && !needs_grad.weight {
                 stats.push(chunk.stats()?);
                 continue;
             }
-            let dy = row_dy.map(part).transpose()?;
-            let logit_grads = chunk.logit_grads(Incoming {
+            let dy = row_dy
+                .map(|dy| dy.detach().narrow(0, rows.start, rows.len()))
+                .transpose()?;
+            let incoming = Incoming {
                 dy: dy.as_ref(),
                 scale: self.boost(),
                 ..Incoming::ONE
-            })?;
-            let dlogits = Operand::new(&logit_grads.dlogits, dtype)?;
-            if needs_grad.hidden {
-                let place = Dest::New(vec![rows.len(), self.hidden.dim(1)?], DType::F32);
-                dhidden.push(
-                    logit_grads.scale_rows(dlogits.times(&weight).run(place)?.into_tensor())?,
-                );
-            }
-            if needs_grad.weight {
-                let hidden = Operand::new(&logit_grads.scale_rows(part(&self.hidden)?)?, dtype)?;
-                let first_place = || Dest::New(self.weight.dims().to_vec(), DType::F32);
-                dweight = Some(
-                    dlogits
-                        .t()
-                        .times(&hidden)
-                        .run(dweight.map_or_else(first_place, Dest::Accumulate))?,
-                );
-            }
-            stats.push(logit_grads.stats);
+            };
+            let (own_stats, logit_grads) = chunk.stats_and_gradient(incoming)?;
+            head.add_gradients(&rows, &logit_grads, needs_grad)?;
+            stats.push(own_stats);
         }
         Ok(LinearCrossEntropySaved {
             stats: Tensor::cat(&stats, 0)?,
-            gradients: HeadInputs {
-                hidden: dhidden,
-                weight: dweight.map(Output::into_tensor).into_iter().collect(),
-            },
+            gradients: head.into_gradients(),
         })
     }
 }

@@ -1,22 +1,23 @@
 //! Cross entropy, of given logits or fused with the LM head.
 
-mod chunk;
-mod cpu;
+pub(crate) mod chunk;
+pub(crate) mod cpu;
 #[cfg(feature = "cuda")]
-mod cuda;
+pub(crate) mod cuda;
+pub(crate) mod head;
 mod linear;
-mod op;
+pub(crate) mod op;
 pub(crate) mod options;
-mod reference;
-mod targets;
+pub(crate) mod reference;
+pub(crate) mod targets;
 
 use candle_core::{Result, Tensor};
 
 use crate::autograd::mode::detach_under_no_grad;
 use crate::autograd::operator::Operator;
 use crate::backend::check::Check;
+pub use head::LinearCrossEntropySaved;
 use linear::LinearCrossEntropy;
-pub use linear::LinearCrossEntropySaved;
 use op::{CrossEntropy, Flattened};
 use options::CrossEntropyOptions;
 use targets::Objective;

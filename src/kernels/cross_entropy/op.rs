@@ -4,8 +4,8 @@ use candle_core::{DType, Result, Tensor};
 
 #[cfg(feature = "cuda")]
 use super::cuda;
-use super::options::CrossEntropyOptions;
-use super::targets::{Objective, STATS, matrix_shape};
+use super::options::{CrossEntropyOptions, Reduction};
+use super::targets::{Incoming, Objective, STATS, matrix_shape};
 use super::{cpu, reference};
 use crate::autograd::dispatch::{lacks_kernel, run_kernel};
 use crate::autograd::operator::Operator;
@@ -129,7 +129,7 @@ impl CrossEntropy {
         )?;
         check.stats(stats, &[objective.rows(), STATS])?;
         let [dlogits] = self.dispatch_backward(dy, [true], |_| {
-            let incoming = objective.incoming(Some(dy), stats);
+            let incoming = Incoming::of(objective.options.reduction, Some(dy), stats);
             let dlogits = run_kernel!(logits, gradient(objective, logits, 0, stats, incoming))?;
             Ok([Some(dlogits)])
         })?;
@@ -163,7 +163,10 @@ impl Operator<1> for CrossEntropy {
             return no_rows(objective, self.loss_dtype());
         }
         let stats = run_kernel!(logits, stats(objective, logits, 0))?.into_tensor();
-        Ok((loss_of(objective, &stats, self.loss_dtype())?, stats))
+        Ok((
+            loss_of(objective.options.reduction, &stats, self.loss_dtype())?,
+            stats,
+        ))
     }
 
     fn gradients(
@@ -186,10 +189,10 @@ pub(super) fn no_rows(objective: Objective, dtype: DType) -> Result<(Output, Ten
     ))
 }
 
-pub(super) fn loss_of(objective: Objective, stats: &Tensor, dtype: DType) -> Result<Output> {
+pub(crate) fn loss_of(reduction: Reduction, stats: &Tensor, dtype: DType) -> Result<Output> {
     #[cfg(feature = "cuda")]
     if stats.device().is_cuda() {
-        return cuda::loss(objective, stats, dtype);
+        return cuda::loss(reduction, stats, dtype);
     }
-    cpu::loss(objective, stats, dtype)
+    cpu::loss(reduction, stats, dtype)
 }

@@ -25,6 +25,16 @@ pub enum Reduction {
     None,
 }
 
+impl Reduction {
+    /// The result's shape.
+    pub(crate) fn dims(self, rows: usize) -> Vec<usize> {
+        match self {
+            Self::None => vec![rows],
+            _ => Vec::new(),
+        }
+    }
+}
+
 /// Options for [`cross_entropy_with`](super::cross_entropy_with) and
 /// [`linear_cross_entropy_with`](super::linear_cross_entropy_with).
 ///

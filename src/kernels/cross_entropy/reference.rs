@@ -11,15 +11,15 @@ use crate::autograd::dispatch::kernel_device;
 use crate::backend::dtype::compute_dtype;
 
 /// The targets as columns of `[rows, 1]`.
-struct Resolved {
+pub(crate) struct Resolved {
     roles: Tensor,
     /// 0 where there is none.
-    classes: Tensor,
+    pub classes: Tensor,
 }
 
 impl Resolved {
     /// By a kernel, so that bad targets are reported as they always are.
-    fn new(objective: Objective) -> Result<Self> {
+    pub fn new(objective: Objective) -> Result<Self> {
         let given = objective.targets.detach().contiguous()?;
         let targets = &given.to_device(kernel_device(&given))?;
         let roles = match targets.device() {
@@ -43,13 +43,13 @@ impl Resolved {
     }
 
     /// `values` for rows with a class, and zeros for the others, whatever they hold.
-    fn masked(&self, values: &Tensor) -> Result<Tensor> {
+    pub fn masked(&self, values: &Tensor) -> Result<Tensor> {
         let has_class = self.roles.eq(0f32)?.broadcast_as(values.shape())?;
         has_class.where_cond(values, &values.zeros_like()?)
     }
 
     /// The same, but `value` for rows of `role`.
-    fn filled(&self, values: &Tensor, role: Role, value: f64) -> Result<Tensor> {
+    pub fn filled(&self, values: &Tensor, role: Role, value: f64) -> Result<Tensor> {
         let has_role = self.roles.eq(f32::from(role as i8))?;
         has_role.where_cond(&(values.zeros_like()? + value)?, &self.masked(values)?)
     }
@@ -63,7 +63,7 @@ impl Resolved {
     }
 }
 
-fn reduce([losses, weights]: &[Tensor; 2], reduction: Reduction) -> Result<Tensor> {
+pub(crate) fn reduce([losses, weights]: &[Tensor; 2], reduction: Reduction) -> Result<Tensor> {
     match reduction {
         Reduction::None => losses.squeeze(1),
         Reduction::Sum => losses.sum_all(),

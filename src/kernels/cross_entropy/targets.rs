@@ -8,11 +8,11 @@ use crate::backend::check::{Check, fail};
 use crate::backend::dtype::compute_dtype;
 
 /// The columns of a row's statistics; see [`forward::cross_entropy`](crate::forward::cross_entropy).
-pub(super) const STATS: usize = 5;
+pub(crate) const STATS: usize = 5;
 
 /// What a target asks for. The values are those of cuda/cross_entropy/cross_entropy.cu.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Role {
+pub(crate) enum Role {
     Class = 0,
     /// The maximum of u8 or i64, if that is no class. As in candle-nn it adds nothing, but counts
     /// towards the mean.
@@ -23,7 +23,7 @@ pub(super) enum Role {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Objective<'a> {
+pub(crate) struct Objective<'a> {
     pub name: &'static str,
     pub targets: &'a Tensor,
     pub classes: usize,
@@ -32,7 +32,7 @@ pub(super) struct Objective<'a> {
 
 /// What a row's gradient is multiplied by: `scale * dy`, over the total weight for a mean.
 #[derive(Clone, Copy)]
-pub(super) struct Incoming<'a> {
+pub(crate) struct Incoming<'a> {
     /// A scalar, or one for each row. Absent means 1.
     pub dy: Option<&'a Tensor>,
     /// The statistics of all rows, for a mean.
@@ -40,15 +40,23 @@ pub(super) struct Incoming<'a> {
     pub scale: f32,
 }
 
-impl Incoming<'_> {
+impl<'a> Incoming<'a> {
     pub const ONE: Self = Self {
         dy: None,
         mean_of: None,
         scale: 1.0,
     };
+
+    pub fn of(reduction: Reduction, dy: Option<&'a Tensor>, stats: &'a Tensor) -> Self {
+        Self {
+            dy,
+            mean_of: (reduction == Reduction::Mean).then_some(stats),
+            scale: 1.0,
+        }
+    }
 }
 
-pub(super) fn matrix_shape(
+pub(crate) fn matrix_shape(
     operator: &'static str,
     name: &'static str,
     x: &Tensor,
@@ -126,10 +134,7 @@ impl<'a> Objective<'a> {
     }
 
     pub fn loss_dims(self) -> Vec<usize> {
-        match self.options.reduction {
-            Reduction::None => vec![self.rows()],
-            _ => Vec::new(),
-        }
+        self.options.reduction.dims(self.rows())
     }
 
     /// The weights that label smoothing gives the target, and every class.
@@ -142,14 +147,5 @@ impl<'a> Objective<'a> {
     #[cfg(feature = "cuda")]
     pub fn is_general(self) -> bool {
         self.options.soft_cap.is_some() || self.options.label_smoothing > 0.0
-    }
-
-    pub fn incoming<'b>(self, dy: Option<&'b Tensor>, stats: &'b Tensor) -> Incoming<'b> {
-        let mean_of = (self.options.reduction == Reduction::Mean).then_some(stats);
-        Incoming {
-            dy,
-            mean_of,
-            scale: 1.0,
-        }
     }
 }

@@ -56,6 +56,38 @@ impl Formula for BinaryCrossEntropy {
     }
 }
 
+/// KL divergence, with whether the target is a logarithm.
+#[derive(Clone, Copy)]
+struct KlDiv(bool);
+
+impl KlDiv {
+    /// The target's probability, and the logarithm of that over the input's; or zeros.
+    #[inline(always)]
+    fn terms<S: Simd>(self, x: Lanes<S>, target: Lanes<S>) -> [Lanes<S>; 2] {
+        let (p, log_p) = if self.0 {
+            (target.exp(), target)
+        } else {
+            (target, target.ln())
+        };
+        [p, p.abs().if_at_most(0.0, Lanes::splat(0.0), log_p - x)]
+    }
+}
+
+impl Formula for KlDiv {
+    #[inline(always)]
+    fn value<S: Simd>(self, x: Lanes<S>, target: Lanes<S>) -> Lanes<S> {
+        let [p, log_ratio] = self.terms(x, target);
+        p * log_ratio
+    }
+
+    #[inline(always)]
+    fn slopes<S: Simd>(self, x: Lanes<S>, target: Lanes<S>) -> [Lanes<S>; 2] {
+        let [p, log_ratio] = self.terms(x, target);
+        let dp = p.abs().if_at_most(0.0, Lanes::splat(0.0), log_ratio + 1.0);
+        [-p, if self.0 { dp * p } else { dp }]
+    }
+}
+
 struct Pairs<'a, T> {
     inp: Rows<'a, T>,
     target: Rows<'a, T>,
@@ -80,9 +112,12 @@ pub(super) fn forward<T: Element>(
 ) -> Result<Output> {
     let operands = Operands::default();
     let pairs = &Pairs::<T>::new(&operands, inp, target)?;
-    let sums = match criterion.delta() {
-        Some(delta) => elementwise_sum(&(pairs, Huber(delta)), pairs.shape)?,
-        None => elementwise_sum(&(pairs, BinaryCrossEntropy), pairs.shape)?,
+    let sums = match (criterion, criterion.delta()) {
+        (_, Some(delta)) => elementwise_sum(&(pairs, Huber(delta)), pairs.shape)?,
+        (Criterion::KlDiv(options), _) => {
+            elementwise_sum(&(pairs, KlDiv(options.log_target)), pairs.shape)?
+        }
+        _ => elementwise_sum(&(pairs, BinaryCrossEntropy), pairs.shape)?,
     };
     let loss = sums.iter().sum::<f64>() * criterion.scale(inp);
     Ok(Output::from_vec(vec![T::from_f64(loss)], &[]))
@@ -123,9 +158,12 @@ pub(super) fn backward<T: Element>(
         dinp: dinp?.map(|buffer| buffer.written_slowly(is_slow)),
         dtarget: dtarget?.map(|buffer| buffer.written_slowly(is_slow)),
     };
-    match delta {
-        Some(delta) => elementwise(&(&kernel, Huber(delta)), kernel.pairs.shape)?,
-        None => elementwise(&(&kernel, BinaryCrossEntropy), kernel.pairs.shape)?,
+    match (criterion, delta) {
+        (_, Some(delta)) => elementwise(&(&kernel, Huber(delta)), kernel.pairs.shape)?,
+        (Criterion::KlDiv(options), _) => {
+            elementwise(&(&kernel, KlDiv(options.log_target)), kernel.pairs.shape)?
+        }
+        _ => elementwise(&(&kernel, BinaryCrossEntropy), kernel.pairs.shape)?,
     }
     // SAFETY: every piece has written its part of both.
     let [inp, target] =

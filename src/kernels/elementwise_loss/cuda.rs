@@ -31,9 +31,12 @@ struct Backward {
 }
 
 fn kernel_name(criterion: Criterion, pass: &str) -> String {
-    let formula = criterion
-        .delta()
-        .map_or("binary_cross_entropy", |_| "huber");
+    let formula = match criterion {
+        Criterion::Mse | Criterion::Huber { .. } => "huber",
+        Criterion::BinaryCrossEntropy => "binary_cross_entropy",
+        Criterion::KlDiv(options) if options.log_target => "kl_div_of_logs",
+        Criterion::KlDiv(_) => "kl_div",
+    };
     [formula, pass].join("_")
 }
 

@@ -1,4 +1,4 @@
-//! Losses that are a mean over pairs of elements: MSE, Huber's, and binary cross entropy.
+//! Losses that sum over pairs of elements: MSE, Huber's, binary cross entropy and KL divergence.
 
 mod cpu;
 #[cfg(feature = "cuda")]
@@ -126,5 +126,79 @@ pub fn binary_cross_entropy_with_logit_backward(
     needs_grad: [bool; 2],
 ) -> Result<[Option<Tensor>; 2]> {
     let op = Criterion::BinaryCrossEntropy.of(inp, target)?;
+    Ok(op.backward(dy, needs_grad.into())?.into())
+}
+
+/// Options for [`kl_div_with`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct KlDivOptions {
+    /// Whether the target holds log-probabilities too.
+    pub log_target: bool,
+}
+
+impl KlDivOptions {
+    /// The options of the plain call.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Takes the target as log-probabilities.
+    #[must_use]
+    pub fn with_log_target(mut self, log_target: bool) -> Self {
+        self.log_target = log_target;
+        self
+    }
+}
+
+/// `KL(target || e^inp)`: the sum of `target (ln(target) - inp)`, over the size of the first axis. That
+/// is PyTorch's `batchmean`. A target of 0 adds nothing, whatever `inp` is there.
+///
+/// ```
+/// # use candle_core::{Device, Tensor, test_utils::to_vec0_round};
+/// # use candle_fused::loss;
+/// let inp = Tensor::new(&[[0.5f32, 0.5]], &Device::Cpu)?.log()?;
+/// let target = Tensor::new(&[[1f32, 0.]], &Device::Cpu)?;
+/// assert_eq!(to_vec0_round(&loss::kl_div(&inp, &target)?, 3)?, 0.693);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn kl_div(inp: &Tensor, target: &Tensor) -> Result<Tensor> {
+    kl_div_with(inp, target, KlDivOptions::new())
+}
+
+/// [`kl_div`] with options.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// # use candle_fused::loss::{self, KlDivOptions};
+/// let inp = Tensor::new(&[[0.25f32, 0.75]], &Device::Cpu)?.log()?;
+/// let options = KlDivOptions::new().with_log_target(true);
+/// assert_eq!(loss::kl_div_with(&inp, &inp, options)?.to_scalar::<f32>()?, 0.);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn kl_div_with(inp: &Tensor, target: &Tensor, options: KlDivOptions) -> Result<Tensor> {
+    Criterion::KlDiv(options).of(inp, target)?.apply()
+}
+
+/// `[dinp, dtarget]` of [`loss::kl_div_with`](crate::loss::kl_div_with). Both are 0 where the target's
+/// probability is.
+///
+/// ```
+/// # use candle_core::{Device, Tensor};
+/// # use candle_fused::{backward, loss::KlDivOptions};
+/// let target = Tensor::new(&[[0.25f32, 0.75]], &Device::Cpu)?;
+/// let dy = Tensor::new(1f32, &Device::Cpu)?;
+/// let [dinp, _] = backward::kl_div(&dy, &target.log()?, &target, KlDivOptions::new(), [true, false])?;
+/// assert_eq!(dinp.unwrap().to_vec2::<f32>()?, [[-0.25, -0.75]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn kl_div_backward(
+    dy: &Tensor,
+    inp: &Tensor,
+    target: &Tensor,
+    options: KlDivOptions,
+    needs_grad: [bool; 2],
+) -> Result<[Option<Tensor>; 2]> {
+    let op = Criterion::KlDiv(options).of(inp, target)?;
     Ok(op.backward(dy, needs_grad.into())?.into())
 }

@@ -4,7 +4,7 @@ use candle_core::{Result, Tensor};
 
 #[cfg(feature = "cuda")]
 use super::cuda;
-use super::{cpu, reference};
+use super::{KlDivOptions, cpu, reference};
 use crate::autograd::dispatch::{lacks_kernel, run_kernel};
 use crate::autograd::operator::{Operator, per_input};
 use crate::backend::check::Check;
@@ -15,6 +15,7 @@ pub(super) enum Criterion {
     Mse,
     Huber { delta: f64 },
     BinaryCrossEntropy,
+    KlDiv(KlDivOptions),
 }
 
 impl Criterion {
@@ -23,6 +24,7 @@ impl Criterion {
             Self::Mse => "mse",
             Self::Huber { .. } => "huber",
             Self::BinaryCrossEntropy => "binary_cross_entropy_with_logit",
+            Self::KlDiv(_) => "kl_div",
         }
     }
 
@@ -31,14 +33,22 @@ impl Criterion {
         match self {
             Self::Mse => Some(f32::INFINITY),
             Self::Huber { delta } => Some(delta as f32),
-            Self::BinaryCrossEntropy => None,
+            Self::BinaryCrossEntropy | Self::KlDiv(_) => None,
         }
     }
 
     /// What turns a kernel's sum into the loss.
     pub(super) fn scale(self, inp: &Tensor) -> f64 {
         let factor = if matches!(self, Self::Mse) { 2.0 } else { 1.0 };
-        factor / inp.elem_count() as f64
+        factor / self.count(inp) as f64
+    }
+
+    /// What the sum is divided by.
+    pub(super) fn count(self, inp: &Tensor) -> usize {
+        match (self, inp.dims()) {
+            (Self::KlDiv(_), &[batch, ..]) => batch,
+            _ => inp.elem_count(),
+        }
     }
 
     /// Checks the arguments of one call.

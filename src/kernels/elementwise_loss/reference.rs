@@ -18,12 +18,28 @@ pub(super) fn forward(criterion: Criterion, inp: &Tensor, target: &Tensor) -> Re
             is_far.where_cond(&far, &(error.sqr()? * 0.5)?)?
         }
         Criterion::Huber { .. } => ((x - target)?.sqr()? * 0.5)?,
+        Criterion::KlDiv(options) => {
+            // What a probability of zero hides must not reach the gradients as NaN.
+            let is_zero = target.detach().eq(if options.log_target {
+                f64::NEG_INFINITY
+            } else {
+                0.0
+            })?;
+            let filled = |values: &Tensor, value: f64| {
+                is_zero.where_cond(&(values.zeros_like()? + value)?, values)
+            };
+            let (p, log_p) = match options.log_target {
+                true => filled(target, 0.0).and_then(|log_p| Ok((log_p.exp()?, log_p)))?,
+                false => filled(target, 1.0).and_then(|p| Ok((p.clone(), p.log()?)))?,
+            };
+            filled(&(p * (log_p - filled(x, 0.0)?)?)?, 0.0)?
+        }
         Criterion::Mse => (x - target)?.sqr()?,
         Criterion::BinaryCrossEntropy => {
             ((target * softplus(&x.neg()?)?)? + ((1.0 - target)? * softplus(x)?)?)?
         }
     };
-    (blocked_sum(&terms)? / inp.elem_count().max(1) as f64)?.to_dtype(inp.dtype())
+    (blocked_sum(&terms)? / criterion.count(inp).max(1) as f64)?.to_dtype(inp.dtype())
 }
 
 /// candle adds one term after another, so its error grows with their number.

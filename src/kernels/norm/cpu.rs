@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use candle_core::{Result, Tensor};
 
-use super::op::{Norm, NormOp, Outputs};
+use super::op::{Norm, NormOp, Outputs, Residual};
 use crate::autograd::operator::AffineInputs;
 use crate::backend::cpu::buffers::{Buffer, Rows, parameter_gradient};
 use crate::backend::cpu::{
@@ -25,14 +25,15 @@ fn scale<'a, T: Element>(op: &NormOp, operands: &'a Operands) -> Result<Cow<'a, 
 
 pub(super) fn forward<T: Element>(
     op: &NormOp,
-    residual: Option<&Tensor>,
+    residual: Residual,
     keep_stats: bool,
 ) -> Result<Outputs> {
     let (norm, x, operands) = (op.norm, &op.x, Operands::default());
     let kernel = Forward::<T> {
         norm,
         x: operands.rows(x, norm.axes)?,
-        residual: operands.optional_rows(residual, norm.axes)?,
+        residual: operands.optional_rows(residual.before, norm.axes)?,
+        onto: operands.optional_rows(residual.after, norm.axes)?,
         weight: scale::<T>(op, &operands)?,
         bias: op
             .bias
@@ -40,7 +41,7 @@ pub(super) fn forward<T: Element>(
             .map(|bias| widened::<T>(&operands, bias, 0.0))
             .transpose()?,
         y: Buffer::new(x.dims())?,
-        sum: Buffer::when(residual.is_some(), x.dims())?,
+        sum: Buffer::when(residual.before.is_some(), x.dims())?,
         stats: Buffer::when(keep_stats, &norm.stats_dims(x))?,
     };
     row_reduce(&kernel, RowShape::of(x, norm.axes), 0)?;
@@ -58,6 +59,7 @@ struct Forward<'a, T> {
     norm: Norm,
     x: Rows<'a, T>,
     residual: Option<Rows<'a, T>>,
+    onto: Option<Rows<'a, T>>,
     weight: Cow<'a, [f32]>,
     bias: Option<Cow<'a, [f32]>>,
     y: Buffer<T>,
@@ -101,18 +103,22 @@ impl<T: Element> RowReduceKernel for Forward<'_, T> {
         let (mean, inv_std) = (mean as f32, inverse_sqrt(variance, norm.eps));
         row.save(&self.stats, &[mean, inv_std][usize::from(!norm.centered)..]);
 
-        let y = row.target(&self.y);
+        let (y, onto) = (
+            row.target(&self.y),
+            self.onto.as_ref().map(|onto| row.of(onto)),
+        );
         row.for_each_onto(
             y,
             #[inline(always)]
             |span| {
                 let normalised = (source(span, x, residual) - mean) * inv_std;
-                match bias {
-                    None => span.store(y, normalised * span.load(weight)),
-                    Some(bias) => {
-                        span.store(y, normalised.mul_add(span.load(weight), span.load(bias)))
-                    }
-                }
+                let weight = span.load(weight);
+                let result = match (bias, onto) {
+                    (Some(bias), _) => normalised.mul_add(weight, span.load(bias)),
+                    (None, Some(onto)) => normalised.mul_add(weight, span.load(onto)),
+                    (None, None) => normalised * weight,
+                };
+                span.store(y, result);
             },
         );
     }

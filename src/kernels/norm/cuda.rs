@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::op::{NormOp, Outputs};
+use super::op::{NormOp, Outputs, Residual};
 use crate::autograd::operator::AffineInputs;
 use crate::backend::cuda::{
     Address, Buffer, Gpu, Parameter, PtxModule, RowGeometry, RowReduceKernel, Rows, ptx_module,
@@ -32,15 +32,15 @@ struct Forward {
     weight_offset: f32,
 }
 
-pub(super) fn forward(op: &NormOp, residual: Option<&Tensor>, keep_stats: bool) -> Result<Outputs> {
+pub(super) fn forward(op: &NormOp, residual: Residual, keep_stats: bool) -> Result<Outputs> {
     let (norm, x) = (op.norm, &op.x);
     let gpu = Gpu::of(x)?;
     let y = gpu.buffer(x.dims(), x.dtype())?;
-    let sum = gpu.buffer_like(residual)?;
+    let sum = gpu.buffer_like(residual.before)?;
     let stats = gpu.buffer_when(keep_stats, &norm.stats_dims(x), DType::F32)?;
     let args = Forward {
         x: gpu.rows(Some(x), norm.axes)?,
-        residual: gpu.rows(residual, norm.axes)?,
+        residual: gpu.rows(residual.before.or(residual.after), norm.axes)?,
         weight: gpu.parameter(op.weight.as_ref())?,
         bias: gpu.parameter(op.bias.as_ref())?,
         y: y.address,
@@ -49,8 +49,9 @@ pub(super) fn forward(op: &NormOp, residual: Option<&Tensor>, keep_stats: bool) 
         eps: norm.eps as f32,
         weight_offset: norm.weight_offset,
     };
-    let (module, name, rows_read) = match (norm.centered, residual) {
+    let (module, name, rows_read) = match (norm.centered, residual.before) {
         (true, _) => (&LAYER_NORM, "layer_norm_forward", 1),
+        (false, None) if residual.after.is_some() => (&RMS_NORM, "rms_norm_onto_forward", 2),
         (false, None) => (&RMS_NORM, "rms_norm_forward", 1),
         (false, Some(_)) => (&RMS_NORM, "add_rms_norm_forward", 2),
     };

@@ -37,7 +37,16 @@ pub(crate) struct NormOp {
     pub(super) bias: Option<Tensor>,
 }
 
-/// A forward kernel's results: `sum` is there with a residual, and `stats` on request.
+/// A tensor like the input, which a forward kernel adds.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Residual<'a> {
+    /// To the input.
+    pub before: Option<&'a Tensor>,
+    /// Or else to an RMSNorm's output.
+    pub after: Option<&'a Tensor>,
+}
+
+/// A forward kernel's results: `sum` is there with a residual before, and `stats` on request.
 pub(super) struct Outputs {
     pub y: Output,
     pub sum: Option<Output>,
@@ -158,6 +167,17 @@ impl NormOp {
         Ok((y.into_tensor(), sum.into_tensor(), stats.into_tensor()))
     }
 
+    /// `residual` plus an RMSNorm's output, rounded once, and the statistics. `x` is like `residual`,
+    /// has a kernel and is not empty.
+    pub fn forward_onto(&self, residual: &Tensor) -> Result<(Output, Tensor)> {
+        let residual = Residual {
+            before: None,
+            after: Some(residual),
+        };
+        let Outputs { y, stats, .. } = run_kernel!(self.x, forward(self, residual, true))?;
+        Ok((y, stats.context("there are no statistics")?.into_tensor()))
+    }
+
     /// Where `x` is a residual sum, `dsum` is that sum's own gradient, and is added to `dx`.
     pub fn backward(
         &self,
@@ -207,6 +227,10 @@ impl NormOp {
 
     fn run(&self, residual: Option<&Tensor>, saves: bool) -> Result<Outputs> {
         if self.x.elem_count() > 0 {
+            let residual = Residual {
+                before: residual,
+                after: None,
+            };
             return run_kernel!(self.x, forward(self, residual, saves));
         }
         let (y, stats) = Output::of_empty(&self.x, saves, &self.norm.stats_dims(&self.x))?;

@@ -1,6 +1,7 @@
 //! The CPU kernels. Arrays of three run from the cube down, as the weight does.
 
 use std::array::from_fn;
+use std::borrow::Cow;
 
 use candle_core::{Result, Tensor};
 
@@ -14,23 +15,31 @@ use crate::backend::output::Output;
 use crate::backend::rows::RowShape;
 
 /// What both passes read.
-#[derive(Clone, Copy)]
 struct Arguments<'a, T> {
     x: Rows<'a, T>,
     up: Option<Rows<'a, T>>,
-    weight: [f32; 3],
-    bias: f32,
+    weights: Cow<'a, [f32]>,
+    biases: Cow<'a, [f32]>,
+    ends: Vec<usize>,
 }
 
 impl<'a, T: Element> Arguments<'a, T> {
     fn read(poly: &PolyNormOp, operands: &'a Operands) -> Result<Self> {
-        let weight = widened::<T>(operands, &poly.weight, 0.0)?;
         Ok(Self {
+            ends: poly.read_ends()?,
             x: operands.rows(&poly.x, 1)?,
             up: operands.optional_rows(poly.up.as_ref(), 1)?,
-            weight: from_fn(|k| weight[k]),
-            bias: widened::<T>(operands, &poly.bias, 0.0)?[0],
+            weights: widened::<T>(operands, &poly.weight, 0.0)?,
+            biases: widened::<T>(operands, &poly.bias, 0.0)?,
         })
+    }
+
+    /// The group of `row`, with its weight and bias. Rows past the last end have none.
+    #[inline(always)]
+    fn group_of(&self, row: usize) -> Option<(usize, [f32; 3], f32)> {
+        let group = self.ends.partition_point(|&end| end <= row);
+        let bias = *self.biases.get(group)?;
+        Some((group, from_fn(|k| self.weights[3 * group + k]), bias))
     }
 }
 
@@ -81,12 +90,7 @@ struct Forward<'a, T> {
 impl<T: Element> RowReduceKernel for Forward<'_, T> {
     #[inline(always)]
     fn row<S: Simd>(&self, row: Row<S>, _: &mut [f32]) {
-        let Arguments {
-            x,
-            up,
-            weight,
-            bias,
-        } = self.arguments;
+        let Arguments { x, up, .. } = self.arguments;
         let (x, up) = (row.of(&x), up.as_ref().map(|up| row.of(up)));
         let squares = row.sums(
             #[inline(always)]
@@ -101,6 +105,9 @@ impl<T: Element> RowReduceKernel for Forward<'_, T> {
         );
         let inv_rms = squares.map(|sum| inverse_sqrt(sum / row.width() as f64, self.eps));
         row.save(&self.inv_rms, &inv_rms);
+        let Some((_, weight, bias)) = self.arguments.group_of(row.index()) else {
+            return row.copy_or_zero(None, None, &self.y);
+        };
         let y = row.target(&self.y);
         let scale = from_fn(|k| weight[k] * inv_rms[k]);
         row.for_each(
@@ -124,18 +131,20 @@ pub(super) fn backward<T: Element>(
         arguments: Arguments::read(poly, &operands)?,
         dy: operands.rows(dy, 1)?,
         inv_rms: operands.rows(stats, 1)?,
-        dx: Buffer::when(needs_grad.x, poly.x.dims())?,
-        dup: Buffer::when(needs_grad.up, poly.x.dims())?,
+        dx: Buffer::when(needs_grad.x, &poly.dx_dims())?,
+        dup: Buffer::when(needs_grad.up && !poly.is_packed, poly.x.dims())?,
+        is_packed: poly.is_packed,
     };
-    let totals = row_reduce(&kernel, RowShape::of(&poly.x, 1), 4)?;
+    let groups = poly.bias.elem_count();
+    let totals = row_reduce(&kernel, RowShape::of(&poly.x, 1), 4 * groups)?;
     // SAFETY: every row has written both buffers.
     let [dx, dup] = [kernel.dx, kernel.dup].map(|buffer| buffer.map(|b| unsafe { b.finish() }));
     let dweight = needs_grad
         .weight
-        .then(|| parameter_gradient::<T>(&totals[..3], &poly.weight));
+        .then(|| parameter_gradient::<T>(&totals[..3 * groups], &poly.weight));
     let dbias = needs_grad
         .bias
-        .then(|| parameter_gradient::<T>(&totals[3..], &poly.bias));
+        .then(|| parameter_gradient::<T>(&totals[3 * groups..], &poly.bias));
     Ok(PolyNormInputs {
         x: dx,
         up: dup,
@@ -152,19 +161,21 @@ struct Backward<'a, T> {
     inv_rms: Rows<'a, f32>,
     dx: Option<Buffer<T>>,
     dup: Option<Buffer<T>>,
+    is_packed: bool,
 }
 
 impl<T: Element> RowReduceKernel for Backward<'_, T> {
     /// The partials are dweight, then dbias.
     #[inline(always)]
     fn row<S: Simd>(&self, row: Row<S>, partials: &mut [f32]) {
-        let Arguments {
-            x,
-            up,
-            weight,
-            bias,
-        } = self.arguments;
+        let Arguments { x, up, .. } = self.arguments;
         let (x, up) = (row.of(&x), up.as_ref().map(|up| row.of(up)));
+        let Some((group, weight, bias)) = self.arguments.group_of(row.index()) else {
+            for gradient in self.dx.iter().chain(&self.dup) {
+                row.copy_or_zero(None, None, gradient);
+            }
+            return;
+        };
         let (dy, inv_rms) = (row.of(&self.dy), row.saved(&self.inv_rms));
         let sums = row.sums(
             #[inline(always)]
@@ -181,14 +192,15 @@ impl<T: Element> RowReduceKernel for Backward<'_, T> {
         for k in 0..3 {
             let dweight = sums[k] * f64::from(inv_rms[k]);
             projection[k] = (dweight / row.width() as f64 * f64::from(inv_rms[k])) as f32;
-            partials[k] += dweight as f32;
+            partials[3 * group + k] += dweight as f32;
         }
-        partials[3] += sums[3] as f32;
+        partials[3 * self.arguments.ends.len() + group] += sums[3] as f32;
 
         // A pass for each output: interleaved streams of non-temporal stores flush each other.
         let scale = from_fn(|k| weight[k] * inv_rms[k]);
+        let parts = 1 + usize::from(self.is_packed);
         if let Some(dx) = &self.dx {
-            let dx = row.target(dx);
+            let dx = row.target_in_packed(dx, 0, parts);
             row.for_each(
                 #[inline(always)]
                 |span| {
@@ -203,8 +215,8 @@ impl<T: Element> RowReduceKernel for Backward<'_, T> {
                 },
             );
         }
-        if let Some(dup) = &self.dup {
-            let dup = row.target(dup);
+        if let Some(dup) = if self.is_packed { &self.dx } else { &self.dup } {
+            let dup = row.target_in_packed(dup, parts - 1, parts);
             row.for_each(
                 #[inline(always)]
                 |span| span.store(dup, span.load(dy) * cubic(span.load(x), scale, bias)),

@@ -3,6 +3,7 @@
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+pub(crate) mod grouped;
 pub(crate) mod op;
 mod reference;
 

@@ -1,6 +1,6 @@
 //! Checks and dispatch of PolyNorm.
 
-use candle_core::{Result, Tensor};
+use candle_core::{D, DType, Result, Tensor};
 
 #[cfg(feature = "cuda")]
 use super::cuda;
@@ -8,8 +8,10 @@ use super::{cpu, reference};
 use crate::autograd::dispatch::{lacks_kernel, run_kernel};
 use crate::autograd::operator::{Operator, per_input, saved_tensor};
 use crate::backend::check::Check;
+use crate::backend::index_error::read_ends;
 use crate::backend::output::Output;
-use crate::backend::rows::stats_dims;
+use crate::backend::rows::{RowShape, stats_dims};
+use crate::kernels::grouped_gemm::MAX_GROUPS;
 
 per_input!(PolyNormInputs {
     x,
@@ -18,7 +20,7 @@ per_input!(PolyNormInputs {
     bias
 });
 
-/// One call of `poly_norm`, or with `up` of `poly_norm_mul`.
+/// One call of `poly_norm`; with `up` of `poly_norm_mul`; and with `ends` too of its grouped form.
 #[derive(Clone)]
 pub(crate) struct PolyNormOp {
     pub x: Tensor,
@@ -26,6 +28,9 @@ pub(crate) struct PolyNormOp {
     pub weight: Tensor,
     pub bias: Tensor,
     pub eps: f64,
+    pub(super) ends: Option<Tensor>,
+    /// Whether `x` and `up` are the halves of one tensor, which gets their gradients as that of `x`.
+    pub(super) is_packed: bool,
 }
 
 impl PolyNormOp {
@@ -42,6 +47,8 @@ impl PolyNormOp {
             weight: weight.clone(),
             bias: bias.clone(),
             eps: eps.into(),
+            ends: None,
+            is_packed: false,
         };
         let check = op.check()?;
         check.like_x("up", up)?;
@@ -49,6 +56,63 @@ impl PolyNormOp {
         check.parameter("bias", Some(bias), &[1])?;
         check.eps(op.eps)?;
         Ok(op)
+    }
+
+    pub fn grouped(
+        [gate, up]: [&Tensor; 2],
+        weight: &Tensor,
+        bias: &Tensor,
+        ends: &Tensor,
+        eps: impl Into<f64>,
+    ) -> Result<Self> {
+        let op = Self {
+            x: gate.clone(),
+            up: Some(up.clone()),
+            weight: weight.clone(),
+            bias: bias.clone(),
+            eps: eps.into(),
+            ends: Some(ends.detach()),
+            is_packed: false,
+        };
+        let (check, groups) = (op.check()?, ends.elem_count());
+        if !matches!(*gate.dims(), [rows, _] if i32::try_from(rows).is_ok()) {
+            return check.fail(
+                "gate",
+                "have shape [fewer than 2^31 rows, width]",
+                format!("{:?}", gate.dims()),
+            );
+        }
+        check.like_x("up", Some(up))?;
+        check.tensor("ends", Some(ends), &[groups], [DType::U32; 2])?;
+        check.within("the number of groups", groups, 1..=MAX_GROUPS)?;
+        check.parameter("weight", Some(weight), &[groups, 3])?;
+        check.parameter("bias", Some(bias), &[groups, 1])?;
+        check.eps(op.eps)?;
+        Ok(op)
+    }
+
+    /// On the halves of the last axis of `gate_up`, which is untracked and has a kernel. Its backward
+    /// pass must be asked for `x`.
+    pub fn packed(gate_up: &Tensor, weight: &Tensor, bias: &Tensor, eps: f64) -> Result<Self> {
+        let width = gate_up.dim(D::Minus1)? / 2;
+        let half = |part: usize| gate_up.narrow(D::Minus1, part * width, width);
+        let op = Self::new(&half(0)?, Some(&half(1)?), weight, bias, eps)?;
+        Ok(Self {
+            is_packed: true,
+            ..op
+        })
+    }
+
+    pub(super) fn dx_dims(&self) -> Vec<usize> {
+        let width = RowShape::of(&self.x, 1).width;
+        stats_dims(&self.x, 1, width * (1 + usize::from(self.is_packed)))
+    }
+
+    /// Where each group ends, on the host. Without groups, all rows are one.
+    pub(super) fn read_ends(&self) -> Result<Vec<usize>> {
+        let rows = RowShape::of(&self.x, 1).rows;
+        let read = |ends| read_ends(self.name(), "ends", ends, rows);
+        self.ends.as_ref().map_or(Ok(vec![rows]), read)
     }
 
     pub fn backward(
@@ -81,10 +145,10 @@ impl Operator<4> for PolyNormOp {
     type Saved = Option<Tensor>;
 
     fn name(&self) -> &'static str {
-        if self.up.is_some() {
-            "poly_norm_mul"
-        } else {
-            "poly_norm"
+        match (&self.up, &self.ends) {
+            (None, _) => "poly_norm",
+            (_, None) => "poly_norm_mul",
+            _ => "grouped_poly_norm_mul",
         }
     }
 

@@ -12,11 +12,28 @@ static MODULE: PtxModule = ptx_module!("rope", { "" => (Rotation, Geometry) });
 const HEADS: usize = 2;
 const THREADS: usize = 256;
 
+/// Mirrors `Table` in cuda/rope/table.cuh.
 #[repr(C)]
-struct Table {
+#[derive(Default)]
+pub(crate) struct Table {
     values: Parameter,
     batch_stride: usize,
     position_stride: usize,
+}
+
+impl Table {
+    /// The last axis of `table` must be adjacent elements.
+    pub fn new(gpu: &Gpu, table: &Tensor) -> Result<Self> {
+        Ok(Self {
+            values: gpu.strided(table)?,
+            batch_stride: if table.rank() == 3 {
+                table.stride()[0]
+            } else {
+                0
+            },
+            position_stride: table.stride()[table.rank() - 2],
+        })
+    }
 }
 
 #[repr(C)]
@@ -40,7 +57,7 @@ struct Geometry {
 }
 
 /// `tensor`, or a copy whose last axis is adjacent elements.
-fn in_rows(tensor: &Tensor) -> Result<Tensor> {
+pub(crate) fn in_rows(tensor: &Tensor) -> Result<Tensor> {
     match tensor.stride() {
         [.., 1] => Ok(tensor.clone()),
         _ => tensor.detach().force_contiguous(),
@@ -48,7 +65,7 @@ fn in_rows(tensor: &Tensor) -> Result<Tensor> {
 }
 
 /// Whether every row starts on a multiple of `run` elements.
-fn starts_on(tensor: &Tensor, run: usize) -> bool {
+pub(crate) fn starts_on(tensor: &Tensor, run: usize) -> bool {
     let mut steps = tensor.dims().iter().zip(tensor.stride()).rev().skip(1);
     tensor.layout().start_offset().is_multiple_of(run)
         && steps.all(|(&size, stride)| size == 1 || stride.is_multiple_of(run))
@@ -64,8 +81,14 @@ pub(super) fn rotate(call: RopeLaunch) -> Result<Output> {
     y.finish()
 }
 
-/// The last axis of the input must be adjacent elements.
-pub(super) fn rotate_in_place(call: RopeLaunch) -> Result<()> {
+/// Turns `[batch, tokens, heads, columns]`, whose last axis is adjacent elements, by checked tables.
+pub(crate) fn rotate_in_place(x: &Tensor, tables: &[Tensor; 2], sign: f32) -> Result<()> {
+    let call = RopeLaunch {
+        rotation: super::op::Rotation::HEADS_LAST,
+        x,
+        tables,
+        sign,
+    };
     let gpu = Gpu::of(call.x)?;
     let address = gpu.updated(call.x)?;
     // SAFETY: each thread writes only what it has read.
@@ -92,24 +115,13 @@ unsafe fn launch(gpu: &Gpu, call: RopeLaunch, from: Address, to: (Address, &Layo
         && starts_on(x, gpu.pack())
         && [&cos, &sin].iter().all(|table| starts_on(table, run))
         && u32::try_from(thread_pairs / run).is_ok();
-    let table = |table: &Tensor| -> Result<Table> {
-        Ok(Table {
-            values: gpu.strided(table)?,
-            batch_stride: if table.rank() == 3 {
-                table.stride()[0]
-            } else {
-                0
-            },
-            position_stride: table.stride()[table.rank() - 2],
-        })
-    };
     let op = Rotation {
         x: from,
         strides: [0, 1, 2].map(|axis| x.stride()[axis]),
         y: to.0,
         y_strides: [0, 1, 2].map(|axis| to.1.stride()[axis]),
-        cos: table(&cos)?,
-        sin: table(&sin)?,
+        cos: Table::new(gpu, &cos)?,
+        sin: Table::new(gpu, &sin)?,
         sign: call.sign,
     };
     let threads = if aligned {

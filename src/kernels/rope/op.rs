@@ -74,29 +74,6 @@ impl Rotation {
         Ok(self.launch(dy, &tables, -1.0)?.into_tensor())
     }
 
-    /// Turns the first `heads` along axis 2 of `all`, which is contiguous, has a kernel and is the
-    /// caller's alone. `sign` is that of the angles.
-    pub fn in_place(
-        self,
-        all: &Tensor,
-        heads: usize,
-        [cos, sin]: [&Tensor; 2],
-        sign: f32,
-    ) -> Result<()> {
-        let x = &all.narrow(2, 0, heads)?;
-        let tables = &self.check("xs", x, cos, sin)?;
-        #[cfg(feature = "cuda")]
-        if x.device().is_cuda() {
-            return cuda::rotate_in_place(RopeLaunch {
-                rotation: self,
-                x,
-                tables,
-                sign,
-            });
-        }
-        all.slice_set(&self.launch(x, tables, sign)?.into_tensor(), 2, 0)
-    }
-
     fn launch(self, x: &Tensor, tables: &[Tensor; 2], sign: f32) -> Result<Output> {
         run_kernel!(
             x,
@@ -109,7 +86,8 @@ impl Rotation {
         )
     }
 
-    fn check(
+    /// Returns the tables with the positions in use alone.
+    pub fn check(
         self,
         name: &'static str,
         xs: &Tensor,

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use candle_core::{Result, Tensor};
 
-use super::Choice;
+use super::{Choice, Terms};
 use crate::backend::cpu::buffers::{Buffer, Rows};
 use crate::backend::cpu::{
     Element, ElementwiseKernel, Lanes, Row, RowReduceKernel, Simd, elementwise, row_reduce,
@@ -103,9 +103,12 @@ pub(super) fn choose_backward(
 
 pub(super) fn combine<T: Element>(
     rows: &Tensor,
-    values: &Tensor,
-    more: Option<&Tensor>,
-    routing_weights: Option<&Tensor>,
+    Terms {
+        values,
+        more,
+        routing_weights,
+        residual,
+    }: Terms,
     dims: &[usize],
 ) -> Result<Output> {
     let operands = Operands::default();
@@ -116,6 +119,7 @@ pub(super) fn combine<T: Element>(
             operands.optional_rows(more, 1)?,
         ],
         routing_weights: operands.optional_rows(routing_weights, 1)?,
+        residual: operands.optional_rows(residual, 1)?,
         y: Buffer::new(dims)?,
     };
     elementwise(
@@ -133,6 +137,7 @@ struct Combine<'a, T> {
     rows: Rows<'a, u32>,
     values: [Option<Rows<'a, T>>; 2],
     routing_weights: Option<Rows<'a, f32>>,
+    residual: Option<Rows<'a, T>>,
     y: Buffer<T>,
 }
 
@@ -140,6 +145,12 @@ impl<T: Element> ElementwiseKernel for Combine<'_, T> {
     #[inline(always)]
     fn piece<S: Simd>(&self, piece: Row<S>, sums: &mut [f32]) {
         sums.fill(0.0);
+        if let Some(residual) = self.residual.as_ref().map(|residual| piece.of(residual)) {
+            piece.for_each(
+                #[inline(always)]
+                |span| span.keep(sums, span.load(residual)),
+            );
+        }
         for (choice, &row) in self.rows.get(piece.index()).iter().enumerate() {
             let routing_weight = self.routing_weights.map_or(1.0, |routing_weights| {
                 routing_weights.get(piece.index())[choice]

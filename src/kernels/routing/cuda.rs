@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::Choice;
+use super::{Choice, Terms};
 use crate::backend::cuda::{Address, Gpu, PtxModule, Rows, WARP, config, ptx_module, variant};
 use crate::backend::output::Output;
 
@@ -139,6 +139,7 @@ struct Combine {
     routing_weights: Address,
     values: Rows,
     more: Rows,
+    residual: Rows,
     y: Address,
 }
 
@@ -153,9 +154,12 @@ fn sizes_of(rows: &Tensor, values: &Tensor) -> Result<Sizes> {
 
 pub(super) fn combine(
     rows: &Tensor,
-    values: &Tensor,
-    more: Option<&Tensor>,
-    routing_weights: Option<&Tensor>,
+    Terms {
+        values,
+        more,
+        routing_weights,
+        residual,
+    }: Terms,
     dims: &[usize],
 ) -> Result<Output> {
     let (gpu, sizes) = (Gpu::of(values)?, sizes_of(rows, values)?);
@@ -166,6 +170,7 @@ pub(super) fn combine(
             .map_or(Ok(0), |routing_weights| gpu.contiguous(routing_weights))?,
         values: gpu.rows(Some(values), 1)?,
         more: gpu.rows(more, 1)?,
+        residual: gpu.rows(residual, 1)?,
         y: y.address,
     };
     let name = ["combine_rows", variant(gpu.is_aligned(sizes.width))].concat();

@@ -17,7 +17,7 @@ use crate::kernels::index_select::index_select;
 #[derive(Clone)]
 pub(crate) struct Routing {
     /// `[tokens, top_k]`: from the most probable, and of equals the lowest first.
-    experts: Tensor,
+    pub experts: Tensor,
     /// `[tokens, top_k]`: the row for each of those.
     pub rows: Tensor,
     /// The token in each row.
@@ -28,85 +28,118 @@ pub(crate) struct Routing {
 
 /// A choice among f32 probabilities, `[tokens, experts]`.
 #[derive(Clone, Copy)]
-struct Choice<'a> {
-    probabilities: &'a Tensor,
-    top_k: usize,
-    normalises: bool,
+pub(crate) struct Choice<'a> {
+    pub probabilities: &'a Tensor,
+    pub top_k: usize,
+    pub normalises: bool,
+}
+
+/// What [`Routing::combine`] adds up for a token: its rows of `values + more`, each times its routing
+/// weight, and its own row of `residual`.
+#[derive(Clone, Copy)]
+pub(crate) struct Terms<'a> {
+    pub values: &'a Tensor,
+    pub more: Option<&'a Tensor>,
+    pub routing_weights: Option<&'a Tensor>,
+    pub residual: Option<&'a Tensor>,
+}
+
+impl Choice<'_> {
+    /// The routing, and its weights as `[tokens, top_k]`.
+    pub fn forward(self) -> Result<(Routing, Output)> {
+        let rows = self.probabilities.dim(0)? * self.top_k;
+        if i32::try_from(rows).is_err() {
+            return fail("moe", "tokens times top_k", "be below 2^31", rows);
+        }
+        let (indices, routing_weights) = match self.probabilities.device() {
+            #[cfg(feature = "cuda")]
+            candle_core::Device::Cuda(_) => cuda::choose(self)?,
+            _ => cpu::choose(self)?,
+        };
+        let [experts, rows, tokens, starts] = indices.map(Output::into_tensor);
+        Ok((
+            Routing {
+                experts,
+                rows,
+                tokens,
+                starts,
+            },
+            routing_weights,
+        ))
+    }
+
+    /// The gradient of the probabilities.
+    pub fn backward(self, routing: &Routing, drouting_weights: &Tensor) -> Result<Tensor> {
+        let gradient = match self.probabilities.device() {
+            #[cfg(feature = "cuda")]
+            candle_core::Device::Cuda(_) => {
+                cuda::choose_backward(self, &routing.experts, drouting_weights)
+            }
+            _ => cpu::choose_backward(self, &routing.experts, drouting_weights),
+        };
+        gradient.map(Output::into_tensor)
+    }
 }
 
 impl Routing {
-    /// Also returns the routing weights, `[tokens, top_k]`, in the graph.
+    /// [`Choice::forward`] in the graph, for any dtype and device.
     pub fn choose(
         probabilities: &Tensor,
         top_k: usize,
         normalises: bool,
     ) -> Result<(Self, Tensor)> {
-        let rows = probabilities.dim(0)? * top_k;
-        if i32::try_from(rows).is_err() {
-            return fail("moe", "tokens times top_k", "be below 2^31", rows);
-        }
         let saved = probabilities
             .detach()
             .to_dtype(DType::F32)?
             .to_device(kernel_device(probabilities))?;
-        let choice = Choice {
+        let (routing, routing_weights) = Choice {
             probabilities: &saved,
             top_k,
             normalises,
-        };
-        let ([experts, rows, tokens, starts], routing_weights) = match saved.device() {
-            #[cfg(feature = "cuda")]
-            candle_core::Device::Cuda(_) => cuda::choose(choice)?,
-            _ => cpu::choose(choice)?,
-        };
-        let home = |indices: Output| indices.into_tensor().to_device(probabilities.device());
-        let routing = Self {
-            experts: home(experts)?,
-            rows: home(rows)?,
-            tokens: home(tokens)?,
-            starts: home(starts)?,
-        };
-        if lacks_kernel(probabilities) || wants_second_order(&[Some(probabilities)]) {
-            // candle's gather has no second derivative.
-            let (end, step) = (
-                probabilities.elem_count() as i64,
-                probabilities.dim(1)? as i64,
-            );
-            let firsts = Tensor::arange_step(0, end, step, probabilities.device())?.unsqueeze(1)?;
-            let places = routing
-                .experts
-                .to_dtype(DType::I64)?
-                .broadcast_add(&firsts)?;
-            let chosen = index_select(&probabilities.flatten_all()?, &places, 0)?;
-            let routing_weights = if normalises {
-                chosen.broadcast_div(&chosen.sum_keepdim(1)?)?
-            } else {
-                chosen
-            };
-            return Ok((routing, routing_weights));
         }
-        let experts = routing.experts.clone();
+        .forward()?;
+        if lacks_kernel(probabilities) || wants_second_order(&[Some(probabilities)]) {
+            let home = |indices: Tensor| indices.to_device(probabilities.device());
+            let routing = Self {
+                experts: home(routing.experts)?,
+                rows: home(routing.rows)?,
+                tokens: home(routing.tokens)?,
+                starts: home(routing.starts)?,
+            };
+            return routing
+                .weights(probabilities, normalises)
+                .map(|weights| (routing, weights));
+        }
+        let kept = routing.clone();
         let routing_weights = attach(
             "moe",
             routing_weights,
             [Some(probabilities)],
-            move |drouting_weights, _| {
+            move |dy, _| {
                 let choice = Choice {
                     probabilities: &saved,
                     top_k,
                     normalises,
                 };
-                let gradient = match saved.device() {
-                    #[cfg(feature = "cuda")]
-                    candle_core::Device::Cuda(_) => {
-                        cuda::choose_backward(choice, &experts, drouting_weights)?
-                    }
-                    _ => cpu::choose_backward(choice, &experts, drouting_weights)?,
-                };
-                Ok([Some(gradient.into_tensor())])
+                Ok([Some(choice.backward(&kept, dy)?)])
             },
         )?;
         Ok((routing, routing_weights))
+    }
+
+    /// The reference for the routing weights. candle's gather has no second derivative.
+    fn weights(&self, probabilities: &Tensor, normalises: bool) -> Result<Tensor> {
+        let (end, step) = (
+            probabilities.elem_count() as i64,
+            probabilities.dim(1)? as i64,
+        );
+        let firsts = Tensor::arange_step(0, end, step, probabilities.device())?.unsqueeze(1)?;
+        let places = self.experts.to_dtype(DType::I64)?.broadcast_add(&firsts)?;
+        let chosen = index_select(&probabilities.flatten_all()?, &places, 0)?;
+        match normalises {
+            true => chosen.broadcast_div(&chosen.sum_keepdim(1)?),
+            false => Ok(chosen),
+        }
     }
 
     pub fn ends(&self) -> Result<Tensor> {
@@ -118,19 +151,9 @@ impl Routing {
         self.ends()? - self.starts.narrow(0, 0, self.starts.elem_count() - 1)?
     }
 
-    /// For each token, the sum of its rows of `values + more`, each times its routing weight if
-    /// those are given. `dims` are the result's.
-    pub fn combine(
-        &self,
-        values: &Tensor,
-        more: Option<&Tensor>,
-        routing_weights: Option<&Tensor>,
-        dims: &[usize],
-    ) -> Result<Output> {
-        run_kernel!(
-            values,
-            combine(&self.rows, values, more, routing_weights, dims)
-        )
+    /// The sum of each token's terms. `dims` are the result's.
+    pub fn combine(&self, terms: Terms, dims: &[usize]) -> Result<Output> {
+        run_kernel!(terms.values, combine(&self.rows, terms, dims))
     }
 
     /// The gradients of `values` and `routing_weights` in [`Self::combine`].

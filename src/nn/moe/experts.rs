@@ -1,64 +1,27 @@
-//! The experts as one node of the graph: gather, three grouped GEMMs, and the weighted sum.
+//! The experts' two passes: gather, three grouped GEMMs with a gate between, and the weighted sum.
 
-use candle_core::{Context, DType, Result, Tensor, bail};
+use candle_core::{Context, DType, Result, Tensor};
 
 use crate::autograd::dispatch::{lacks_kernel, wants_second_order};
 use crate::autograd::mode::detach_under_no_grad;
 use crate::autograd::node::attach_many;
+use crate::autograd::operator::Operator;
+use crate::backend::output::Output;
 use crate::kernels::activation::op::{ActivationInputs, Gate};
 use crate::kernels::activation::silu_mul;
 use crate::kernels::grouped_gemm::{GemmLayout, GroupedGemmOptions, grouped_gemm};
 use crate::kernels::grouped_linear::grouped_linear;
 use crate::kernels::index_select::index_select;
-use crate::kernels::routing::Routing;
+use crate::kernels::poly_norm::op::{PolyNormInputs, PolyNormOp};
+use crate::kernels::routing::{Routing, Terms};
+use crate::nn::poly_norm::PolyNorm;
 
-/// `x` is `[tokens, hidden]` and `routing_weights` `[tokens, top_k]`. `weights` has every expert's gate
-/// projection, then every up and every down. The result has shape `dims`.
-pub(super) fn apply(
-    x: &Tensor,
-    routing_weights: &Tensor,
-    weights: &[Tensor],
-    routing: &Routing,
-    dims: &[usize],
-) -> Result<Tensor> {
-    let inputs: Vec<&Tensor> = [x, routing_weights].into_iter().chain(weights).collect();
-    if lacks_kernel(x) || wants_second_order(&inputs.iter().copied().map(Some).collect::<Vec<_>>())
-    {
-        return reference(x, routing_weights, weights, routing)?
-            .reshape(dims)
-            .map(detach_under_no_grad);
-    }
-    let (x, routing_weights) = (x.detach(), routing_weights.detach());
-    let cast: Vec<Tensor> = weights
-        .iter()
-        .map(|w| w.detach().to_dtype(x.dtype()))
-        .collect::<Result<_>>()?;
-    let forward = |rows: &Tensor, which| {
-        product(GemmLayout::Forward, rows, projection(&cast, which), routing)
-    };
-    let rows = index_select(&x, &routing.tokens, 0)?;
-    let (gate, up) = (
-        forward(&rows, Projection::Gate)?,
-        forward(&rows, Projection::Up)?,
-    );
-    drop(rows);
-    let results = forward(&silu_mul(&gate, &up)?, Projection::Down)?;
-    let y = routing.combine(&results, None, Some(&routing_weights), dims)?;
-
-    // The gathered rows and the activations are cheaper to make again than to keep.
-    let saved = Saved {
-        x,
-        routing_weights,
-        weights: cast,
-        weight_dtype: weights[0].dtype(),
-        routing: routing.clone(),
-        gate,
-        up,
-        results,
-    };
-    attach_many("moe", y, &inputs, move |dy, needs_grad| {
-        saved.backward(dy, needs_grad)
-    })
+#[derive(Clone, Debug)]
+pub(crate) struct Experts {
+    /// Every expert's gate projection, then every up and every down.
+    pub(super) weights: Vec<Tensor>,
+    /// In place of SiLU, with a weight and bias for each expert.
+    pub(super) poly_norm: Option<PolyNorm>,
 }
 
 /// In the order of the weights.
@@ -74,128 +37,274 @@ fn projection<T>(per_weight: &[T], which: Projection) -> &[T] {
     &per_weight[which as usize * experts..][..experts]
 }
 
-fn product(
-    layout: GemmLayout,
-    rows: &Tensor,
-    weights: &[Tensor],
-    routing: &Routing,
-) -> Result<Tensor> {
-    let ends = routing.ends()?;
-    let mut output = grouped_gemm(
-        layout,
-        rows,
-        weights,
-        GroupedGemmOptions::new().with_ends(&ends),
-    )?;
-    output.product.pop().context("the product is missing")
-}
+/// The methods take `x` as `[tokens, hidden]`, and `routing_weights` as `[tokens, top_k]`.
+impl Experts {
+    pub fn parameters(&self) -> impl Iterator<Item = &Tensor> {
+        let of_gate = self
+            .poly_norm
+            .iter()
+            .flat_map(|poly| [poly.weight(), poly.bias()]);
+        self.weights.iter().chain(of_gate)
+    }
 
-struct Saved {
-    x: Tensor,
-    routing_weights: Tensor,
-    /// The weights, in the dtype of `x`.
-    weights: Vec<Tensor>,
-    weight_dtype: DType,
-    routing: Routing,
-    gate: Tensor,
-    up: Tensor,
-    results: Tensor,
-}
+    /// As one node of the graph. The result has shape `dims`.
+    pub(super) fn apply(
+        &self,
+        x: &Tensor,
+        routing_weights: &Tensor,
+        routing: &Routing,
+        dims: &[usize],
+    ) -> Result<Tensor> {
+        let inputs: Vec<&Tensor> = [x, routing_weights]
+            .into_iter()
+            .chain(self.parameters())
+            .collect();
+        if lacks_kernel(x)
+            || wants_second_order(&inputs.iter().copied().map(Some).collect::<Vec<_>>())
+        {
+            return self
+                .reference(x, routing_weights, routing)?
+                .reshape(dims)
+                .map(detach_under_no_grad);
+        }
+        let saved = self.forward(&x.detach(), &routing_weights.detach(), routing)?;
+        attach_many(
+            "moe",
+            saved.sum(None, dims)?,
+            &inputs,
+            move |dy, needs_grad| {
+                let gradients = saved.backward(&dy.detach(), needs_grad[0], &needs_grad[2..])?;
+                let of_inputs = [gradients.x, Some(gradients.routing_weights)];
+                Ok(of_inputs.into_iter().chain(gradients.parameters).collect())
+            },
+        )
+    }
 
-impl Saved {
-    /// The gradients of `x`, the routing weights and each expert's weights.
-    fn backward(&self, dy: &Tensor, needs_grad: &[bool]) -> Result<Vec<Option<Tensor>>> {
-        let [needs_dx, _, of_weights @ ..] = needs_grad else {
-            bail!("moe: an input is missing")
+    /// All but the sum, outside the graph.
+    pub fn forward(
+        &self,
+        x: &Tensor,
+        routing_weights: &Tensor,
+        routing: &Routing,
+    ) -> Result<SavedExperts> {
+        let weights = self
+            .weights
+            .iter()
+            .map(|weight| weight.detach().to_dtype(x.dtype()));
+        let detached = Self {
+            weights: weights.collect::<Result<_>>()?,
+            poly_norm: (self.poly_norm.as_ref()).map(|poly| {
+                PolyNorm::new(poly.weight().detach(), poly.bias().detach(), poly.eps())
+            }),
         };
-        let (routing, needs_dx) = (&self.routing, *needs_dx);
-        let needs = |which| projection(of_weights, which).contains(&true);
-        let input_gradient = |dy: &Tensor, which| {
-            product(
-                GemmLayout::InputGradient,
-                dy,
-                projection(&self.weights, which),
-                routing,
+        let project =
+            |rows: &Tensor, which| detached.product(GemmLayout::Forward, rows, which, routing);
+        let rows = index_select(x, &routing.tokens, 0)?;
+        let gate_up = [
+            project(&rows, Projection::Gate)?,
+            project(&rows, Projection::Up)?,
+        ];
+        drop(rows);
+        let results = project(&detached.gated(&gate_up, routing)?, Projection::Down)?;
+        Ok(SavedExperts {
+            x: x.clone(),
+            routing: routing.clone(),
+            routing_weights: routing_weights.clone(),
+            experts: detached,
+            weight_dtype: self.weights[0].dtype(),
+            gate_up,
+            results,
+        })
+    }
+
+    fn product(
+        &self,
+        layout: GemmLayout,
+        rows: &Tensor,
+        which: Projection,
+        routing: &Routing,
+    ) -> Result<Tensor> {
+        let ends = routing.ends()?;
+        let options = GroupedGemmOptions::new().with_ends(&ends);
+        let mut output = grouped_gemm(layout, rows, projection(&self.weights, which), options)?;
+        output.product.pop().context("the product is missing")
+    }
+
+    fn poly_norm_of(&self, gate_up: &[Tensor; 2], routing: &Routing) -> Result<Option<PolyNormOp>> {
+        let of = |poly: &PolyNorm| {
+            PolyNormOp::grouped(
+                gate_up.each_ref(),
+                poly.weight(),
+                poly.bias(),
+                &routing.ends()?,
+                poly.eps(),
             )
         };
-        let mut dweights = vec![None; of_weights.len()];
-        let mut weight_gradients = |which: Projection, dy: &Tensor, x: &Tensor| {
-            let ends = routing.ends()?;
-            let options = GroupedGemmOptions::new()
-                .with_ends(&ends)
-                .with_output_dtype(self.weight_dtype)
-                .with_one_per_group(true);
-            let each = grouped_gemm(GemmLayout::WeightGradient, dy, x, options)?.product;
-            let places = dweights[which as usize * each.len()..].iter_mut();
-            places
-                .zip(each)
-                .for_each(|(place, gradient)| *place = Some(gradient));
-            Ok::<_, candle_core::Error>(())
-        };
+        self.poly_norm.as_ref().map(of).transpose()
+    }
 
-        let (dresults, drouting_weights) =
-            routing.spread(&dy.detach(), &self.results, &self.routing_weights)?;
-        if needs(Projection::Down) {
-            weight_gradients(
-                Projection::Down,
-                &dresults,
-                &silu_mul(&self.gate, &self.up)?,
-            )?;
+    fn gated(&self, gate_up: &[Tensor; 2], routing: &Routing) -> Result<Tensor> {
+        match self.poly_norm_of(gate_up, routing)? {
+            Some(poly) => poly.apply(),
+            None => silu_mul(&gate_up[0], &gate_up[1]),
         }
-        let (needs_gate, needs_up, mut dx) = (needs(Projection::Gate), needs(Projection::Up), None);
-        if needs_dx || needs_gate || needs_up {
-            let dinner = input_gradient(&dresults, Projection::Down)?;
-            drop(dresults);
-            let needs_grad = ActivationInputs {
-                x: needs_dx || needs_gate,
-                up: needs_dx || needs_up,
-            };
-            let ActivationInputs { x: dgate, up: dup } =
-                Gate::SILU.backward(&dinner, &self.gate, &self.up, needs_grad)?;
-            if needs_gate || needs_up {
-                let rows = index_select(&self.x, &routing.tokens, 0)?;
-                for (which, dprojected) in [(Projection::Gate, &dgate), (Projection::Up, &dup)] {
-                    if let Some(dprojected) = dprojected.as_ref().filter(|_| needs(which)) {
-                        weight_gradients(which, dprojected, &rows)?;
-                    }
-                }
-            }
-            if let (true, Some(dgate), Some(dup)) = (needs_dx, &dgate, &dup) {
-                let by_gate = input_gradient(dgate, Projection::Gate)?;
-                let by_up = input_gradient(dup, Projection::Up)?;
-                let sum = routing.combine(&by_gate, Some(&by_up), None, self.x.dims())?;
-                dx = Some(sum.into_tensor());
-            }
-        }
-        Ok([dx, Some(drouting_weights)]
-            .into_iter()
-            .chain(dweights)
-            .collect())
+    }
+
+    /// The reference, in differentiable operators.
+    fn reference(&self, x: &Tensor, routing_weights: &Tensor, routing: &Routing) -> Result<Tensor> {
+        let linear = |rows: &Tensor, which| {
+            let stacked =
+                Tensor::stack(projection(&self.weights, which), 0)?.to_dtype(x.dtype())?;
+            grouped_linear(rows, &stacked, None, &routing.ends()?)
+        };
+        let rows = index_select(x, &routing.tokens, 0)?;
+        let gate_up = [
+            linear(&rows, Projection::Gate)?,
+            linear(&rows, Projection::Up)?,
+        ];
+        let results = linear(&self.gated(&gate_up, routing)?, Projection::Down)?;
+        let by_token =
+            index_select(&results, &routing.rows, 0)?.to_dtype(routing_weights.dtype())?;
+        by_token
+            .broadcast_mul(&routing_weights.unsqueeze(2)?)?
+            .sum(1)?
+            .to_dtype(x.dtype())
     }
 }
 
-/// The reference, in differentiable operators.
-fn reference(
-    x: &Tensor,
-    routing_weights: &Tensor,
-    weights: &[Tensor],
-    routing: &Routing,
-) -> Result<Tensor> {
-    let linear = |rows: &Tensor, which| {
-        let stacked = Tensor::stack(projection(weights, which), 0)?.to_dtype(x.dtype())?;
-        grouped_linear(rows, &stacked, None, &routing.ends()?)
-    };
-    let rows = index_select(x, &routing.tokens, 0)?;
-    let results = linear(
-        &silu_mul(
-            &linear(&rows, Projection::Gate)?,
-            &linear(&rows, Projection::Up)?,
-        )?,
-        Projection::Down,
-    )?;
-    let by_token = index_select(&results, &routing.rows, 0)?.to_dtype(routing_weights.dtype())?;
-    by_token
-        .broadcast_mul(&routing_weights.unsqueeze(2)?)?
-        .sum(1)?
-        .to_dtype(x.dtype())
+/// The gathered rows and the gate's output are cheaper to make again than to keep.
+pub(crate) struct SavedExperts {
+    pub x: Tensor,
+    pub routing: Routing,
+    routing_weights: Tensor,
+    /// With the weights in the dtype of `x`.
+    experts: Experts,
+    weight_dtype: DType,
+    gate_up: [Tensor; 2],
+    results: Tensor,
+}
+
+pub(crate) struct ExpertGradients {
+    pub x: Option<Tensor>,
+    pub routing_weights: Tensor,
+    /// For each of [`Experts::parameters`].
+    pub parameters: Vec<Option<Tensor>>,
+}
+
+impl SavedExperts {
+    /// The output with shape `dims`, added to `residual` if there is one.
+    pub fn sum(&self, residual: Option<&Tensor>, dims: &[usize]) -> Result<Output> {
+        let routing_weights = Some(&self.routing_weights);
+        self.routing.combine(
+            Terms {
+                values: &self.results,
+                more: None,
+                routing_weights,
+                residual,
+            },
+            dims,
+        )
+    }
+
+    /// `needs_grad` is for each of [`Experts::parameters`].
+    pub fn backward(
+        &self,
+        dy: &Tensor,
+        needs_dx: bool,
+        needs_grad: &[bool],
+    ) -> Result<ExpertGradients> {
+        let Self {
+            experts,
+            routing,
+            gate_up,
+            ..
+        } = self;
+        let (of_weights, of_gate) = needs_grad.split_at(experts.weights.len());
+        let needs = |which| projection(of_weights, which).contains(&true);
+        let input_gradient =
+            |dy: &Tensor, which| experts.product(GemmLayout::InputGradient, dy, which, routing);
+
+        let (dresults, drouting_weights) =
+            routing.spread(dy, &self.results, &self.routing_weights)?;
+        let mut gradients = ExpertGradients {
+            x: None,
+            routing_weights: drouting_weights,
+            parameters: vec![None; needs_grad.len()],
+        };
+        if needs(Projection::Down) {
+            let inner = experts.gated(gate_up, routing)?;
+            self.weight_gradients(Projection::Down, &dresults, &inner, &mut gradients)?;
+        }
+        let needs_rows = needs(Projection::Gate) || needs(Projection::Up);
+        if !needs_dx && !needs_rows && !of_gate.contains(&true) {
+            return Ok(gradients);
+        }
+        let dinner = input_gradient(&dresults, Projection::Down)?;
+        drop(dresults);
+        let [dgate, dup] =
+            self.through_gate(&dinner, &mut gradients.parameters[of_weights.len()..])?;
+        drop(dinner);
+        if needs_rows {
+            let rows = index_select(&self.x, &routing.tokens, 0)?;
+            for (which, dprojected) in [(Projection::Gate, &dgate), (Projection::Up, &dup)] {
+                if needs(which) {
+                    self.weight_gradients(which, dprojected, &rows, &mut gradients)?;
+                }
+            }
+        }
+        if needs_dx {
+            let terms = Terms {
+                values: &input_gradient(&dgate, Projection::Gate)?,
+                more: Some(&input_gradient(&dup, Projection::Up)?),
+                routing_weights: None,
+                residual: None,
+            };
+            gradients.x = Some(routing.combine(terms, self.x.dims())?.into_tensor());
+        }
+        Ok(gradients)
+    }
+
+    /// `dgate` and `dup`. Those of PolyNorm's weight and bias go to `of_gate`.
+    fn through_gate(&self, dinner: &Tensor, of_gate: &mut [Option<Tensor>]) -> Result<[Tensor; 2]> {
+        let [gate, up] = &self.gate_up;
+        let both = match self.experts.poly_norm_of(&self.gate_up, &self.routing)? {
+            Some(poly) => {
+                let stats = poly.clone().forward()?.1;
+                let PolyNormInputs {
+                    x,
+                    up,
+                    weight,
+                    bias,
+                } = poly.backward(dinner, &stats, [true; 4].into())?;
+                of_gate.clone_from_slice(&[weight, bias]);
+                x.zip(up)
+            }
+            None => {
+                let ActivationInputs { x, up } =
+                    Gate::SILU.backward(dinner, gate, up, [true; 2].into())?;
+                x.zip(up)
+            }
+        };
+        both.map(Into::into).context("a gradient is missing")
+    }
+
+    fn weight_gradients(
+        &self,
+        which: Projection,
+        dy: &Tensor,
+        x: &Tensor,
+        gradients: &mut ExpertGradients,
+    ) -> Result<()> {
+        let ends = self.routing.ends()?;
+        let options = GroupedGemmOptions::new()
+            .with_ends(&ends)
+            .with_output_dtype(self.weight_dtype)
+            .with_one_per_group(true);
+        let each = grouped_gemm(GemmLayout::WeightGradient, dy, x, options)?.product;
+        let places = gradients.parameters[which as usize * each.len()..].iter_mut();
+        places
+            .zip(each)
+            .for_each(|(place, gradient)| *place = Some(gradient));
+        Ok(())
+    }
 }

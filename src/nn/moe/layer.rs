@@ -4,7 +4,7 @@ use candle_core::{D, DType, Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
 use super::config::{MoeConfig, QWEN_NAMES};
-use super::experts;
+use super::experts::Experts;
 use crate::autograd::node::attach_many;
 use crate::backend::check::{Check, fail};
 use crate::backend::dtype::compute_dtype;
@@ -15,6 +15,7 @@ use crate::kernels::routing::Routing;
 use crate::kernels::softmax::options::SoftmaxOptions;
 use crate::kernels::softmax::softmax_with;
 use crate::nn::linear::linear_no_bias;
+use crate::nn::poly_norm::PolyNorm;
 
 /// Sends each token to its `top_k` most probable experts, which compute
 /// `down(silu(gate(x)) * up(x))`, and sums their results weighed by those probabilities.
@@ -39,9 +40,8 @@ use crate::nn::linear::linear_no_bias;
 #[derive(Clone, Debug)]
 pub struct Moe {
     config: MoeConfig,
-    router: Tensor,
-    /// Every expert's gate projection, then every up and every down.
-    experts: Vec<Tensor>,
+    pub(crate) router: Tensor,
+    pub(crate) experts: Experts,
     /// Its three projections, and its own gate.
     shared_expert: Option<([Tensor; 3], Tensor)>,
 }
@@ -114,7 +114,10 @@ pub fn moe(config: MoeConfig, vb: VarBuilder) -> Result<Moe> {
     Ok(Moe {
         config,
         router: weight(hidden, config.experts, vb.pp("gate"))?,
-        experts,
+        experts: Experts {
+            weights: experts,
+            poly_norm: None,
+        },
         shared_expert: config.shared_expert_size.map(shared_expert).transpose()?,
     })
 }
@@ -123,6 +126,14 @@ impl Moe {
     /// The configuration that the layer was built from.
     pub fn config(&self) -> MoeConfig {
         self.config
+    }
+
+    /// The routed experts gate with [`grouped_poly_norm_mul`](crate::ops::grouped_poly_norm_mul) in
+    /// place of SiLU, as Motif's do. The weight is `[experts, 3]`, and the bias `[experts, 1]`.
+    pub fn with_poly_norm(mut self, poly_norm: PolyNorm) -> Result<Self> {
+        poly_norm.check("moe", &[self.config.experts])?;
+        self.experts.poly_norm = Some(poly_norm);
+        Ok(self)
     }
 
     /// The output for `xs`, `[..., hidden_size]`, with the loss that spreads tokens over the experts.
@@ -145,7 +156,7 @@ impl Moe {
     }
 
     /// The output, and unless there are no tokens, their probabilities and routing.
-    fn run(&self, xs: &Tensor) -> Result<(Tensor, Option<(Tensor, Routing)>)> {
+    pub(crate) fn run(&self, xs: &Tensor) -> Result<(Tensor, Option<(Tensor, Routing)>)> {
         let (check, config) = (Check::new("moe", "xs", xs, 1)?, self.config);
         if xs.dim(D::Minus1)? != config.hidden_size {
             let expected = format!("have a last axis of {}", config.hidden_size);
@@ -165,7 +176,9 @@ impl Moe {
         let probabilities = softmax_with(&linear(x, &self.router)?, 1, to_wide)?;
         let (routing, routing_weights) =
             Routing::choose(&probabilities, config.top_k, config.norm_topk_prob)?;
-        let mut y = experts::apply(x, &routing_weights, &self.experts, &routing, xs.dims())?;
+        let mut y = self
+            .experts
+            .apply(x, &routing_weights, &routing, xs.dims())?;
         if let Some(([gate, up, down], own_gate)) = &self.shared_expert {
             let inner = silu_mul(&linear(x, gate)?, &linear(x, up)?)?;
             // In f32, because the gradient of the share is a sum along each row.
@@ -185,7 +198,7 @@ impl Moe {
             .flat_map(|(projections, gate)| projections.iter().chain([gate]));
         let inputs: Vec<&Tensor> = [xs, &self.router]
             .into_iter()
-            .chain(&self.experts)
+            .chain(self.experts.parameters())
             .chain(shared)
             .collect();
         let saved: Vec<Tensor> = inputs.iter().map(|input| input.detach()).collect();

@@ -1,7 +1,7 @@
 //! A mixture-of-experts layer that trains.
 
 mod config;
-mod experts;
+pub(crate) mod experts;
 mod layer;
 
 pub use config::MoeConfig;

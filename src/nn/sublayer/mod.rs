@@ -1,4 +1,4 @@
-//! The two halves of a Llama, Mistral or Qwen2 decoder layer, each with its norm and its residual, and
+//! The halves of a decoder layer, each with its norm and its residual, and
 //! each one node of the graph. A [`Stack`] makes any number of them one node.
 //!
 //! ```
@@ -26,15 +26,19 @@
 //! ```
 
 mod attention;
-mod common;
+mod balance;
+mod kind;
 mod mlp;
+mod moe;
 mod node;
 mod packed;
 mod passes;
+mod projection;
 mod sequences;
 mod stack;
 
 pub use attention::{SelfAttention, SelfAttentionConfig, self_attention};
 pub use mlp::{GatedMlp, GatedMlpConfig, gated_mlp};
+pub use moe::MixtureOfExperts;
 pub use sequences::Sequences;
 pub use stack::Stack;

@@ -1,16 +1,40 @@
 //! Any number of sublayers in a row, as one node of the graph.
 
-use std::sync::Mutex;
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::{Arc, Mutex};
 
-use candle_core::{Context, Result, Tensor};
+use candle_core::{Context, Result, Tensor, TensorId};
 
-use super::common::Sublayer;
-use super::passes::{Saved, SublayerPass};
+use super::balance::Balance;
+use super::kind::Call;
+use super::passes::{Gradients, Incoming, Saved, Sublayer};
 use super::sequences::Sequences;
 use crate::autograd::dispatch::{keeps_graph_of_gradients, lacks_kernel};
-use crate::autograd::node::{attach_many, carries_gradient};
+use crate::autograd::node::{attach_many, attach_outputs, carries_gradient};
+use crate::backend::check::fail;
 use crate::backend::lock;
 use crate::backend::output::Output;
+
+/// Gets each sublayer's tracked parameters with their gradients.
+#[derive(Clone)]
+pub(super) struct GradientHook(pub Arc<Offer>);
+
+type Offer = dyn Fn(&[(Tensor, Tensor)]) -> Result<()> + Send + Sync;
+
+impl fmt::Debug for GradientHook {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("GradientHook")
+    }
+}
+
+/// One call of some sublayers.
+#[derive(Clone, Copy)]
+pub(super) struct Node<'a> {
+    pub sublayers: &'a [Sublayer],
+    pub sequences: Option<&'a Sequences>,
+    pub hook: Option<&'a GradientHook>,
+}
 
 /// A sublayer that a gradient passes through, or ends in.
 struct Visit {
@@ -20,89 +44,228 @@ struct Visit {
     saved: Mutex<Option<Saved>>,
 }
 
+/// What the backward pass holds.
+struct Visits {
+    all: Vec<Visit>,
+    sequences: Option<Sequences>,
+    hook: Option<GradientHook>,
+    needs_dx: bool,
+    /// The node's inputs after `x`.
+    parameters: Vec<TensorId>,
+}
+
+/// A sublayer by itself.
 pub(super) fn apply(
-    sublayers: &[Sublayer],
+    sublayer: Sublayer,
     x: &Tensor,
     sequences: Option<&Sequences>,
 ) -> Result<Tensor> {
-    let Some(last) = sublayers.last() else {
-        return Ok(x.clone());
-    };
-    sublayers
-        .iter()
-        .try_for_each(|sublayer| sublayer.check(x))?;
-    let name = last.kind.name();
-    let takes_reference = lacks_kernel(x)
-        || keeps_graph_of_gradients()
-        || sequences.is_some_and(Sequences::is_tracked);
-    if takes_reference && x.elem_count() > 0 {
-        let apply = |x: Tensor, sublayer: &Sublayer| sublayer.reference(&x, sequences, None);
-        return sublayers.iter().try_fold(x.clone(), apply);
+    Node {
+        sublayers: &[sublayer],
+        sequences,
+        hook: None,
     }
-    let sublayers = sublayers
-        .iter()
-        .map(Sublayer::for_call)
-        .collect::<Result<Vec<_>>>()?;
-    let parameters = sublayers.iter().flat_map(Sublayer::parameters);
-    let inputs: Vec<&Tensor> = std::iter::once(x).chain(parameters).collect();
-    if x.elem_count() == 0 {
-        let shapes: Vec<Tensor> = inputs.iter().map(|input| input.detach()).collect();
-        return attach_many(name, Output::zeros_like(x)?, &inputs, move |_, _| {
-            let zeros = shapes.iter().map(|input| input.zeros_like().map(Some));
-            zeros.collect()
-        });
+    .apply(x, None)
+}
+
+impl Node<'_> {
+    /// The routers add to `balance`, in the graph.
+    pub fn apply(self, x: &Tensor, mut balance: Option<&mut Balance>) -> Result<Tensor> {
+        let Some(last) = self.sublayers.last() else {
+            return Ok(x.clone());
+        };
+        self.sublayers
+            .iter()
+            .try_for_each(|sublayer| sublayer.check(x))?;
+        let takes_reference = lacks_kernel(x)
+            || keeps_graph_of_gradients()
+            || self.sequences.is_some_and(Sequences::is_tracked);
+        if takes_reference && x.elem_count() > 0 {
+            return self.reference(x, balance);
+        }
+        let sublayers = self
+            .sublayers
+            .iter()
+            .map(Sublayer::for_call)
+            .collect::<Result<Vec<_>>>()?;
+        let parameters = sublayers
+            .iter()
+            .flat_map(Sublayer::parameters)
+            .map(|(_, parameter)| parameter);
+        let (name, inputs) = (
+            last.kind.name(),
+            Vec::from_iter([x].into_iter().chain(parameters)),
+        );
+        let mut visits = Visits {
+            all: Vec::new(),
+            sequences: self.sequences.cloned(),
+            hook: self.hook.cloned(),
+            needs_dx: carries_gradient(x),
+            parameters: inputs[1..].iter().map(|parameter| parameter.id()).collect(),
+        };
+        let mut y = visits.forward(&sublayers[0], x.detach(), balance.as_deref_mut())?;
+        for sublayer in &sublayers[1..] {
+            y = visits.forward(sublayer, y.into_tensor(), balance.as_deref_mut())?;
+        }
+        match balance.filter(|balance| balance.probability_sums.is_some() && !visits.all.is_empty())
+        {
+            Some(balance) => visits.attach_with_balance(name, y, &inputs, balance),
+            None => attach_many(name, y, &inputs, move |dy, _| visits.backward(dy, None)),
+        }
     }
 
-    let (mut visits, mut is_tracked) = (Vec::new(), carries_gradient(x));
-    let mut run = |sublayer: &Sublayer, x: Tensor| -> Result<Output> {
-        let (y, saved) = SublayerPass {
-            sublayer,
-            x: &x,
-            sequences,
-        }
-        .forward()?;
-        is_tracked = is_tracked || sublayer.parameters().any(carries_gradient);
+    fn reference(self, x: &Tensor, balance: Option<&mut Balance>) -> Result<Tensor> {
+        let mut call = Call {
+            sequences: self.sequences,
+            balance,
+            ..Call::default()
+        };
+        let y = (self.sublayers.iter())
+            .try_fold(x.clone(), |x, sublayer| sublayer.reference(&x, &mut call))?;
+        refuse_hook(self.hook, y)
+    }
+}
+
+/// Single operators would leave the hook out.
+pub(super) fn refuse_hook(hook: Option<&GradientHook>, y: Tensor) -> Result<Tensor> {
+    if hook.is_some() && carries_gradient(&y) {
+        let got = "one in single operators: f64, Metal, second-order gradients, trained tables or a cache";
+        return fail(
+            "Stack",
+            "a pass with a gradient hook",
+            "be the fused one",
+            got,
+        );
+    }
+    Ok(y)
+}
+
+impl Visits {
+    fn forward(
+        &mut self,
+        sublayer: &Sublayer,
+        x: Tensor,
+        balance: Option<&mut Balance>,
+    ) -> Result<Output> {
+        let is_tracked = self.needs_dx
+            || !self.all.is_empty()
+            || sublayer
+                .parameters()
+                .any(|(_, parameter)| carries_gradient(parameter));
+        let saves = is_tracked && !sublayer.checkpointing;
+        let mut call = Call {
+            sequences: self.sequences.as_ref(),
+            balance,
+            saves,
+            cache: None,
+        };
+        let (y, saved) = match x.elem_count() {
+            0 => (Output::zeros_like(&x)?, None),
+            _ => sublayer
+                .forward(&x, &mut call)
+                .map(|(y, saved)| (y, saves.then_some(saved)))?,
+        };
         if is_tracked {
-            visits.push(Visit {
+            self.all.push(Visit {
                 sublayer: sublayer.clone(),
                 x,
-                saved: Mutex::new((!sublayer.checkpointing).then_some(saved)),
+                saved: Mutex::new(saved),
             });
         }
         Ok(y)
-    };
-    let mut y = run(&sublayers[0], x.detach())?;
-    for sublayer in &sublayers[1..] {
-        y = run(sublayer, y.into_tensor())?;
     }
-    let sequences = sequences.cloned();
-    attach_many(name, y, &inputs, move |dy, needs_grad| {
-        backward(&visits, sequences.as_ref(), dy, needs_grad)
-    })
-}
 
-/// `needs_grad` is for the input, then for every sublayer's parameters.
-fn backward(
-    visits: &[Visit],
-    sequences: Option<&Sequences>,
-    dy: &Tensor,
-    needs_grad: &[bool],
-) -> Result<Vec<Option<Tensor>>> {
-    let (&needs_dx, of_parameters) = needs_grad.split_first().context("there is no input")?;
-    let (mut dx, mut reversed) = (Some(dy.detach().contiguous()?), Vec::new());
-    for (index, Visit { sublayer, x, saved }) in visits.iter().enumerate().rev() {
-        let (dy, saved) = (dx.context("a gradient is missing")?, lock(saved).take());
-        let pass = SublayerPass {
-            sublayer,
-            x,
-            sequences,
-        };
-        let gradients;
-        (dx, gradients) = pass.backward(&dy, saved, index > 0 || needs_dx)?;
-        reversed.extend(gradients.into_iter().rev());
+    /// The routers' probability sums become a second output.
+    fn attach_with_balance(
+        self,
+        name: &'static str,
+        y: Output,
+        inputs: &[&Tensor],
+        balance: &mut Balance,
+    ) -> Result<Tensor> {
+        let sums = Output::copy_of(
+            balance
+                .probability_sums
+                .as_ref()
+                .context("there is no router")?,
+        )?;
+        let is_tracked: Vec<bool> = inputs.iter().map(|input| carries_gradient(input)).collect();
+        let tracked: Vec<Tensor> = inputs
+            .iter()
+            .copied()
+            .filter(|input| carries_gradient(input))
+            .cloned()
+            .collect();
+        let counted = balance.counted.clone();
+        let mut outputs = attach_outputs(name, vec![y, sums], &tracked, move |incoming| {
+            let dy = incoming[0]
+                .clone()
+                .map_or_else(|| self.all[0].x.zeros_like(), Ok)?;
+            let spread = |dsums: &Tensor| counted.broadcast_mul(&dsums.detach().unsqueeze(0)?);
+            let dprobabilities = incoming[1].as_ref().map(spread).transpose()?;
+            let all = self
+                .backward(&dy, dprobabilities.as_ref())?
+                .into_iter()
+                .zip(&is_tracked);
+            Ok(all
+                .filter_map(|(gradient, &is_tracked)| is_tracked.then_some(gradient))
+                .collect())
+        })?;
+        balance.probability_sums = outputs.pop();
+        outputs.pop().context("there is no output")
     }
-    reversed.resize(of_parameters.len(), None);
-    Ok(std::iter::once(dx)
-        .chain(reversed.into_iter().rev())
-        .collect())
+
+    /// The gradients of the input, then of every sublayer's parameters.
+    fn backward(
+        &self,
+        dy: &Tensor,
+        dprobabilities: Option<&Tensor>,
+    ) -> Result<Vec<Option<Tensor>>> {
+        let (mut dx, mut found) = (Some(dy.detach().contiguous()?), HashMap::<_, Vec<_>>::new());
+        for (index, visit) in self.all.iter().enumerate().rev() {
+            let dy = &dx.context("a gradient is missing")?;
+            let gradients;
+            (dx, gradients) = self.through(
+                visit,
+                Incoming { dy, dprobabilities },
+                index > 0 || self.needs_dx,
+            )?;
+            if let Some(GradientHook(offer)) =
+                self.hook.as_ref().filter(|_| !gradients.0.is_empty())
+            {
+                offer(&gradients.0)?;
+            }
+            for (parameter, gradient) in gradients.0 {
+                found.entry(parameter.id()).or_default().push(gradient);
+            }
+        }
+        let of_parameters = self.parameters.iter().map(|id| found.get_mut(id)?.pop());
+        Ok([dx].into_iter().chain(of_parameters).collect())
+    }
+
+    fn through(
+        &self,
+        visit: &Visit,
+        incoming: Incoming,
+        needs_dx: bool,
+    ) -> Result<(Option<Tensor>, Gradients)> {
+        let (Visit { sublayer, x, .. }, saved) = (visit, lock(&visit.saved).take());
+        if x.elem_count() == 0 {
+            let mut gradients = Gradients::default();
+            for (_, parameter) in sublayer
+                .parameters()
+                .filter(|(_, parameter)| carries_gradient(parameter))
+            {
+                gradients.give(parameter, Some(parameter.zeros_like()?));
+            }
+            return Ok((Some(x.zeros_like()?), gradients));
+        }
+        let mut call = Call {
+            sequences: self.sequences.as_ref(),
+            saves: true,
+            ..Call::default()
+        };
+        let saved = saved.map_or_else(|| sublayer.recompute(x, &mut call), Ok)?;
+        sublayer.backward(x, saved, incoming, needs_dx)
+    }
 }

@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use candle_core::{Context, D, Result, Tensor};
 
+use super::passes::Gradients;
 use crate::kernels::linear::Lora;
 use crate::kernels::linear::gemms::{
     GemmInputs, LinearGradInputs, LinearParams, PerParameter, adapter_input_gradient,
@@ -15,8 +16,15 @@ use crate::kernels::pack::{Placed, pack};
 use crate::nn::linear::Linear;
 
 pub(super) struct Packed<'a> {
+    pub adapters: Adapters<'a>,
+    weight: Tensor,
+    bias: Option<Tensor>,
+}
+
+/// The layers' adapters as one, whose `b` is block diagonal.
+pub(super) struct Adapters<'a> {
     parts: Vec<Part<'a>>,
-    whole: Linear,
+    whole: Option<Lora>,
 }
 
 struct Part<'a> {
@@ -26,7 +34,11 @@ struct Part<'a> {
     ranks: Range<usize>,
 }
 
-impl<'a> Packed<'a> {
+fn at(matrix: Tensor, corner: [usize; 2]) -> Placed {
+    Placed { matrix, corner }
+}
+
+impl<'a> Adapters<'a> {
     pub fn new(layers: &'a [Linear]) -> Result<Self> {
         let (mut parts, mut outputs, mut ranks) = (Vec::new(), 0..0, 0..0);
         for layer in layers {
@@ -38,60 +50,106 @@ impl<'a> Packed<'a> {
                 ranks: ranks.clone(),
             });
         }
-        let [inputs, outputs, rank] = [layers[0].weight().dim(1)?, outputs.end, ranks.end];
+        if layers.len() == 1 || ranks.end == 0 {
+            return Ok(Self {
+                parts,
+                whole: layers[0].lora().cloned(),
+            });
+        }
         let scales: Vec<f64> = layers
             .iter()
             .filter_map(|layer| layer.lora().map(Lora::scale))
             .collect();
         let shares_scale = scales.windows(2).all(|pair| pair[0] == pair[1]);
-
-        let [mut weights, mut biases, mut downs, mut ups] = [const { Vec::new() }; 4];
-        let at = |matrix: Tensor, corner| Placed { matrix, corner };
+        let (mut downs, mut ups) = (Vec::new(), Vec::new());
         for part in &parts {
-            let (output, rank) = (part.outputs.start, part.ranks.start);
-            weights.push(at(part.params.weight.clone(), [output, 0]));
-            if let Some(bias) = part.params.bias {
-                biases.push(at(bias.detach().unsqueeze(0)?, [0, output]));
-            }
-            if let Some(lora) = part.params.lora {
-                let b = match shares_scale {
-                    true => lora.b().clone(),
-                    false => (lora.b().detach() * lora.scale())?,
-                };
-                downs.push(at(lora.a().clone(), [rank, 0]));
-                ups.push(at(b, [output, rank]));
-            }
+            let Some(lora) = part.params.lora else {
+                continue;
+            };
+            let b = match shares_scale {
+                true => lora.b().clone(),
+                false => (lora.b().detach() * lora.scale())?,
+            };
+            downs.push(at(lora.a().clone(), [part.ranks.start, 0]));
+            ups.push(at(b, [part.outputs.start, part.ranks.start]));
         }
-        let weight = pack(weights, [outputs, inputs])?.context("there is no layer")?;
-        let bias = pack(biases, [1, outputs])?.map(|bias| bias.squeeze(0));
-        let mut whole = Linear::new(weight, bias.transpose()?);
-        if let Some((a, b)) = pack(downs, [rank, inputs])?.zip(pack(ups, [outputs, rank])?) {
-            let scale = if shares_scale { scales[0] } else { 1.0 };
-            whole = whole.with_lora(Lora::new(a, b, scale)?)?;
-        }
-        Ok(Self { parts, whole })
+        let a = pack(downs, [ranks.end, layers[0].weight().dim(1)?])?;
+        let scale = if shares_scale { scales[0] } else { 1.0 };
+        let whole = a
+            .zip(pack(ups, [outputs.end, ranks.end])?)
+            .map(|(a, b)| Lora::new(a, b, scale));
+        Ok(Self {
+            parts,
+            whole: whole.transpose()?,
+        })
     }
 
-    pub fn params(&self) -> LinearParams<'_> {
-        self.whole.params()
-    }
-
-    /// Each adapter has a dropout mask of its own, so they then share no product with the input.
-    fn has_masks(&self) -> bool {
+    /// Several adapters each have a dropout mask of their own, and then share no product with the input.
+    fn have_masks(&self) -> bool {
         let mut adapters = self.parts.iter().filter_map(|part| part.params.lora);
-        adapters.any(Lora::has_mask)
+        self.parts.len() > 1 && adapters.any(Lora::has_mask)
     }
 
     /// [`LinearParams::lora_hidden`] of the whole.
-    pub fn lora_hidden(&self, x: &Tensor) -> Result<Option<Tensor>> {
-        if !self.has_masks() {
-            return self.params().lora_hidden(x);
+    pub fn hidden(&self, x: &Tensor) -> Result<Option<Tensor>> {
+        if !self.have_masks() {
+            return LinearParams {
+                lora: self.whole.as_ref(),
+                ..self.parts[0].params
+            }
+            .lora_hidden(x);
         }
         let parts = self.parts.iter().map(|part| part.params.lora_hidden(x));
         let parts = parts
             .filter_map(Result::transpose)
             .collect::<Result<Vec<_>>>()?;
         Tensor::cat(&parts, D::Minus1).map(Some)
+    }
+
+    /// The whole's `b` times its scale, rounded once.
+    #[cfg(hopper)]
+    pub fn scaled_b(&self, dtype: candle_core::DType) -> Result<Option<Tensor>> {
+        let scaled = |lora: &Lora| {
+            (lora.b().detach().to_dtype(candle_core::DType::F32)? * lora.scale())?.to_dtype(dtype)
+        };
+        self.whole.as_ref().map(scaled).transpose()
+    }
+}
+
+impl<'a> Packed<'a> {
+    pub fn new(layers: &'a [Linear]) -> Result<Self> {
+        let adapters = Adapters::new(layers)?;
+        if let [only] = layers {
+            return Ok(Self {
+                adapters,
+                weight: only.weight().clone(),
+                bias: only.bias().cloned(),
+            });
+        }
+        let (mut weights, mut biases, mut outputs) = (Vec::new(), Vec::new(), 0);
+        for part in &adapters.parts {
+            weights.push(at(part.params.weight.clone(), [part.outputs.start, 0]));
+            if let Some(bias) = part.params.bias {
+                biases.push(at(bias.detach().unsqueeze(0)?, [0, part.outputs.start]));
+            }
+            outputs = part.outputs.end;
+        }
+        let weight =
+            pack(weights, [outputs, layers[0].weight().dim(1)?])?.context("there is no layer")?;
+        let bias = pack(biases, [1, outputs])?.map(|bias| bias.squeeze(0));
+        Ok(Self {
+            adapters,
+            weight,
+            bias: bias.transpose()?,
+        })
+    }
+
+    pub fn params(&self) -> LinearParams<'_> {
+        LinearParams {
+            weight: &self.weight,
+            bias: self.bias.as_ref(),
+            lora: self.adapters.whole.as_ref(),
+        }
     }
 
     /// [`LinearParams::input_gradients`] of the whole.
@@ -102,7 +160,7 @@ impl<'a> Packed<'a> {
         needs_grad: GemmInputs<bool>,
     ) -> Result<GemmInputs<Option<Tensor>>> {
         let whole = self.params();
-        if !needs_grad.x || !self.has_masks() {
+        if !needs_grad.x || !self.adapters.have_masks() {
             return whole.input_gradients(dy, like, needs_grad);
         }
         let gradients = whole.input_gradients(
@@ -115,7 +173,7 @@ impl<'a> Packed<'a> {
         )?;
         let dlora_hidden = gradients.lora_hidden.context("there is no adapter")?;
         let mut terms: Option<Tensor> = None;
-        for Part { params, ranks, .. } in &self.parts {
+        for Part { params, ranks, .. } in &self.adapters.parts {
             let Some(lora) = params.lora else { continue };
             let own = dlora_hidden.narrow(D::Minus1, ranks.start, ranks.len())?;
             let term = adapter_input_gradient(lora, &own)?;
@@ -135,18 +193,19 @@ impl<'a> Packed<'a> {
     pub fn parameter_gradients(
         &self,
         passed: LinearGradInputs,
-    ) -> Result<Vec<PerParameter<Option<Tensor>>>> {
-        let all_params = || self.parts.iter().map(|part| part.params);
+        found: &mut Gradients,
+    ) -> Result<()> {
+        let all_params = || self.adapters.parts.iter().map(|part| part.params);
         let together = PerParameter {
             weight: all_params().all(|params| params.needs_grad().weight),
             bias: all_params().all(|params| params.bias.is_none() || params.needs_grad().bias),
-            lora_a: !self.has_masks()
+            lora_a: !self.adapters.have_masks()
                 && all_params().all(|params| params.lora.is_none() || params.needs_grad().lora_a),
             // The packed `b` is mostly zeros that are no parameter.
             lora_b: false,
         };
         let whole = self.params().parameter_gradients(passed, together)?;
-        let of_part = |part: &Part| {
+        for part in &self.adapters.parts {
             let (needs_grad, own) = (part.params.needs_grad(), part.params.parameters());
             let alone = PerParameter {
                 weight: needs_grad.weight && !together.weight,
@@ -180,9 +239,16 @@ impl<'a> Packed<'a> {
                     );
                 }
             }
-            Ok(gradients)
-        };
-        self.parts.iter().map(of_part).collect()
+            for (parameter, gradient) in <[_; 4]>::from(own)
+                .into_iter()
+                .zip(<[_; 4]>::from(gradients))
+            {
+                if let Some(parameter) = parameter {
+                    found.give(parameter, gradient);
+                }
+            }
+        }
+        Ok(())
     }
 }
 

@@ -1,235 +1,272 @@
-//! A sublayer's two passes outside the graph.
+//! What all sublayers share: `x + kind(norm(x))`, perhaps with a second norm before the sum.
 //!
-//! The backward pass recomputes the normed input and the gate's output. On a GPU the kernels of
-//! their own gradients do that, since they have the inputs at hand.
+//! The backward pass recomputes the normed input. On a GPU the kernel of the norm's own gradient does
+//! that, since it has the input at hand.
 
-use candle_core::{Context, Result, Tensor};
+use std::sync::Arc;
 
-use super::common::{Sublayer, SublayerKind};
-use super::packed::Packed;
-use super::sequences::Sequences;
+use candle_core::{Context, D, Module, Result, Tensor};
+
+use super::kind::{Backward, Call, SublayerKind, Wanted};
+use super::projection::Projection;
+use crate::autograd::mode::detach_under_no_grad;
 use crate::autograd::node::carries_gradient;
 use crate::autograd::operator::{AffineInputs, Operator};
+use crate::backend::check::{Check, check_eps, fail};
 use crate::backend::output::Output;
-#[cfg(hopper)]
-use crate::kernels::gated_gemm;
-use crate::kernels::linear::gemms::{GemmInputs, LinearGradInputs, PerParameter};
-use crate::kernels::matmul::Operand;
 use crate::kernels::norm::op::{Norm, NormOp};
+use crate::nn::layer_norm::RmsNorm;
+
+#[derive(Clone, Debug)]
+pub(super) struct Sublayer<K = Arc<dyn SublayerKind>> {
+    norm: RmsNorm,
+    pub kind: K,
+    post_norm: Option<RmsNorm>,
+    pub checkpointing: bool,
+}
 
 /// What the backward pass needs beside the input.
 pub(super) struct Saved {
     stats: Tensor,
-    /// `qkv` after RoPE, or `gate_up`: the input projections' outputs side by side.
-    projected: Tensor,
-    /// Attention's output and log-sum-exp.
-    attended: Option<(Tensor, Tensor)>,
-    /// `x a^T` of the input projections' adapters.
-    input_lora_hidden: Option<Tensor>,
-    /// `x a^T` of the output projection's adapter.
-    output_lora_hidden: Option<Tensor>,
+    backward: Backward,
+    /// The input of the second norm, and its statistics.
+    before_post_norm: Option<(Tensor, Tensor)>,
 }
 
-pub(super) struct SublayerPass<'a> {
-    pub sublayer: &'a Sublayer,
-    pub x: &'a Tensor,
-    pub sequences: Option<&'a Sequences>,
+/// Tracked parameters with their gradients. One that is used twice is there twice.
+#[derive(Default)]
+pub(super) struct Gradients(pub Vec<(Tensor, Tensor)>);
+
+impl Gradients {
+    pub fn give(&mut self, parameter: &Tensor, gradient: Option<Tensor>) {
+        let gradient = gradient.filter(|_| carries_gradient(parameter));
+        self.0
+            .extend(gradient.map(|gradient| (parameter.clone(), gradient)));
+    }
 }
 
-impl SublayerPass<'_> {
-    pub fn forward(&self) -> Result<(Output, Saved)> {
-        let (inner, saved) = self.up_to_output(None)?;
-        let output = self.sublayer.output().params();
-        let y = output.forward(&inner, saved.output_lora_hidden.as_ref(), Some(self.x))?;
-        Ok((y, saved))
+pub(super) fn check_norm(name: &str, argument: &str, norm: &RmsNorm, size: usize) -> Result<()> {
+    check_eps(name, norm.eps())?;
+    match norm.weight().dims() {
+        dims if dims == [size] => Ok(()),
+        dims => fail(
+            name,
+            argument,
+            format!("have shape [{size}]"),
+            format!("{dims:?}"),
+        ),
+    }
+}
+
+impl<K: SublayerKind + Clone + 'static> Sublayer<K> {
+    pub fn new(norm: RmsNorm, kind: K, hidden_size: usize) -> Result<Self> {
+        check_norm(kind.name(), "the norm", &norm, hidden_size)?;
+        Ok(Self {
+            norm,
+            kind,
+            post_norm: None,
+            checkpointing: false,
+        })
     }
 
-    fn norm(&self) -> Result<NormOp> {
-        let norm = &self.sublayer.norm;
-        Norm::rms(norm.options()).of(self.x, Some(norm.weight()), None)
+    pub fn with_post_norm(self, norm: RmsNorm) -> Result<Self> {
+        check_norm(
+            self.kind.name(),
+            "the post norm",
+            &norm,
+            self.norm.weight().elem_count(),
+        )?;
+        Ok(Self {
+            post_norm: Some(norm),
+            ..self
+        })
     }
 
-    /// Returns the output projection's input. It packs the input projections unless it gets them
-    /// `packed`.
-    fn up_to_output(&self, packed: Option<&Packed>) -> Result<(Tensor, Saved)> {
-        let (normed, stats) = self.norm()?.forward()?;
-        let finish = |inner: Tensor, projected, attended, lora_hidden| {
-            let saved = Saved {
-                stats,
-                projected,
-                attended,
-                input_lora_hidden: lora_hidden,
-                output_lora_hidden: self.sublayer.output().params().lora_hidden(&inner)?,
-            };
-            Ok((inner, saved))
-        };
-        #[cfg(hopper)]
-        if let SublayerKind::Gate(gate) = self.sublayer.kind
-            && let [gate_proj, up_proj] = self.sublayer.inputs()
-            && let Some((projected, inner)) =
-                gated_gemm::forward(gate, &normed, [gate_proj.params(), up_proj.params()])?
-        {
-            return finish(inner, projected, None, None);
-        }
-        let packed = match packed {
-            Some(packed) => packed,
-            None => &Packed::new(self.sublayer.inputs())?,
-        };
-        let params = packed.params();
-        let lora_hidden = packed.lora_hidden(&normed)?;
-        let projected = params
-            .forward(&normed, lora_hidden.as_ref(), None)?
-            .into_tensor();
-        drop(normed);
-        match self.sublayer.kind {
-            SublayerKind::Gate(gate) => finish(
-                gate.packed_forward(&projected)?.into_tensor(),
-                projected,
-                None,
-                lora_hidden,
-            ),
-            SublayerKind::Attention(heads) => {
-                let (y, lse) = heads.forward(&projected, Sequences::required(self.sequences)?)?;
-                finish(y.clone(), projected, Some((y, lse)), lora_hidden)
-            }
+    /// The same, as any kind.
+    pub fn erased(&self) -> Sublayer {
+        self.with_kind(Arc::new(self.kind.clone()))
+    }
+}
+
+impl<K> Sublayer<K> {
+    fn with_kind(&self, kind: Arc<dyn SublayerKind>) -> Sublayer {
+        Sublayer {
+            norm: self.norm.clone(),
+            kind,
+            post_norm: self.post_norm.clone(),
+            checkpointing: self.checkpointing,
         }
     }
+}
 
-    /// `dx`, and the gradients of the tracked [`Sublayer::parameters`]. Without `saved` it
-    /// recomputes the forward pass first.
+fn norm_of(norm: &RmsNorm, x: &Tensor) -> Result<NormOp> {
+    Norm::rms(norm.options()).of(x, Some(norm.weight()), None)
+}
+
+impl Sublayer {
+    /// The sublayer with its adapters as one call applies them.
+    pub fn for_call(&self) -> Result<Self> {
+        Ok(self.with_kind(self.kind.for_call()?))
+    }
+
+    pub fn parameters(&self) -> impl Iterator<Item = (&'static str, &Tensor)> {
+        let post_norm = self
+            .post_norm
+            .iter()
+            .map(|norm| ("the post norm", norm.weight()));
+        [("the norm", self.norm.weight())]
+            .into_iter()
+            .chain(self.kind.parameters())
+            .chain(post_norm)
+    }
+
+    pub fn check(&self, x: &Tensor) -> Result<()> {
+        let check = Check::new(self.kind.name(), "x", x, 1)?;
+        let (hidden, attends) = (self.norm.weight().elem_count(), self.kind.attends());
+        if x.dim(D::Minus1)? != hidden || (attends && x.rank() != 3) {
+            let leading = if attends { "batch, tokens" } else { "..." };
+            let expected = format!("have shape [{leading}, {hidden}]");
+            return check.fail("x", expected, format!("{:?}", x.dims()));
+        }
+        self.parameters()
+            .try_for_each(|(name, own)| check.parameter(name, Some(own), own.dims()))
+    }
+
+    /// The reference, in single operators.
+    pub fn reference(&self, x: &Tensor, call: &mut Call) -> Result<Tensor> {
+        let mut output = self.kind.reference(&self.norm.forward(x)?, call)?;
+        if let Some(norm) = &self.post_norm {
+            output = norm.forward(&output)?;
+        }
+        (x + output).map(detach_under_no_grad)
+    }
+
+    pub fn forward(&self, x: &Tensor, call: &mut Call) -> Result<(Output, Saved)> {
+        let (y, saved) = self.run(x, Wanted::Onto(x), call)?;
+        Ok((y.context("there is no output")?, saved))
+    }
+
+    /// What the forward pass saves, for less than its cost.
+    pub fn recompute(&self, x: &Tensor, call: &mut Call) -> Result<Saved> {
+        Ok(self.run(x, Wanted::Nothing, call)?.1)
+    }
+
+    fn run(&self, x: &Tensor, wanted: Wanted, call: &mut Call) -> Result<(Option<Output>, Saved)> {
+        let (normed, stats) = norm_of(&self.norm, x)?.forward()?;
+        let wanted = if self.post_norm.is_some() {
+            Wanted::Alone
+        } else {
+            wanted
+        };
+        let (output, backward) = Arc::clone(&self.kind).forward(normed, wanted, call)?;
+        let mut saved = Saved {
+            stats,
+            backward,
+            before_post_norm: None,
+        };
+        let Some(norm) = &self.post_norm else {
+            return Ok((output, saved));
+        };
+        let output = output.context("there is no output")?.into_tensor();
+        let (y, stats) = norm_of(norm, &output)?.forward_onto(x)?;
+        saved.before_post_norm = Some((output, stats));
+        Ok((Some(y), saved))
+    }
+
+    /// `dx` if it is needed, and the parameters' gradients.
     pub fn backward(
         &self,
-        dy: &Tensor,
-        saved: Option<Saved>,
+        x: &Tensor,
+        saved: Saved,
+        incoming: Incoming,
         needs_dx: bool,
-    ) -> Result<(Option<Tensor>, Vec<Option<Tensor>>)> {
-        let (sublayer, packed) = (self.sublayer, Packed::new(self.sublayer.inputs())?);
-        let saved =
-            saved.map_or_else(|| self.up_to_output(Some(&packed)).map(|made| made.1), Ok)?;
-        let of_inputs = || {
-            sublayer
-                .inputs()
-                .iter()
-                .map(|layer| layer.params().needs_grad())
-        };
-        let norm_needs_grad = AffineInputs {
-            x: needs_dx,
-            weight: carries_gradient(sublayer.norm.weight()),
+    ) -> Result<(Option<Tensor>, Gradients)> {
+        let needs_grad = |x, norm: &RmsNorm| AffineInputs {
+            x,
+            weight: carries_gradient(norm.weight()),
             bias: false,
         };
-        let needs_dnormed = norm_needs_grad.x || norm_needs_grad.weight;
-        let needs_dprojected =
-            needs_dnormed || of_inputs().any(|needs_grad| needs_grad != PerParameter::default());
-
-        let (dprojected, output_gradients) = self.through_inner(dy, &saved, needs_dprojected)?;
-        let Saved {
-            stats,
-            input_lora_hidden,
-            ..
-        } = { saved };
-        let (mut of_norm, mut gradients) = (AffineInputs::default(), Vec::new());
-        gradients.resize_with(sublayer.inputs().len(), PerParameter::default);
-        if let Some(dprojected) = dprojected {
-            let dprojected = Operand::new(&dprojected, dprojected.dtype())?;
-            let needs_dlora_hidden = of_inputs().any(|needs_grad| needs_grad.lora_a);
-            let needs_normed =
-                needs_dlora_hidden || of_inputs().any(|needs_grad| needs_grad.weight);
-            let needs_grad = GemmInputs {
-                x: needs_dnormed,
-                lora_hidden: needs_dlora_hidden,
-            };
-            let GemmInputs {
-                x: dnormed,
-                lora_hidden: dlora_hidden,
-            } = packed.input_gradients(&dprojected, dy, needs_grad)?;
-            let normed;
-            (of_norm, normed) = match dnormed {
-                Some(dnormed) => self.norm()?.backward_and_output(
-                    &dnormed,
-                    dy,
+        let mut pass = BackwardPass {
+            incoming,
+            gradients: Gradients::default(),
+            norm: norm_of(&self.norm, x)?,
+            stats: saved.stats,
+            needs_grad: needs_grad(needs_dx, &self.norm),
+            of_norm: AffineInputs::default(),
+        };
+        let doutput = match self.post_norm.as_ref().zip(saved.before_post_norm) {
+            Some((norm, (output, stats))) => {
+                let of_norm = norm_of(norm, &output)?.backward(
+                    incoming.dy,
+                    None,
                     &stats,
-                    norm_needs_grad,
-                    needs_normed,
-                )?,
-                None if needs_normed => (of_norm, Some(self.norm()?.forward()?.0)),
-                None => (of_norm, None),
-            };
-            gradients = packed.parameter_gradients(LinearGradInputs {
-                dy: &dprojected,
-                x: normed.as_ref(),
-                lora_hidden: input_lora_hidden.as_ref(),
-                dlora_hidden: dlora_hidden.as_ref(),
-            })?;
-        }
-        gradients.push(output_gradients);
+                    needs_grad(true, norm),
+                )?;
+                pass.gradients.give(norm.weight(), of_norm.weight);
+                of_norm.x.context("a gradient is missing")?
+            }
+            None => incoming.dy.clone(),
+        };
+        (saved.backward)(&doutput, &mut pass)?;
+        pass.gradients.give(self.norm.weight(), pass.of_norm.weight);
+        Ok((pass.of_norm.x, pass.gradients))
+    }
+}
 
-        let mut flat = vec![of_norm.weight];
-        for (layer, gradients) in sublayer.projections.iter().zip(gradients) {
-            let pairs = <[_; 4]>::from(gradients)
-                .into_iter()
-                .zip(<[_; 4]>::from(layer.params().parameters()));
-            flat.extend(pairs.filter_map(|(gradient, parameter)| parameter.map(|_| gradient)));
-        }
-        Ok((of_norm.x, flat))
+/// The gradients that reach a sublayer.
+#[derive(Clone, Copy)]
+pub(super) struct Incoming<'a> {
+    pub dy: &'a Tensor,
+    /// What the balance loss adds to that of any router's probabilities.
+    pub dprobabilities: Option<&'a Tensor>,
+}
+
+/// Takes a kind's gradients, and carries that of its input on through the norm.
+pub(super) struct BackwardPass<'a> {
+    pub incoming: Incoming<'a>,
+    pub gradients: Gradients,
+    norm: NormOp,
+    stats: Tensor,
+    needs_grad: AffineInputs<bool>,
+    of_norm: AffineInputs<Option<Tensor>>,
+}
+
+impl BackwardPass<'_> {
+    pub fn needs_dnormed(&self) -> bool {
+        self.needs_grad.x || self.needs_grad.weight
     }
 
-    /// The gradient of `saved.projected`, and those of the output projection.
-    fn through_inner(
-        &self,
-        dy: &Tensor,
-        saved: &Saved,
-        needs_dprojected: bool,
-    ) -> Result<(Option<Tensor>, PerParameter<Option<Tensor>>)> {
-        let (output, operand) = (
-            self.sublayer.output().params(),
-            Operand::new(dy, dy.dtype())?,
-        );
-        let needs_grad = output.needs_grad();
-        let output_gradients = |inner: Option<Tensor>, dlora_hidden: Option<Tensor>| {
-            let passed = LinearGradInputs {
-                dy: &operand,
-                x: inner.as_ref(),
-                lora_hidden: saved.output_lora_hidden.as_ref(),
-                dlora_hidden: dlora_hidden.as_ref(),
-            };
-            output.parameter_gradients(passed, needs_grad)
+    /// Returns the normed input, if that is needed.
+    pub fn through_norm(
+        &mut self,
+        dnormed: Option<Tensor>,
+        needs_normed: bool,
+    ) -> Result<Option<Tensor>> {
+        let Some(dnormed) = dnormed else {
+            return needs_normed
+                .then(|| Ok(self.norm.clone().forward()?.0))
+                .transpose();
         };
-        let needs_inner = needs_grad.weight || needs_grad.lora_a;
-        #[cfg(hopper)]
-        if let (SublayerKind::Gate(gate), true) = (self.sublayer.kind, needs_dprojected)
-            && let Some(fused) =
-                gated_gemm::backward(gate, dy, output, &saved.projected, needs_inner)?
-        {
-            return Ok((Some(fused.dgate_up), output_gradients(fused.output, None)?));
-        }
-        let GemmInputs {
-            x: dinner,
-            lora_hidden: dlora_hidden,
-        } = output.input_gradients(
-            &operand,
-            dy,
-            GemmInputs {
-                x: needs_dprojected,
-                lora_hidden: needs_grad.lora_a,
-            },
+        let normed;
+        (self.of_norm, normed) = (self.norm).backward_and_output(
+            &dnormed,
+            self.incoming.dy,
+            &self.stats,
+            self.needs_grad,
+            needs_normed,
         )?;
-        let (dprojected, inner) = match (self.sublayer.kind, dinner) {
-            (SublayerKind::Gate(gate), Some(dinner)) => {
-                let gradient = gate.packed_backward(&dinner, &saved.projected, needs_inner)?;
-                (Some(gradient.dgate_up), gradient.output)
-            }
-            (SublayerKind::Gate(gate), None) => {
-                let inner = needs_inner.then(|| gate.packed_forward(&saved.projected));
-                (None, inner.transpose()?.map(Output::into_tensor))
-            }
-            (SublayerKind::Attention(heads), dinner) => {
-                let (y, lse) = saved.attended.as_ref().context("nothing was attended to")?;
-                let sequences = Sequences::required(self.sequences)?;
-                let dprojected =
-                    dinner.map(|dy| heads.backward(&dy, &saved.projected, y, lse, sequences));
-                (dprojected.transpose()?, Some(y.clone()))
-            }
-        };
-        Ok((dprojected, output_gradients(inner, dlora_hidden)?))
+        Ok(normed)
+    }
+
+    /// Through the `projection` that reads the normed input, and then the norm.
+    pub fn through_input(
+        &mut self,
+        projection: &Projection,
+        dprojected: &Tensor,
+        lora_hidden: Option<Tensor>,
+    ) -> Result<()> {
+        let (dnormed, rest) = projection.backward(dprojected, lora_hidden, self.needs_dnormed())?;
+        let normed = self.through_norm(dnormed, projection.reads_input())?;
+        rest.finish(normed.as_ref(), &mut self.gradients)
     }
 }

@@ -1,6 +1,6 @@
 //! What self-attention is told about a batch.
 
-use candle_core::{Context, Result, Tensor};
+use candle_core::Tensor;
 
 use crate::autograd::mode::is_tracked;
 
@@ -23,22 +23,29 @@ use crate::autograd::mode::is_tracked;
 /// ```
 #[derive(Clone, Debug)]
 pub struct Sequences {
-    pub(super) cos: Tensor,
-    pub(super) sin: Tensor,
+    /// Sets of cosines and sines.
+    pub(super) tables: Vec<[Tensor; 2]>,
     pub(super) key_mask: Option<Tensor>,
     pub(super) offsets: Option<Tensor>,
 }
 
 impl Sequences {
-    /// With the tables of [`rope_thd`](crate::rotary_emb::rope_thd): `[positions, head size / 2]`, or
+    /// With the tables of [`rope_thd`](crate::rotary_emb::rope_thd): `[positions, rotary size / 2]`, or
     /// with a batch axis in front. They may be longer than the sequences, and f32 under half precision.
     pub fn new(cos: Tensor, sin: Tensor) -> Self {
         Self {
-            cos,
-            sin,
+            tables: vec![[cos, sin]],
             key_mask: None,
             offsets: None,
         }
+    }
+
+    /// Adds another set of tables, for layers that [choose it](super::SelfAttention::with_tables). The
+    /// sets count from 0.
+    #[must_use]
+    pub fn with_tables(mut self, cos: Tensor, sin: Tensor) -> Self {
+        self.tables.push([cos, sin]);
+        self
     }
 
     /// Hides padding, as [`AttentionOptions::with_key_mask`](crate::AttentionOptions::with_key_mask).
@@ -58,10 +65,14 @@ impl Sequences {
     }
 
     pub(super) fn is_tracked(&self) -> bool {
-        is_tracked(&self.cos) || is_tracked(&self.sin)
+        self.tables.iter().flatten().any(is_tracked)
     }
 
-    pub(super) fn required(sequences: Option<&Self>) -> Result<&Self> {
-        sequences.context("self_attention: there are no sequences")
+    pub(crate) fn tensors_mut(&mut self) -> impl Iterator<Item = &mut Tensor> {
+        self.tables
+            .iter_mut()
+            .flatten()
+            .chain(&mut self.key_mask)
+            .chain(&mut self.offsets)
     }
 }

@@ -1,10 +1,15 @@
 //! Sublayers in a row.
 
+use std::sync::Arc;
+
 use candle_core::{Result, Tensor};
 
-use super::common::{Sublayer, SublayerKind};
-use super::{GatedMlp, SelfAttention, Sequences, node};
-use crate::backend::check::fail;
+use super::balance::Balance;
+use super::kind::Call;
+use super::node::{GradientHook, Node, refuse_hook};
+use super::passes::Sublayer;
+use super::{GatedMlp, MixtureOfExperts, SelfAttention, Sequences};
+use crate::backend::check::{Check, fail};
 use crate::nn::kv_cache::ConcatKvCache;
 
 /// Sublayers in a row, as one node of the graph, so that the gradients between them cost nothing.
@@ -24,7 +29,10 @@ use crate::nn::kv_cache::ConcatKvCache;
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
-pub struct Stack(Vec<Sublayer>);
+pub struct Stack {
+    sublayers: Vec<Sublayer>,
+    hook: Option<GradientHook>,
+}
 
 impl Stack {
     /// Without sublayers it returns its input.
@@ -34,17 +42,57 @@ impl Stack {
 
     /// Appends `sublayer`.
     pub fn push_attention(&mut self, sublayer: SelfAttention) {
-        self.0.push(sublayer.0);
+        self.sublayers.push(sublayer.0.erased());
     }
 
     /// Appends `sublayer`.
     pub fn push_mlp(&mut self, sublayer: GatedMlp) {
-        self.0.push(sublayer.0);
+        self.sublayers.push(sublayer.0.erased());
+    }
+
+    /// Appends `sublayer`.
+    pub fn push_moe(&mut self, sublayer: MixtureOfExperts) {
+        self.sublayers.push(sublayer.0.erased());
+    }
+
+    /// The backward pass calls `hook` as soon as it has finished a sublayer, from the last to the first,
+    /// with each of that one's tracked parameters and its gradient. Data parallelism can so reduce them
+    /// while the pass goes on.
+    ///
+    /// The gradients are this stack's terms alone, and those that the pass returns. A tracked pass that
+    /// needs the single operators is an error, since it would not call the hook.
+    pub fn set_gradient_hook(
+        &mut self,
+        hook: impl Fn(&[(Tensor, Tensor)]) -> Result<()> + Send + Sync + 'static,
+    ) {
+        self.hook = Some(GradientHook(Arc::new(hook)));
     }
 
     /// `x` is `[batch, tokens, hidden size]`.
     pub fn forward(&self, x: &Tensor, sequences: &Sequences) -> Result<Tensor> {
-        node::apply(&self.0, x, Some(sequences))
+        self.node(sequences).apply(x, None)
+    }
+
+    /// [`Self::forward`], and the load-balancing loss of all its mixtures of experts together, as
+    /// transformers computes it. Padding does not count. It is a scalar in f32, or f64 for f64, and 0
+    /// without experts.
+    pub fn forward_with_balance_loss(
+        &self,
+        x: &Tensor,
+        sequences: &Sequences,
+    ) -> Result<(Tensor, Tensor)> {
+        Check::new("Stack", "x", x, 1)?;
+        let mut balance = Balance::new(x, sequences)?;
+        let y = self.node(sequences).apply(x, Some(&mut balance))?;
+        Ok((y, balance.loss()?))
+    }
+
+    fn node<'a>(&'a self, sequences: &'a Sequences) -> Node<'a> {
+        Node {
+            sublayers: &self.sublayers,
+            sequences: Some(sequences),
+            hook: self.hook.as_ref(),
+        }
     }
 
     /// As [`SelfAttention::forward_cached`]. `caches` starts empty, and gets one for each of those.
@@ -54,8 +102,8 @@ impl Stack {
         sequences: &Sequences,
         caches: &mut Vec<ConcatKvCache>,
     ) -> Result<Tensor> {
-        let attends = |sublayer: &&Sublayer| matches!(sublayer.kind, SublayerKind::Attention(_));
-        let count = self.0.iter().filter(attends).count();
+        let attends = |sublayer: &&Sublayer| sublayer.kind.attends();
+        let count = self.sublayers.iter().filter(attends).count();
         if ![0, count].contains(&caches.len()) {
             let expected = format!("be empty, or have {count} entries");
             return fail("Stack", "caches", expected, caches.len());
@@ -63,11 +111,19 @@ impl Stack {
         let mut longer = caches.clone();
         longer.resize(count, ConcatKvCache::new(1));
         let (mut unused, mut x) = (longer.iter_mut(), x.clone());
-        for sublayer in &self.0 {
+        for sublayer in &self.sublayers {
             sublayer.check(&x)?;
             let cache = attends(&sublayer).then(|| unused.next()).flatten();
-            x = sublayer.reference(&x, Some(sequences), cache)?;
+            x = sublayer.reference(
+                &x,
+                &mut Call {
+                    sequences: Some(sequences),
+                    cache,
+                    ..Call::default()
+                },
+            )?;
         }
+        let x = refuse_hook(self.hook.as_ref(), x)?;
         *caches = longer;
         Ok(x)
     }

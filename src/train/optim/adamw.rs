@@ -311,10 +311,16 @@ impl AdamW {
 
     /// `loss` times the loss scale, in f32 for half precision. Without loss scaling it is `loss`.
     pub fn scale_loss(&self, loss: &Tensor) -> Result<Tensor> {
-        match self.scaler.as_ref().zip(self.device_states.first()) {
-            Some((scaler, device_state)) => scaler.scale(loss, &device_state.status.get(0)?),
+        match self.scaler_and_scale()? {
+            Some((scaler, scale)) => scaler.scale(loss, &scale),
             None => Ok(loss.clone()),
         }
+    }
+
+    pub(crate) fn scaler_and_scale(&self) -> Result<Option<(&Scaler, Tensor)>> {
+        let both = self.scaler.as_ref().zip(self.device_states.first());
+        both.map(|(scaler, device_state)| Ok((scaler, device_state.status.get(0)?)))
+            .transpose()
     }
 
     /// Adds `weight * grads` to f32 sums, which the next step uses and clears. For the mean of `n`

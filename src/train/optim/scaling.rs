@@ -14,7 +14,7 @@ use crate::backend::dtype::compute_dtype;
 use crate::backend::output::Output;
 
 #[derive(Debug)]
-pub(super) struct Scaler {
+pub(crate) struct Scaler {
     /// A variable that every scaled loss depends on, so its `GradStore` shows where it came from.
     marker: Tensor,
     /// Backward passes of scaled losses that no step has used. They vouch for stores made by hand.

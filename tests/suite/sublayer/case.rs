@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Module, Result, Tensor};
 use candle_fused::sublayer::{GatedMlp, SelfAttention, Sequences, Stack};
-use candle_fused::{Activation, AttentionOptions, Linear, Lora, RmsNorm, ops, rotary_emb};
+use candle_fused::{
+    Activation, AttentionOptions, Linear, Lora, PolyNorm, RmsNorm, RmsNormOptions, ops, rotary_emb,
+};
 
 use crate::support::{random, values, variable};
 
@@ -27,6 +29,16 @@ pub struct Spec {
     pub trained: &'static [&'static str],
     pub wide: &'static [&'static str],
     pub activation: Activation,
+    pub poly_norm: bool,
+    /// Whether there are one `qkv` and one `gate_up` projection.
+    pub fused: bool,
+    pub qk_norm: bool,
+    pub post_norms: bool,
+    pub unit_offset: bool,
+    /// If not the whole head.
+    pub rotary_size: Option<usize>,
+    /// Attention's scale and soft cap.
+    pub scores: Option<[f64; 2]>,
     pub window: Option<usize>,
     pub padded: bool,
     pub offsets: Option<&'static [u32]>,
@@ -46,6 +58,13 @@ pub const LLAMA: Spec = Spec {
     trained: &["x", "."],
     wide: &["lora"],
     activation: Activation::Silu,
+    poly_norm: false,
+    fused: false,
+    qk_norm: false,
+    post_norms: false,
+    unit_offset: false,
+    rotary_size: None,
+    scores: None,
     window: None,
     padded: false,
     offsets: None,
@@ -69,7 +88,7 @@ impl Case {
             for norm in ["first", "second"] {
                 shapes.push((format!("{layer}.{norm}_norm"), vec![hidden]));
             }
-            for (name, outputs, inputs) in [
+            let mut projections = vec![
                 ("q", heads * size, hidden),
                 ("k", kv_heads * size, hidden),
                 ("v", kv_heads * size, hidden),
@@ -77,7 +96,24 @@ impl Case {
                 ("gate", spec.inner, hidden),
                 ("up", spec.inner, hidden),
                 ("down", hidden, spec.inner),
+            ];
+            if spec.fused {
+                projections.splice(4..6, [("gate_up", 2 * spec.inner, hidden)]);
+                projections.splice(..3, [("qkv", (heads + 2 * kv_heads) * size, hidden)]);
+            }
+            for (is_there, names, sizes) in [
+                (spec.qk_norm, ["query_norm", "key_norm"], [size; 2]),
+                (
+                    spec.post_norms,
+                    ["first_post_norm", "second_post_norm"],
+                    [hidden; 2],
+                ),
+                (spec.poly_norm, ["poly.weight", "poly.bias"], [3, 1]),
             ] {
+                let own = names.into_iter().zip(sizes).filter(|_| is_there);
+                shapes.extend(own.map(|(name, size)| (format!("{layer}.{name}"), vec![size])));
+            }
+            for (name, outputs, inputs) in projections {
                 let mut add = |part, dims: &[usize]| {
                     shapes.push((format!("{layer}.{name}.{part}"), dims.to_vec()))
                 };
@@ -110,12 +146,16 @@ impl Case {
         for (seed, (name, dims)) in shapes.iter().enumerate() {
             let values = match dims[..] {
                 [_, inputs] => normal(seed, dims) / (inputs as f64).sqrt(),
-                [_] => normal(seed, dims).affine(0.3, f64::from(name.ends_with("norm"))),
+                [_] => normal(seed, dims)
+                    .affine(0.3, f64::from(name.ends_with("norm") && !spec.unit_offset)),
                 _ => Ok(normal(seed, dims)),
             };
             tensors.extend([place(name, values.unwrap())]);
         }
-        let angles = normal(1000, &[tokens + 3, size / 2]);
+        let angles = normal(
+            1000,
+            &[tokens + 3, spec.rotary_size.unwrap_or(size).max(2) / 2],
+        );
         tensors.extend([
             place("cos", angles.cos().unwrap()),
             place("sin", angles.sin().unwrap()),
@@ -140,7 +180,17 @@ impl Case {
     }
 
     pub fn norm(&self, layer: usize, which: &str) -> RmsNorm {
-        RmsNorm::new(self.tensors[&format!("{layer}.{which}_norm")].clone(), EPS)
+        let options = RmsNormOptions::new(EPS).with_unit_offset(self.spec.unit_offset);
+        RmsNorm::new_with(
+            self.tensors[&format!("{layer}.{which}_norm")].clone(),
+            options,
+        )
+    }
+
+    fn poly_norm(&self, layer: usize) -> PolyNorm {
+        let [weight, bias] =
+            ["weight", "bias"].map(|part| self.tensors[&format!("{layer}.poly.{part}")].clone());
+        PolyNorm::new(weight, bias, EPS)
     }
 
     /// Each sample hides every third key, from its own on.
@@ -169,15 +219,52 @@ impl Case {
 
     pub fn sublayers(&self, layer: usize) -> (SelfAttention, GatedMlp) {
         let (spec, [heads, kv_heads, _]) = (self.spec, self.spec.heads);
-        let projections = ["q", "k", "v", "o"].map(|name| self.linear(layer, name));
-        let mut attention =
-            SelfAttention::new(self.norm(layer, "first"), projections, heads, kv_heads).unwrap();
+        let (linear, norm) = (
+            |name| self.linear(layer, name),
+            |which| self.norm(layer, which),
+        );
+        let (attention, mlp) = match spec.fused {
+            true => (
+                SelfAttention::new_fused(norm("first"), ["qkv", "o"].map(linear), heads, kv_heads),
+                GatedMlp::new_fused(norm("second"), ["gate_up", "down"].map(linear)),
+            ),
+            false => (
+                SelfAttention::new(
+                    norm("first"),
+                    ["q", "k", "v", "o"].map(linear),
+                    heads,
+                    kv_heads,
+                ),
+                GatedMlp::new(norm("second"), ["gate", "up", "down"].map(linear)),
+            ),
+        };
+        let (mut attention, mut mlp) = (
+            attention.unwrap(),
+            mlp.unwrap().with_activation(spec.activation).unwrap(),
+        );
         if let Some(window) = spec.window {
             attention = attention.with_sliding_window(window).unwrap();
         }
-        let projections = ["gate", "up", "down"].map(|name| self.linear(layer, name));
-        let mlp = GatedMlp::new(self.norm(layer, "second"), projections).unwrap();
-        let mlp = mlp.with_activation(spec.activation).unwrap();
+        if let Some(size) = spec.rotary_size {
+            attention = attention.with_rotary_size(size).unwrap();
+        }
+        if let Some([scale, cap]) = spec.scores {
+            attention = attention
+                .with_scale(scale)
+                .unwrap()
+                .with_soft_cap(cap)
+                .unwrap();
+        }
+        if spec.qk_norm {
+            attention = attention.with_qk_norm(norm("query"), norm("key")).unwrap();
+        }
+        if spec.post_norms {
+            attention = attention.with_post_norm(norm("first_post")).unwrap();
+            mlp = mlp.with_post_norm(norm("second_post")).unwrap();
+        }
+        if spec.poly_norm {
+            mlp = mlp.with_poly_norm(self.poly_norm(layer)).unwrap();
+        }
         (
             attention.with_checkpointing(spec.checkpointing),
             mlp.with_checkpointing(spec.checkpointing),
@@ -210,17 +297,64 @@ impl Case {
         options.window = self.spec.window.map(|tokens| (tokens - 1, 0));
         options.key_mask = self.key_mask();
         options.offsets = self.offsets().zip(self.offsets());
-        let rope = |x| rotary_emb::rope_thd(&x, &self.tensors["cos"], &self.tensors["sin"]);
-        (0..self.spec.layers).try_fold(self.x().clone(), |x, layer| {
+        if let Some([scale, cap]) = self.spec.scores {
+            (options.scale, options.soft_cap) = (scale as f32, Some(cap));
+        }
+        let (spec, [heads, kv_heads, _]) = (self.spec, self.spec.heads);
+        let rope = |x: Tensor| rotary_emb::rope_thd(&x, &self.tensors["cos"], &self.tensors["sin"]);
+        let rope = |x: Tensor| match spec.rotary_size {
+            None => rope(x),
+            Some(0) => Ok(x),
+            Some(own) => Tensor::cat(
+                &[rope(x.narrow(3, 0, own)?)?, x.narrow(3, own, size - own)?],
+                3,
+            ),
+        };
+        (0..spec.layers).try_fold(self.x().clone(), |x, layer| {
             let through = |name, x: &Tensor| self.linear(layer, name).forward(x);
-            let normed = self.norm(layer, "first").forward(&x)?;
-            let heads = |name| through(name, &normed)?.reshape((batch, tokens, (), size));
-            let (q, k) = (rope(heads("q")?)?, rope(heads("k")?)?);
-            let attended = ops::attention_with(&q, &k, &heads("v")?, &options)?;
-            let x = (x + through("o", &attended.flatten_from(2)?)?)?;
-            let normed = self.norm(layer, "second").forward(&x)?;
-            let (gate, up) = (through("gate", &normed)?, through("up", &normed)?);
-            x + through("down", &(self.spec.activation.forward(&gate)? * up)?)?
+            let normed = |is_there: bool, which, x: Tensor| match is_there {
+                true => self.norm(layer, which).forward(&x),
+                false => Ok(x),
+            };
+            let parts = |x: Tensor, whole, names: &[&'static str], widths: &[usize]| {
+                let whole = spec.fused.then(|| through(whole, &x)).transpose()?;
+                let part = |i: usize| match &whole {
+                    Some(whole) => whole.narrow(2, widths[..i].iter().sum(), widths[i]),
+                    None => through(names[i], &x),
+                };
+                (0..names.len()).map(part).collect::<Result<Vec<_>>>()
+            };
+            let widths = [heads, kv_heads, kv_heads].map(|count| count * size);
+            let qkv = parts(
+                normed(true, "first", x.clone())?,
+                "qkv",
+                &["q", "k", "v"],
+                &widths,
+            )?;
+            let split = |i: usize| qkv[i].reshape((batch, tokens, (), size));
+            let q = rope(normed(spec.qk_norm, "query", split(0)?)?)?;
+            let k = rope(normed(spec.qk_norm, "key", split(1)?)?)?;
+            let attended = ops::attention_with(&q, &k, &split(2)?, &options)?;
+            let x = (x + normed(
+                spec.post_norms,
+                "first_post",
+                through("o", &attended.flatten_from(2)?)?,
+            )?)?;
+            let gate_up = parts(
+                normed(true, "second", x.clone())?,
+                "gate_up",
+                &["gate", "up"],
+                &[spec.inner; 2],
+            )?;
+            let gate = match spec.poly_norm {
+                true => self.poly_norm(layer).forward(&gate_up[0])?,
+                false => spec.activation.forward(&gate_up[0])?,
+            };
+            x + normed(
+                spec.post_norms,
+                "second_post",
+                through("down", &(gate * &gate_up[1])?)?,
+            )?
         })
     }
 

@@ -2,7 +2,9 @@
 
 pub mod case;
 mod errors;
+mod experts;
 mod loading;
+mod variants;
 
 use candle_core::{DType, Device, Module, Result, Tensor, Var};
 use candle_fused::kv_cache::ConcatKvCache;

@@ -195,7 +195,10 @@ impl Reading<'_> {
 
     /// The length that `--truncate` cuts a labelled record to, if it is longer.
     fn limit_passed_by(&self, length: usize) -> Result<Option<usize>> {
-        let (most, name, remedy) = match (self.options.sequence, self.config.most_positions) {
+        let (most, name, remedy) = match (
+            self.options.sequence,
+            self.config.model.max_position_embeddings,
+        ) {
             (Some(most), _) => (most.get(), "--sequence", "raise that, or "),
             (None, Some(most)) => (most, "the model's context", ""),
             (None, None) => return Ok(None),
@@ -230,10 +233,13 @@ impl Reading<'_> {
 }
 
 pub fn check_tokens(tokens: &[u32], config: &Config) -> Result<()> {
-    match tokens.iter().find(|&&id| id as usize >= config.vocab_size) {
+    match tokens
+        .iter()
+        .find(|&&id| id as usize >= config.model.vocab_size)
+    {
         Some(id) => bail!(
             "token {id} is outside the model's vocabulary of {}",
-            config.vocab_size
+            config.model.vocab_size
         ),
         None => Ok(()),
     }

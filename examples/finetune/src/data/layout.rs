@@ -3,6 +3,9 @@
 use std::iter::{repeat_n, successors};
 use std::ops::Range;
 
+use candle_core::Tensor;
+use candle_fused::decoder::{Decoder, DecoderInputs};
+
 use super::IGNORED;
 use super::corpus::Corpus;
 use super::packing::Packer;
@@ -16,22 +19,52 @@ pub struct Batch {
     /// How many of the inputs are not padding.
     pub tokens: usize,
     pub rows: usize,
-    /// `None` if each row is one sequence.
-    pub packing: Option<Packing>,
+    layout: Layout,
 }
 
-/// The records in a batch of one row.
-pub struct Packing {
-    /// They restart with each record.
-    pub positions: Vec<u32>,
-    /// FlashAttention's `cu_seqlens`. Repeats of the last one fill it up, since a CUDA graph has fixed shapes.
-    pub offsets: Vec<u32>,
+enum Layout {
+    /// Each row is one sequence, of this length before its padding.
+    Rows(Vec<usize>),
+    /// One row of records, with FlashAttention's `cu_seqlens`. Repeats of the last one fill those up,
+    /// since a CUDA graph has fixed shapes.
+    Packed(Vec<u32>),
 }
 
 impl Batch {
     /// How many targets the loss is the mean of.
     pub fn weight(&self) -> f64 {
         self.targets.iter().filter(|&&id| id != IGNORED).count() as f64
+    }
+
+    pub fn is_packed(&self) -> bool {
+        matches!(self.layout, Layout::Packed(_))
+    }
+
+    /// The inputs and the targets, on the model's device.
+    pub fn upload(&self, model: &Decoder) -> candle_core::Result<(DecoderInputs, Tensor)> {
+        let (device, width) = (model.head().device(), self.inputs.len() / self.rows);
+        let tokens = Tensor::from_slice(&self.inputs, (self.rows, width), device)?;
+        let inputs = match &self.layout {
+            Layout::Packed(offsets) => model.packed_inputs(&tokens, offsets)?,
+            // Only a balance loss would notice padding at the end of a row.
+            Layout::Rows(lengths)
+                if self.tokens < self.inputs.len() && model.config().balance_loss_weight != 0.0 =>
+            {
+                let kept = lengths
+                    .iter()
+                    .flat_map(|&length| (0..width).map(move |at| u8::from(at < length)));
+                model.inputs(&tokens)?.with_padding_mask(&Tensor::from_vec(
+                    kept.collect(),
+                    tokens.shape(),
+                    device,
+                )?)?
+            }
+            Layout::Rows(_) => model.inputs(&tokens)?,
+        };
+        Ok((
+            inputs,
+            Tensor::from_slice(&self.targets, tokens.shape(), device)?,
+        ))
     }
 }
 
@@ -104,22 +137,23 @@ impl Split {
         }
         pad(&mut inputs, &mut targets);
         let tokens = pieces().map(|piece| piece.len()).sum();
-        let packing = self.slots.map(|slots| {
-            let mut offsets = vec![0];
-            pieces()
-                .for_each(|piece| offsets.push(offsets[offsets.len() - 1] + piece.len() as u32));
-            offsets.extend(repeat_n(tokens as u32, slots.saturating_sub(indices.len())));
-            let mut positions: Vec<u32> =
-                pieces().flat_map(|piece| 0..piece.len() as u32).collect();
-            positions.resize(width, 0);
-            Packing { positions, offsets }
-        });
+        let layout = match self.slots {
+            None => Layout::Rows(pieces().map(|piece| piece.len()).collect()),
+            Some(slots) => {
+                let mut offsets = vec![0];
+                pieces().for_each(|piece| {
+                    offsets.push(offsets[offsets.len() - 1] + piece.len() as u32)
+                });
+                offsets.extend(repeat_n(tokens as u32, slots.saturating_sub(indices.len())));
+                Layout::Packed(offsets)
+            }
+        };
         Batch {
             rows: inputs.len() / width,
             inputs,
             targets,
             tokens,
-            packing,
+            layout,
         }
     }
 }

@@ -8,14 +8,17 @@ use crate::support::Desk;
 
 #[test]
 fn what_is_unsupported_or_does_not_fit_is_named() {
-    let yarn = json!({ "rope_type": "yarn", "factor": 4.0 });
+    let dynamic = json!({ "rope_type": "dynamic", "factor": 4.0 });
     for (fields, expected) in [
         (json!({ "model_type": "gemma" }), "`model_type` is gemma"),
         (
             json!({ "attention_dropout": 0.1 }),
             "`attention_dropout` is 0.1",
         ),
-        (json!({ "rope_parameters": yarn }), "`rope_type` is yarn"),
+        (
+            json!({ "rope_parameters": dynamic }),
+            "`rope_type` is dynamic",
+        ),
         (
             json!({ "partial_rotary_factor": 0.5 }),
             "`partial_rotary_factor`",

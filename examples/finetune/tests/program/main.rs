@@ -4,6 +4,7 @@ mod chat;
 mod configuration;
 #[cfg(feature = "hub")]
 mod download;
+mod families;
 mod formats;
 #[cfg(unix)]
 mod interruption;

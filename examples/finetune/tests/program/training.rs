@@ -100,7 +100,7 @@ fn a_replayed_graph_changes_nothing() {
             "qwen2",
             "--dtype bf16 --lora 2 --lora-targets q_proj,v_proj,down_proj",
         ),
-        ("qwen2", "--plain-backward"),
+        ("qwen2", ""),
         ("llama3", "--dtype bf16 --data pairs.jsonl"),
         ("mistral", "--dtype f16 --data pairs.jsonl --accumulate 2"),
         ("qwen2", "--data pairs.jsonl --lora 2"),

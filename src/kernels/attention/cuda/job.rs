@@ -80,6 +80,13 @@ struct Tokens {
 
 #[repr(C)]
 #[derive(Default)]
+pub(super) struct Rope {
+    pub tables: [Address; 2],
+    pub batch_stride: usize,
+}
+
+#[repr(C)]
+#[derive(Default)]
 pub(super) struct Job {
     pub q: Heads,
     pub k: Heads,
@@ -96,6 +103,7 @@ pub(super) struct Job {
     pub key_parts: Address,
     pub dq_sums: Address,
     pub dq_turns: Address,
+    pub rope: Rope,
     batch: i32,
     head_size: i32,
     sequences: i32,

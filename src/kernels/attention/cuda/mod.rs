@@ -57,6 +57,10 @@ pub(super) fn backward(
     job.dy = Heads::read(gpu, &saved.dy)?;
     job.y = Heads::read(gpu, &saved.y)?;
     job.lse = gpu.contiguous(saved.lse)?;
+    if let Some([cos, sin]) = &call.rope {
+        job.rope.tables = [gpu.address(cos)?, gpu.address(sin)?];
+        job.rope.batch_stride = if cos.rank() == 3 { cos.stride()[0] } else { 0 };
+    }
     launcher.differentiate()?;
     gradients.into_iter().map(Buffer::finish_optional).collect()
 }

@@ -11,6 +11,7 @@ use crate::kernels::cross_entropy::chunk::{Chunk, LogitGrads};
 use crate::kernels::cross_entropy::targets::{Incoming, STATS};
 use crate::kernels::grouped_gemm::check::Checked;
 use crate::kernels::grouped_gemm::{GemmLayout, GroupedGemmOptions, Launch};
+use crate::kernels::matmul::Operand;
 
 static MODULE: PtxModule = ptx_module!("exp_epilogue", {
     "shifts" => (Loss, Work),
@@ -107,14 +108,16 @@ pub(in crate::kernels::cross_entropy) struct RowFactors {
 }
 
 /// `None` where the kernels do not apply.
-pub(in crate::kernels::cross_entropy) fn logit_grads(
+pub(in crate::kernels::cross_entropy) fn stats_and_gradient(
     chunk: &Chunk,
     incoming: Incoming,
-) -> Result<Option<LogitGrads>> {
+) -> Result<Option<(Tensor, LogitGrads)>> {
     let (objective, first, rows) = (chunk.objective, chunk.rows.start, chunk.rows.len());
-    let (hidden, weight) = (chunk.hidden.tensor(), chunk.weight.tensor());
+    let head = chunk.head;
+    let operand = Operand::new(&head.hidden(&chunk.rows)?, head.weight.tensor().dtype())?;
+    let (hidden, weight) = (operand.tensor(), head.weight.tensor());
     let is_plain =
-        !(objective.is_general() || chunk.hidden.is_transposed() || chunk.weight.is_transposed());
+        !(objective.is_general() || operand.is_transposed() || head.weight.is_transposed());
     if !(hidden.device().is_cuda() && is_plain && ExpEpilogue::suit(hidden, weight)?) {
         return Ok(None);
     }
@@ -192,11 +195,13 @@ pub(in crate::kernels::cross_entropy) fn logit_grads(
         factors,
         overflowed,
     });
-    Ok(Some(LogitGrads {
-        stats: stats.finish()?.into_tensor(),
-        dlogits,
-        row_factors,
-    }))
+    Ok(Some((
+        stats.finish()?.into_tensor(),
+        LogitGrads {
+            dlogits,
+            row_factors,
+        },
+    )))
 }
 
 #[repr(C)]

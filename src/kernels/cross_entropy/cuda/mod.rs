@@ -24,7 +24,7 @@ const UNROLL: usize = 4;
 const PACK_BYTES: usize = 16;
 
 #[repr(C)]
-struct Loss {
+pub(crate) struct Loss {
     targets: Ids,
     ignore_index: i64,
     first_row: usize,
@@ -35,7 +35,7 @@ struct Loss {
 }
 
 impl Loss {
-    fn new(gpu: &Gpu, objective: Objective, first_row: usize) -> Result<Self> {
+    pub fn new(gpu: &Gpu, objective: Objective, first_row: usize) -> Result<Self> {
         let Objective {
             name,
             targets,
@@ -270,18 +270,15 @@ unsafe fn for_values<T>(
     unsafe { gpu.launch(&MODULE, name, config, (values, second)) }
 }
 
-pub(super) fn loss(objective: Objective, stats: &Tensor, dtype: DType) -> Result<Output> {
+pub(super) fn loss(reduction: Reduction, stats: &Tensor, dtype: DType) -> Result<Output> {
     let gpu = Gpu::new(stats.device(), dtype)?;
-    let (loss, reduction) = (
-        gpu.buffer(&objective.loss_dims(), dtype)?,
-        objective.options.reduction,
-    );
+    let loss = gpu.buffer(&reduction.dims(stats.dim(0)?), dtype)?;
     let totals = (reduction != Reduction::None)
         .then(|| gpu.total_of_rows(stats))
         .transpose()?;
     let (data, count) = match &totals {
         Some(totals) => (totals.address, 1),
-        None => (gpu.contiguous(stats)?, objective.rows()),
+        None => (gpu.contiguous(stats)?, stats.dim(0)?),
     };
     let factors = Factors {
         totals: if reduction == Reduction::Mean {

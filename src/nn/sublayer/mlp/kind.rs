@@ -1,0 +1,165 @@
+//! The gated MLP as a kind of sublayer: its reference, and its two passes.
+//!
+//! The backward pass recomputes the gate's output.
+
+use std::sync::Arc;
+
+use candle_core::{Context, D, Result, Tensor};
+
+use super::NAME;
+use crate::autograd::node::carries_gradient;
+use crate::autograd::operator::Operator;
+use crate::backend::output::Output;
+use crate::kernels::activation::op::Gate;
+use crate::kernels::poly_norm::op::{PolyNormInputs, PolyNormOp};
+use crate::nn::poly_norm::PolyNorm;
+use crate::nn::sublayer::kind::{Backward, Call, SublayerKind, Wanted};
+use crate::nn::sublayer::passes::BackwardPass;
+use crate::nn::sublayer::projection::{Gated, Projection};
+
+#[derive(Clone, Debug)]
+pub(in crate::nn::sublayer) struct Mlp {
+    pub(super) gate_up: Projection,
+    pub(super) gating: Gating,
+    pub(super) down: Projection,
+    /// The width of the gate.
+    pub(super) inner: usize,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Gating {
+    Elementwise(Gate),
+    PolyNorm(PolyNorm),
+}
+
+struct Saved {
+    gate_up_lora_hidden: Option<Tensor>,
+    gate_up: Tensor,
+    down_lora_hidden: Option<Tensor>,
+}
+
+impl SublayerKind for Mlp {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn parameters(&self) -> Vec<(&'static str, &Tensor)> {
+        let mut all: Vec<_> = self
+            .gate_up
+            .parameters()
+            .chain(self.down.parameters())
+            .collect();
+        if let Gating::PolyNorm(poly) = &self.gating {
+            all.extend([poly.weight(), poly.bias()].map(|parameter| ("poly_norm", parameter)));
+        }
+        all
+    }
+
+    fn for_call(&self) -> Result<Arc<dyn SublayerKind>> {
+        Ok(Arc::new(Self {
+            gate_up: self.gate_up.for_call()?,
+            gating: self.gating.clone(),
+            down: self.down.for_call()?,
+            inner: self.inner,
+        }))
+    }
+
+    fn reference(&self, normed: &Tensor, _: &mut Call) -> Result<Tensor> {
+        let [gate, up] = self.gate_up.reference(normed, [self.inner; 2])?;
+        let inner = match &self.gating {
+            Gating::Elementwise(function) => function.apply(&gate, &up)?,
+            Gating::PolyNorm(poly) => poly.forward_mul(&gate, &up)?,
+        };
+        let [y] = self.down.reference(&inner, [normed.dim(D::Minus1)?])?;
+        Ok(y)
+    }
+
+    fn forward(
+        self: Arc<Self>,
+        normed: Tensor,
+        wanted: Wanted,
+        _: &mut Call,
+    ) -> Result<(Option<Output>, Backward)> {
+        let Gated {
+            gate_up,
+            inner,
+            lora_hidden: gate_up_lora_hidden,
+        } = match &self.gating {
+            Gating::Elementwise(gate) => self.gate_up.forward_gated(*gate, &normed)?,
+            Gating::PolyNorm(poly) => {
+                let (gate_up, lora_hidden) = self.gate_up.forward(&normed)?;
+                Gated {
+                    inner: poly_norm_of(poly, &gate_up)?.forward()?.0,
+                    gate_up,
+                    lora_hidden,
+                }
+            }
+        };
+        drop(normed);
+        let (y, down_lora_hidden) = self.down.forward_last(&inner, wanted)?;
+        let saved = Saved {
+            gate_up_lora_hidden,
+            gate_up,
+            down_lora_hidden,
+        };
+        Ok((y, Box::new(move |dy, pass| self.backward(dy, saved, pass))))
+    }
+}
+
+fn poly_norm_of(poly: &PolyNorm, gate_up: &Tensor) -> Result<PolyNormOp> {
+    PolyNormOp::packed(gate_up, poly.weight(), poly.bias(), poly.eps())
+}
+
+impl Mlp {
+    fn backward(&self, dy: &Tensor, saved: Saved, pass: &mut BackwardPass) -> Result<()> {
+        let Saved {
+            gate_up_lora_hidden,
+            gate_up,
+            down_lora_hidden,
+        } = saved;
+        let needs_dgate_up = pass.needs_dnormed() || self.gate_up.is_trained();
+        let (dgate_up, inner, rest) = match &self.gating {
+            Gating::Elementwise(gate) if needs_dgate_up => {
+                let (of_gate, rest) =
+                    self.down
+                        .backward_gated(*gate, dy, &gate_up, down_lora_hidden)?;
+                (Some(of_gate.dgate_up), of_gate.output, rest)
+            }
+            Gating::Elementwise(gate) => {
+                let inner = gate.packed_forward(&gate_up)?.into_tensor();
+                (
+                    None,
+                    Some(inner),
+                    self.down.backward(dy, down_lora_hidden, false)?.1,
+                )
+            }
+            Gating::PolyNorm(poly) => {
+                let (dinner, rest) = self.down.backward(dy, down_lora_hidden, true)?;
+                let op = poly_norm_of(poly, &gate_up)?;
+                let (inner, stats) = op.clone().forward()?;
+                let [weight, bias] = [poly.weight(), poly.bias()].map(carries_gradient);
+                let needs_grad = PolyNormInputs {
+                    x: true,
+                    up: true,
+                    weight,
+                    bias,
+                };
+                let of_gate = op.backward(
+                    &dinner.context("a gradient is missing")?,
+                    &stats,
+                    needs_grad,
+                )?;
+                pass.gradients.give(poly.weight(), of_gate.weight);
+                pass.gradients.give(poly.bias(), of_gate.bias);
+                (of_gate.x.filter(|_| needs_dgate_up), Some(inner), rest)
+            }
+        };
+        drop(gate_up);
+        rest.finish(inner.as_ref(), &mut pass.gradients)?;
+        drop(inner);
+        match dgate_up {
+            Some(dgate_up) => pass.through_input(&self.gate_up, &dgate_up, gate_up_lora_hidden),
+            None => Ok(()),
+        }
+    }
+}

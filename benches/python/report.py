@@ -6,6 +6,7 @@ from engine_report import engine_tables
 from grouped_report import grouped_tables
 from model_report import model_tables
 from operator_report import operator_tables, plot_operators
+from post_training_report import post_training_tables
 from step_report import plot_step, step_tables
 from tables import DOCS, fill, load, number, table, times
 from training_report import training_tables
@@ -51,7 +52,7 @@ def kernels_table() -> str:
 def main() -> None:
     tables = operator_tables() | grouped_tables() | training_tables() | attention_tables()
     tables |= conv_tables() | step_tables() | model_tables() | engine_tables()
-    tables |= {"headline-kernels": kernels_table()}
+    tables |= post_training_tables() | {"headline-kernels": kernels_table()}
     for page in (DOCS.parent / "README.md", *DOCS.rglob("*.md")):
         fill(page, tables)
     plot_step(DOCS / "results" / "step.png")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from measurements import save
 from step_peers import PEERS, run_peer
-from step_workloads import VARIANTS, WORKLOADS, run_finetune
+from step_workloads import FAMILY_WORKLOADS, VARIANTS, WORKLOADS, run_finetune
 
 
 def main() -> None:
@@ -15,14 +15,18 @@ def main() -> None:
     parser.add_argument("output", type=Path, help="the JSON file to write")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--only", nargs="+", choices=[*VARIANTS, *PEERS], help="default: all")
+    parser.add_argument("--families", action="store_true", help="the shapes that are not Llama's")
     parser.add_argument("--workload", default="", help="a part of its name")
     parser.add_argument("--rounds", type=int, default=1, help="to take turns on a noisy machine")
     arguments = parser.parse_args()
 
     usual = [*VARIANTS, *PEERS] if arguments.device == "cuda" else ["fused", "eager"]
+    usual = ["fused", "compile", "liger"] if arguments.families else usual
     chosen = [by for by in [*VARIANTS, *PEERS] if by in (arguments.only or usual)]
     workloads = [
-        w for w in WORKLOADS if w.device == arguments.device and arguments.workload in w.name
+        w
+        for w in (FAMILY_WORKLOADS if arguments.families else WORKLOADS)
+        if w.device == arguments.device and arguments.workload in w.name
     ]
     if not workloads:
         parser.error(f"no workload on {arguments.device} has {arguments.workload!r} in its name")

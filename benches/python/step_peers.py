@@ -1,6 +1,8 @@
 """A training step in transformers: eager, compiled two ways, and with Liger-Kernel."""
 
 import gc
+import importlib
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +10,7 @@ import torch
 from measurements import Record
 from step_workloads import UNTIMED_STEPS, Workload
 from timer import repeat
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -39,20 +41,18 @@ PEERS = {"eager": eager, "compile": compiled_layers, "graphs": cuda_graphs, "lig
 
 def run_peer(workload: Workload, peer: str) -> Record:
     is_on_gpu = workload.device == "cuda"
+    config = AutoConfig.for_model(**json.loads(workload.config.read_text()) | {"use_cache": False})
     if peer == "liger":
-        from liger_kernel.transformers import apply_liger_kernel_to_llama  # noqa: PLC0415
-
-        apply_liger_kernel_to_llama()
+        liger = importlib.import_module("liger_kernel.transformers")
+        getattr(liger, f"apply_liger_kernel_to_{config.model_type}")()
     torch.compiler.reset()
     gc.collect()
     torch.cuda.empty_cache()
     left_over = torch.cuda.memory_allocated() if is_on_gpu else 0
 
-    config = LlamaConfig.from_json_file(workload.config)
-    config.use_cache = False
     dtype = torch.bfloat16 if is_on_gpu else torch.float32
     with torch.device(workload.device):
-        model = LlamaForCausalLM._from_config(config, dtype=dtype, attn_implementation="sdpa")
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa")
         tokens = torch.tensor(workload.tokens())
     inputs, targets = (part.view(workload.batch, -1).clone() for part in (tokens[:-1], tokens[1:]))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)

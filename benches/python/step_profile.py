@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from measurements import Record, record, save
-from step_workloads import UNTIMED_STEPS, WORKLOADS, run_finetune
+from step_workloads import FAMILY_WORKLOADS, UNTIMED_STEPS, WORKLOADS, run_finetune
 from timer import device_name
 
 # The start and end in ns, and the name.
@@ -75,11 +75,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         tracer, trace = build_tracer(Path(folder)), Path(folder, "trace.txt")
         environment = {**os.environ, "CUDA_INJECTION64_PATH": str(tracer), "TRACE_FILE": str(trace)}
-        for workload in (w for w in WORKLOADS if w.device == "cuda"):
-            for by in ("fused", "plain backward"):
-                shorter = replace(workload, steps=workload.steps // 2)
-                run_finetune(arguments.finetune, shorter, by, environment)
-                records += summarize(workload.name, by, read_steps(trace))
+        for workload in (w for w in WORKLOADS + FAMILY_WORKLOADS if w.device == "cuda"):
+            shorter = replace(workload, steps=workload.steps // 2)
+            run_finetune(arguments.finetune, shorter, "fused", environment)
+            records += summarize(workload.name, "fused", read_steps(trace))
     save(records, arguments.output)
 
 

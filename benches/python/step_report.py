@@ -13,6 +13,9 @@ WORKLOADS = {
     "smollm2-135m 4x1024": "SmolLM2-135M, 4 x 1024",
     "smollm2-135m 32x1024": "SmolLM2-135M, 32 x 1024",
     "llama-3.2-1b 16x1024": "Llama-3.2-1B, 16 x 1024",
+    "qwen3-0.6b 16x1024": "Qwen3-0.6B, 16 x 1024",
+    "gemma-3-1b 16x1024": "Gemma-3-1B, 16 x 1024",
+    "qwen3-30b-a3b-4-layers 4x1024": "Qwen3-30B-A3B's 4 layers, 4 x 1024",
 }
 RIVALS = {
     "fused": "candle-fused",
@@ -25,21 +28,22 @@ VARIANTS = {
     "clipped": "candle-fused, clipping",
     "no replay": "candle-fused, `--no-replay`",
     "checkpointing": "candle-fused, `--checkpointing`",
-    "plain backward": "candle-fused, `--plain-backward`",
 }
 ENGINE = "candle's kernels, and all fills and copies"
 # A kernel belongs to the first part whose pattern its name starts with.
 PARTS = {
     "Products by cuBLASLt": "nvjet|.*(gemm|cublas|cutlass)",
-    "Products with the gate": "silu_(forward|backward)$",
+    "Products with the gate": "(silu|gelu)_(forward|backward)$",
+    "Grouped products": ".*_deferred",
+    "Routing, and the experts' gate": "choose_|softmax|place_rows|combine_|spread_|silu_mul",
     "Logits and the loss": "powers|plan_groups|shifts|factors|(re)?scaled|both_|neither_|losses",
-    "Attention": "(forward|dq|dkv)_64|row_stats|sum_key_parts|plan_attention",
+    "Attention": "(forward|dq|dkv)_[0-9]|row_stats|sum_key_parts|plan_attention",
     "Norms": ".*rms_norm|sum_rows",
-    "RoPE": "halves_",
+    "RoPE and QK-norm": "halves_|qk_norm",
     "Packing weights": "join_",
     "AdamW": "update|decide",
     ENGINE: "memset|memcpy|.*_(bf16|f32|u32)$",
-    "Embedding": "select_rows|(count|scatter)_digits|find_starts|sum_(selected|nodes)",
+    "Embedding, and sorting rows": "select_rows|.*_digits|find_starts|sum_(selected|nodes)",
     "Idle": "idle",
     "Others": "",
 }
@@ -83,17 +87,15 @@ def part_of(kernel: str) -> str:
 def profile_table(records: list[Record]) -> str:
     workloads = distinct(records, "workload")
 
-    def cell(workload: str, by: str, part: str) -> str:
-        kernels = matching(records, workload=workload, by=by)
+    def cell(workload: str, part: str) -> str:
+        kernels = matching(records, workload=workload)
         ms = sum(r["ms"] for r in kernels if part_of(r["pass"]) == part)
         busy = sum(r["ms"] for r in kernels if r["pass"] != "idle")
         return f"{ms:.2f} ({ms / busy:.1%})" if part == ENGINE else f"{ms:.2f}"
 
     present = {part_of(record["pass"]) for record in records}
     parts = (part for part in PARTS if part in present)
-    rows = [[part, *(cell(name, "fused", part) for name in workloads)] for part in parts]
-    plain = (cell(name, "plain backward", ENGINE) for name in workloads)
-    rows.append(["candle's, with `--plain-backward`", *plain])
+    rows = [[part, *(cell(name, part) for name in workloads)] for part in parts]
     return table(["Part", *(WORKLOADS[name] for name in workloads)], rows)
 
 
@@ -127,6 +129,7 @@ def step_tables() -> dict[str, str]:
     return {
         "headline": speeds_table(h100, RIVALS | leanest, "{speed} / {peak}"),
         "h100-step": speeds_table(h100, RIVALS | VARIANTS, "{ms} / {peak}"),
+        "h100-families": speeds_table(load("h100-families"), RIVALS, "{ms} / {peak}"),
         "h100-step-profile": profile_table(load("h100-step-profile")),
         "cpu-step": rounds_table(load("cpu-step")),
         "proof": proof_table(),

@@ -49,13 +49,18 @@ WORKLOADS = [
     Workload("llama-3.2-1b", 16, 1024, steps=10),
     Workload("smollm2-135m", 4, 256, steps=5, device="cpu"),
 ]
+# The other families are timed beside the two fastest peers alone.
+FAMILY_WORKLOADS = [
+    Workload("qwen3-0.6b", 16, 1024, steps=10),
+    Workload("gemma-3-1b", 16, 1024, steps=10),
+    Workload("qwen3-30b-a3b-4-layers", 4, 1024, steps=20),
+]
 
 # The peers do not clip.
 VARIANTS = {
     "fused": ["--clip=0"],
     "clipped": ["--clip=1"],
     "no replay": ["--clip=0", "--no-replay"],
-    "plain backward": ["--clip=0", "--plain-backward"],
     "checkpointing": ["--clip=0", "--checkpointing"],
 }
 

@@ -247,33 +247,43 @@ fn sublayers_keep_little_and_free_it_in_the_backward_pass() -> candle_core::Resu
     use crate::sublayer::case::{Case, LLAMA, Spec};
 
     const TOKENS: usize = 512;
+    /// A layer's nodes take this at most. Its smallest packed weight would take 24 KiB.
+    const GRAPH_BYTES: usize = 16 << 10;
     let (dtype, hidden, queries, keys, inner) = (candle_core::DType::F32, 48, 64, 32, 72);
+    // Each norm has one for a token, and so has each head.
+    let statistics = 2 + LLAMA.heads[0];
     let one_thread = ThreadPoolBuilder::new().num_threads(1).build().unwrap();
     for checkpointing in [false, true] {
-        let spec = Spec {
-            dims: [1, TOKENS, hidden],
-            checkpointing,
-            ..LLAMA
-        };
-        let case = Case::new(spec, dtype, dtype, &Device::Cpu);
-        one_thread.install(|| {
-            // `gemm` keeps the buffer of its first call.
-            case.stacked()?.backward()?;
-            let before = live_bytes();
-            let per_token_and_layer =
-                || live_bytes().wrapping_sub(before) / (4 * TOKENS * spec.layers);
-            let y = case.stacked()?;
-            let inside = 2 * (queries + keys + inner) * usize::from(!checkpointing);
-            // Statistics and the graph itself take the rest.
-            let assert_holds = |least: usize| {
-                let got = per_token_and_layer();
-                assert!((least..least + 12).contains(&got), "{got}, not {least}");
+        // The bytes that a layer holds after each of the two passes.
+        let held = |tokens: usize| {
+            let spec = Spec {
+                dims: [1, tokens, hidden],
+                checkpointing,
+                ..LLAMA
             };
-            assert_holds(2 * hidden + inside);
-            y.backward()?;
-            assert_holds(2 * hidden);
-            candle_core::Result::Ok(())
-        })?;
+            let case = Case::new(spec, dtype, dtype, &Device::Cpu);
+            one_thread.install(|| {
+                // `gemm` keeps the buffer of its first call.
+                case.stacked()?.backward()?;
+                let before = live_bytes();
+                let per_layer = || live_bytes().wrapping_sub(before) / spec.layers;
+                let y = case.stacked()?;
+                let after_forward = per_layer();
+                y.backward()?;
+                candle_core::Result::Ok([after_forward, per_layer()])
+            })
+        };
+        let (short, long) = (held(TOKENS)?, held(2 * TOKENS)?);
+        let inside = 2 * (queries + keys + inner) * usize::from(!checkpointing);
+        for (pass, least) in [2 * hidden + inside, 2 * hidden].into_iter().enumerate() {
+            let for_tokens = long[pass] - short[pass];
+            let (per_token, graph) = (for_tokens / (4 * TOKENS), short[pass] - for_tokens);
+            assert!(
+                (least..=least + statistics).contains(&per_token),
+                "{per_token}, not {least}"
+            );
+            assert!(graph < GRAPH_BYTES, "the graph takes {graph} bytes");
+        }
     }
     Ok(())
 }

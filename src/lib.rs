@@ -42,8 +42,10 @@ pub use nn::{
 pub use train::optim;
 
 pub use activation::{Activation, PReLU, prelu};
+pub use autograd::autocast::{Fp8Options, fp8_autocast};
 pub use autograd::leaf_grads::gradients;
 pub use autograd::mode::{no_grad, without_adapters};
+pub use backend::fp8::Fp8Format;
 pub use backend::index_error::check_indices;
 pub use backend::memory::{peak_memory, reset_peak_memory, retain_freed_memory};
 pub use backend::rng::{RandomKey, set_seed};
@@ -70,7 +72,7 @@ pub use ops::{
     GroupNormOptions, GroupedLinearOptions, LayerNormOptions, PoolOptions, ResizeOptions,
     RmsNormOptions, SoftmaxOptions,
 };
-pub use optim::{AdamW, AdamWOptions, SGD, SaveOptions, without_gradient};
+pub use optim::{AdamW, AdamWOptions, Muon, SGD, SaveOptions, without_gradient};
 pub use poly_norm::{PolyNorm, poly_norm};
 pub use rnn::{GRU, LSTM, gru, lstm};
 pub use train::checkpoint::{Checkpointed, CheckpointedT, checkpoint, checkpoint_many};
@@ -91,12 +93,16 @@ mod manual {
     mod drop_in {}
     #[doc = include_str!("../docs/experts.md")]
     mod experts {}
+    #[doc = include_str!("../docs/fp8.md")]
+    mod fp8 {}
     #[doc = include_str!("../docs/getting-started.md")]
     mod getting_started {}
     #[doc = include_str!("../docs/models.md")]
     mod models {}
     #[doc = include_str!("../docs/operators.md")]
     mod operators {}
+    #[doc = include_str!("../docs/optimizers.md")]
+    mod optimizers {}
     #[doc = include_str!("../docs/pretrained.md")]
     mod pretrained {}
     #[doc = include_str!("../docs/sublayers.md")]

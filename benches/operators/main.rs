@@ -1,7 +1,6 @@
 //! Times each operator beside stock candle and a plain copy: on the GPU with the `cuda` feature,
 //! on the CPU without. An argument picks the workloads whose names have it.
 
-mod seed;
 mod stock;
 
 mod workload;
@@ -220,7 +219,7 @@ fn time_graphs(
     let (name, both) = (operator.name, bytes[0] + bytes[1]);
     let mut time = |bytes, contender| setting.time(timer, name, bytes, contender);
     if cfg!(patched) {
-        let seeded = || seed::backward(&(operator.apply)(&leaves)?[0], &dys[0]);
+        let seeded = || testkit::seed::seeded(&(operator.apply)(&leaves)?[0], &dys[0])?.backward();
         return time(both, Contender::new("fused", "engine", seeded));
     }
     time(

@@ -1,5 +1,5 @@
 // What a grouped GEMM needs beside the product: its plan, and sums over each group's rows.
-// src/kernels/grouped_gemm/cuda.rs mirrors the structs.
+// src/kernels/grouped_gemm/cuda/mod.rs mirrors the structs.
 #include "../common/ids.cuh"
 #include "../common/kernel.cuh"
 #include "job.cuh"

@@ -1,4 +1,4 @@
-// What the kernels of a grouped GEMM are told. src/kernels/grouped_gemm/cuda.rs mirrors the
+// What the kernels of a grouped GEMM are told. src/kernels/grouped_gemm/cuda/mod.rs mirrors the
 // structs.
 //
 // Each group's result is `a b^T`. The groups divide either the rows of `a` and of the result, or,
@@ -81,9 +81,11 @@ struct Job {
   int b_transposed;
   Gelu gelu;
   int differentiates, accumulates;
+  const float* scales[2];  // of FP8 operands
 
-  // One of the two tiles of `item`, which lies in `slot`.
-  template <int TILE_COLUMNS>
+  // One of the two tiles of `item`, which lies in `slot`. If ALONG_K, both operands are stored with
+  // K as their lines, whatever the groups divide.
+  template <int TILE_COLUMNS, bool ALONG_K = false>
   DEVICE Tile tile(const Slot& slot, unsigned item, int half) const {
     const int height = a_transposed ? rows : slot.rows;
     const Grid grid{tiles_over(height, TILE_ROWS), tiles_over(columns, TILE_COLUMNS)};
@@ -99,9 +101,10 @@ struct Job {
     if (tile.vacant) return tile;
 
     tile.k = a_transposed ? slot.rows : k;
-    tile.a = reinterpret_cast<Element*>(a_transposed ? a.at(slot, 0, row) : a.at(slot, row, 0));
-    tile.b =
-        reinterpret_cast<Element*>(b_transposed ? b.at(slot, 0, column) : b.at(slot, column, 0));
+    tile.a = reinterpret_cast<Element*>(a_transposed && !ALONG_K ? a.at(slot, 0, row)
+                                                                 : a.at(slot, row, 0));
+    tile.b = reinterpret_cast<Element*>(b_transposed && !ALONG_K ? b.at(slot, 0, column)
+                                                                 : b.at(slot, column, 0));
     tile.bias = bias.at(slot, 0, column);
     if (!a_transposed) tile.sums = sums.at({}, first_strip(slot) + row / STRIP_ROWS, column);
     if (exp_epilogue.shifts) {

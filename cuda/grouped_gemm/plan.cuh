@@ -1,4 +1,4 @@
-// How a grouped GEMM is cut into tiles. src/kernels/grouped_gemm/cuda.rs mirrors the structs.
+// How a grouped GEMM is cut into tiles. src/kernels/grouped_gemm/cuda/mod.rs mirrors the structs.
 //
 // An item of work is two tiles of one group that need the same part of one operand: one above the
 // other, or side by side in a last odd row of tiles.

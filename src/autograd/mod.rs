@@ -1,5 +1,6 @@
 //! Joins kernels to candle's autograd graph, and chooses between a kernel and its reference.
 
+pub(crate) mod autocast;
 pub(crate) mod captures;
 pub(crate) mod custom_op;
 pub(crate) mod deferred;

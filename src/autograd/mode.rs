@@ -1,13 +1,15 @@
-//! What a thread has switched off: gradient tracking, LoRA adapters, and the watch on writes.
+//! A thread's switches: gradient tracking, LoRA adapters, FP8, and the watch on writes.
 
 use candle_core::Tensor;
 
+use super::autocast::Fp8Options;
 use crate::backend::task_local::task_local;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Mode {
     pub grad_enabled: bool,
     pub adapters_enabled: bool,
+    pub fp8: Option<Fp8Options>,
     /// A KV cache is appending, so writes in place leave its earlier entries alone.
     #[cfg_attr(not(patched), expect(dead_code))]
     pub is_appending: bool,
@@ -25,6 +27,7 @@ impl Mode {
     pub const DEFAULT: Self = Self {
         grad_enabled: true,
         adapters_enabled: true,
+        fp8: None,
         is_appending: false,
     };
 

@@ -7,6 +7,7 @@ pub(crate) mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
 pub(crate) mod dtype;
+pub(crate) mod fp8;
 pub(crate) mod in_place;
 pub(crate) mod index_error;
 pub(crate) mod memory;

@@ -68,6 +68,11 @@ impl Output {
         })
     }
 
+    #[cfg(feature = "cuda")]
+    pub fn dtype(&self) -> DType {
+        self.storage.dtype()
+    }
+
     pub fn into_parts(self) -> (Storage, Shape) {
         (self.storage, self.shape)
     }

@@ -12,6 +12,7 @@ pub(crate) mod conv;
 pub(crate) mod cross_entropy;
 pub(crate) mod dropout;
 pub(crate) mod elementwise_loss;
+pub(crate) mod fp8;
 #[cfg(hopper)]
 pub(crate) mod gated_gemm;
 #[cfg(patched)]

@@ -75,6 +75,7 @@ impl Linear {
             weight: &self.weight,
             bias: self.bias(),
             lora: self.lora(),
+            fp8: None,
         }
     }
 
@@ -92,6 +93,7 @@ impl Module for Linear {
         let affine = |bias| {
             LinearOp::new(x, &self.weight, bias, self.lora())?
                 .for_call()?
+                .with_autocast()?
                 .apply()
         };
         match self.bias() {

@@ -15,6 +15,7 @@ mod elementwise_losses;
 mod engine;
 mod environment;
 mod errors;
+mod fp8;
 mod gemm;
 mod gradient_check;
 mod gradients;

@@ -14,6 +14,7 @@ fn on_a_gpu() {
     let tests = [
         "pass_graph::replays_train_as_ordinary_passes_do",
         "pass_graph::random_numbers_and_modes_are_not_frozen",
+        "pass_graph::fp8_replays_take_new_scales_and_weights",
     ];
     crate::environment::rerun(&tests, &[("RUST_TEST_THREADS", "1")]);
 }
@@ -97,5 +98,49 @@ fn random_numbers_and_modes_are_not_frozen() -> Result<()> {
     assert!(no_grad(|| graph.run(&x))?.gradients.get(&weight).is_none());
     let tracked = variable(&x);
     assert!(graph.run(&tracked)?.gradients.get(&tracked).is_some());
+    Ok(())
+}
+
+#[test]
+#[cfg_attr(feature = "cuda", ignore = "run by on_a_gpu")]
+fn fp8_replays_take_new_scales_and_weights() -> Result<()> {
+    use crate::sublayer::case::{Case, LLAMA, Spec};
+
+    let device = &Device::cuda_if_available(0)?;
+    if !crate::fp8::has_fp8(device) {
+        return Ok(());
+    }
+    let case = Case::new(
+        Spec {
+            inner: 80,
+            trained: &["."],
+            ..LLAMA
+        },
+        DType::BF16,
+        DType::BF16,
+        device,
+    );
+    let (stack, sequences, weight) = (case.stack(), case.sequences(), &case.tensors["0.up.weight"]);
+    let loss = |x: &Tensor| candle_fused::loss::mse(&stack.forward(x, &sequences)?, &case.dy);
+    let (mut graph, mut optimizer) = (
+        PassGraph::new(loss),
+        AdamW::new_lr(vec![Var::from_tensor(weight)?], 0.1)?,
+    );
+    // The last batch is outside the scope, and so is not replayed.
+    for step in 0..6 {
+        let (x, options) = (
+            (case.x() * 4f64.powi(step))?,
+            (step < 5).then(crate::fp8::at_any_size),
+        );
+        let (passes, plain) =
+            candle_fused::fp8_autocast(options, || Result::Ok((graph.run(&x)?, loss(&x)?)))?;
+        assert_eq!(values(&passes.loss), values(&plain), "step {step}");
+        assert!(
+            values(passes.gradients.get(weight).unwrap())
+                == values(gradients(&plain)?.get(weight).unwrap())
+        );
+        optimizer.step(&passes.gradients)?;
+    }
+    assert_eq!(graph.is_recorded(), device.is_cuda());
     Ok(())
 }

@@ -4,7 +4,10 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use candle_core::{DType, Device, Result, Tensor};
-use candle_fused::optim::{AdamWOptions, LossScale, SaveOptions};
+use candle_fused::optim::{
+    AdamWOptions, Algorithm, FusedOptimizer, LossScale, LrAdjustment, ParamsMuon, ParamsSGD,
+    SaveOptions,
+};
 use candle_fused::{
     AdamW, Optimizer, ParamsAdamW, RandomKey, VarMap, forward, loss, ops, set_seed,
 };
@@ -32,10 +35,10 @@ fn get(variables: &VarMap, name: &str) -> Tensor {
 }
 
 /// Dropout, clipping, a loss scale that moves, a learning rate that is multiplied, and mixed dtypes.
-struct Run(VarMap, AdamW);
+struct Run<P>(VarMap, FusedOptimizer<P>);
 
-impl Run {
-    fn new(seed: u64, device: &Device) -> Result<Self> {
+impl<P: Algorithm> Run<P> {
+    fn new(params: P, seed: u64, device: &Device) -> Result<Self> {
         let draw = |dims: &[usize], dtype| (random(seed, dims, dtype, device) * 0.2).unwrap();
         let variables = named([
             ("inner", draw(&[64, 16], DType::F16)),
@@ -49,14 +52,7 @@ impl Run {
             .with_max_grad_norm(0.1)
             .with_loss_scale(scale);
         // A `VarMap` lists them in another order in each process.
-        let optimizer = AdamW::new_with(
-            variables.all_vars(),
-            ParamsAdamW {
-                lr: 0.01,
-                ..Default::default()
-            },
-            options,
-        )?;
+        let optimizer = FusedOptimizer::new_with(variables.all_vars(), params, options)?;
         set_seed(seed);
         Ok(Self(variables, optimizer))
     }
@@ -104,45 +100,61 @@ fn a_run_resumed_in_another_process_matches_bit_for_bit() -> Result<()> {
     for test in ["resume::unbroken", "resume::resumed"] {
         rerun(&[test], &[(FOLDER, folder.path().to_str().unwrap())]);
     }
-    for i in 0..devices().len() {
+    for i in 0..3 * devices().len() {
         let [middle, unbroken, resumed] = ["middle", "unbroken", "resumed"]
             .map(|name| contents(&folder.path().join(format!("{name}{i}"))));
         assert!(unbroken == resumed && unbroken.1 != middle.1);
     }
-    assert_eq!(std::fs::read_dir(&folder)?.count(), 3 * devices().len());
+    assert_eq!(std::fs::read_dir(&folder)?.count(), 9 * devices().len());
     Ok(())
 }
 
-fn in_folder(name: &str, device: usize) -> std::path::PathBuf {
-    Path::new(&std::env::var(FOLDER).unwrap()).join(format!("{name}{device}"))
+fn in_folder(name: &str, run: usize) -> std::path::PathBuf {
+    Path::new(&std::env::var(FOLDER).unwrap()).join(format!("{name}{run}"))
+}
+
+/// Calls `$function` on a new run of each optimizer on each device, with its number.
+macro_rules! for_runs {
+    ($function:ident, $seed:literal) => {
+        devices().iter().enumerate().try_for_each(|(i, device)| {
+            let adamw = ParamsAdamW {
+                lr: 0.01,
+                ..Default::default()
+            };
+            $function(Run::new(adamw, $seed, device)?, 3 * i)?;
+            $function(Run::new(ParamsMuon::new(0.02), $seed, device)?, 3 * i + 1)?;
+            $function(
+                Run::new(ParamsSGD::new(0.5).with_momentum(0.9), $seed, device)?,
+                3 * i + 2,
+            )
+        })
+    };
 }
 
 #[test]
 #[ignore = "run by a_run_resumed_in_another_process_matches_bit_for_bit"]
 fn unbroken() -> Result<()> {
-    for (i, device) in devices().iter().enumerate() {
-        let mut run = Run::new(1, device)?;
+    fn train(mut run: Run<impl Algorithm>, i: usize) -> Result<()> {
         let skipped = run.train_until(10)?;
         run.save(&in_folder("middle", i))?;
         assert!(
             (1..10).contains(&skipped) && run.train_until(20)? < 8,
             "{skipped}"
         );
-        run.save(&in_folder("unbroken", i))?;
+        run.save(&in_folder("unbroken", i))
     }
-    Ok(())
+    for_runs!(train, 1)
 }
 
 #[test]
 #[ignore = "run by a_run_resumed_in_another_process_matches_bit_for_bit"]
 fn resumed() -> Result<()> {
-    for (i, device) in devices().iter().enumerate() {
-        let mut run = Run::new(2, device)?;
+    fn train(mut run: Run<impl Algorithm>, i: usize) -> Result<()> {
         run.1.load(&run.0, in_folder("middle", i))?;
         run.train_until(20)?;
-        run.save(&in_folder("resumed", i))?;
+        run.save(&in_folder("resumed", i))
     }
-    Ok(())
+    for_runs!(train, 2)
 }
 
 /// An f32 and a bf16 variable, both all ones.
@@ -180,7 +192,60 @@ pub fn step(variables: &VarMap, optimizer: &mut AdamW, value: f64) -> Result<()>
 #[test]
 fn saved_files() {
     rerun(&["resume::version_1_opens_whole"], &[]);
+    rerun(&["resume::version_1_of_muon_and_sgd_opens_whole"], &[]);
     rerun(&["resume::unusable_files_change_nothing"], &[]);
+}
+
+#[test]
+#[ignore = "run by saved_files"]
+fn version_1_of_muon_and_sgd_opens_whole() -> Result<()> {
+    /// The settings in `bytes`, which are saved again as they were.
+    fn reopen<P: Algorithm>(bytes: &[u8], params: P, device: &Device) -> Result<P> {
+        let folder = tempfile::tempdir()?;
+        let [old, again] = ["old", "again"].map(|name| folder.path().join(name));
+        std::fs::write(&old, bytes)?;
+        let (variables, mut adamw) = small(device)?;
+        assert_error(
+            adamw.load(&variables, &old),
+            &["holds no AdamW state, but that of"],
+        );
+        let mut optimizer = FusedOptimizer::new(variables.all_vars(), params)?;
+        optimizer.load(&variables, &old)?;
+        assert_close(&get(&variables, "layer.weight"), &[2.0, 3.0], 0.0);
+        assert_eq!(optimizer.steps(), 7);
+        optimizer.save_with(&variables, &again, &SaveOptions::new().with_variables(true))?;
+        assert_eq!(contents(&old), contents(&again));
+        Ok(optimizer.params().clone())
+    }
+    for device in devices() {
+        let sgd = reopen(
+            include_bytes!("../fixtures/sgd-v1.safetensors"),
+            ParamsSGD::new(1.0).with_nesterov(true),
+            device,
+        )?;
+        assert_eq!(
+            sgd,
+            ParamsSGD::new(0.25)
+                .with_momentum(0.5)
+                .with_weight_decay(0.125)
+        );
+        let mut muon = ParamsMuon::new(0.25)
+            .with_momentum(0.5)
+            .with_weight_decay(0.125)
+            .with_adjust_lr(LrAdjustment::MatchRmsAdamW);
+        (muon.nesterov, muon.ns_coefficients, muon.ns_steps, muon.eps) =
+            (false, [1.5, -0.5, 0.0], 9, 0.001);
+        (muon.adamw_betas, muon.adamw_eps) = ((0.75, 0.875), 0.01);
+        assert_eq!(
+            reopen(
+                include_bytes!("../fixtures/muon-v1.safetensors"),
+                ParamsMuon::new(1.0),
+                device
+            )?,
+            muon
+        );
+    }
+    Ok(())
 }
 
 #[test]

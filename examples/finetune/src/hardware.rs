@@ -1,7 +1,8 @@
-//! Chooses the device, and a dtype that it has.
+//! Chooses the device, and a precision that it has.
 
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::{DType, Device};
+use candle_fused::decoder::DecoderConfig;
 
 use crate::options::{DeviceKind, Options, Precision};
 
@@ -27,6 +28,22 @@ pub fn dtype(options: &Options, device: &Device) -> Result<DType> {
         _ => None,
     };
     choose(options.dtype, capability)
+}
+
+/// Fails if `--fp8` would change nothing for batches of so many `tokens`.
+pub fn check_fp8(options: &Options, model: &DecoderConfig, tokens: usize) -> Result<()> {
+    let Some(fp8) = options.fp8() else {
+        return Ok(());
+    };
+    let width = model.attention.hidden_size;
+    ensure!(
+        fp8.applies(tokens, width, width),
+        "--fp8 needs batches of {} tokens or more, and a hidden size from {} on that is a multiple of 16, \
+         but this run has {tokens} and {width}",
+        fp8.min_rows,
+        fp8.min_width
+    );
+    Ok(())
 }
 
 /// `capability` is the GPU's major compute capability, or `None` for the CPU.

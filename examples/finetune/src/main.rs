@@ -8,6 +8,7 @@ mod flags;
 mod hardware;
 #[cfg(feature = "hub")]
 mod hub;
+mod optimizer;
 mod options;
 mod output;
 mod progress;
@@ -26,11 +27,12 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use candle_core::Device;
 use candle_fused::decoder::Decoder;
+use candle_fused::optim::Algorithm;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use data::{Batches, ChatTemplate, Encoder};
 use flags::{Flags, Invocation};
-use options::Options;
+use options::{OptimizerKind, Options};
 use output::{Exporter, Folder, Output, SavedRun};
 use progress::Progress;
 use run::Run;
@@ -42,7 +44,11 @@ use vocabulary::Vocabulary;
 use weights::Weights;
 
 fn main() -> ExitCode {
-    if let Err(error) = Invocation::parse().and_then(finetune) {
+    let run = |invocation: Invocation| match invocation.options.optimizer {
+        OptimizerKind::Adamw => finetune(optimizer::adamw(&invocation.options), invocation),
+        OptimizerKind::Muon => finetune(optimizer::muon(&invocation.options), invocation),
+    };
+    if let Err(error) = Invocation::parse().and_then(run) {
         console::log(format!("error: {error:#}"));
         return ExitCode::FAILURE;
     }
@@ -53,6 +59,7 @@ fn main() -> ExitCode {
 }
 
 fn finetune(
+    params: impl Algorithm,
     Invocation {
         options,
         mut flags,
@@ -94,6 +101,7 @@ fn finetune(
         options.eval_every.is_none() || batches.held_out() > 0,
         "--eval-every needs --eval-data, or a --validation above 0"
     );
+    hardware::check_fp8(options, &config.model, batches.size * batches.sequence)?;
     let sampler = Sampler::new(options, &encoder, config, &batches)?;
     let schedule = Schedule::new(options, &batches, weights.has_adapters);
 
@@ -119,7 +127,7 @@ fn finetune(
         dtype.as_str(),
         batches.summary
     );
-    let mut trainer = Trainer::new(options, &model, &weights, batches, schedule)?;
+    let mut trainer = Trainer::new(params, options, &model, &weights, batches, schedule)?;
     if let Some(output) = output.as_ref().filter(|_| options.resume) {
         output.resume(&mut trainer.optimizer)?;
         trainer.skip_used_batches();
@@ -177,7 +185,7 @@ fn settle_defaults(
     flags.set("lr", [schedule.highest_rate]);
 }
 
-fn announce(options: &Options, resumed: Option<&SavedRun>, trainer: &Trainer) {
+fn announce(options: &Options, resumed: Option<&SavedRun>, trainer: &Trainer<impl Algorithm>) {
     let Schedule {
         steps,
         highest_rate,
@@ -200,7 +208,7 @@ fn announce(options: &Options, resumed: Option<&SavedRun>, trainer: &Trainer) {
     }
 }
 
-fn conclude(run: Run, device: &Device) -> Result<()> {
+fn conclude(run: Run<impl Algorithm>, device: &Device) -> Result<()> {
     let mut report = run.progress.finish();
     report.is_replayed = run.trainer.is_replaying();
     report.peak_bytes = candle_fused::peak_memory(device)?;

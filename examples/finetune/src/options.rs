@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use candle_fused::{Fp8Format, Fp8Options};
 use clap::{Parser, ValueEnum};
 
 /// As a data file, standard input.
@@ -105,6 +106,8 @@ pub struct Options {
     /// Batches in a step
     #[arg(long, default_value = "1", help_heading = "Training")]
     pub accumulate: NonZeroUsize,
+    #[arg(long, default_value = "adamw", help_heading = "Training")]
+    pub optimizer: OptimizerKind,
     /// The highest learning rate [default: 1e-4, or 5e-4 for adapters]
     #[arg(long, help_heading = "Training")]
     pub lr: Option<f64>,
@@ -114,7 +117,7 @@ pub struct Options {
     /// Steps over which the learning rate rises [default: a twentieth of them]
     #[arg(long, value_name = "STEPS", help_heading = "Training")]
     pub warmup: Option<usize>,
-    /// AdamW's, for matrices alone
+    /// Decoupled, and for matrices alone
     #[arg(long, default_value_t = 0.01, help_heading = "Training")]
     pub weight_decay: f64,
     /// The largest norm of all gradients together; 0 for no clipping
@@ -130,6 +133,12 @@ pub struct Options {
     /// Of weights and activations; the optimizer's state is f32 [default: bf16 on a GPU that has it, f16 on others, f32 on cpu]
     #[arg(long, help_heading = "Hardware")]
     pub dtype: Option<Precision>,
+    /// Multiply in FP8 in the layers that are large enough to gain. A GPU needs compute capability 8.9
+    #[arg(long, help_heading = "Hardware")]
+    pub fp8: bool,
+    /// The gradients' format under --fp8 [default: e4m3]
+    #[arg(long, value_name = "FORMAT", help_heading = "Hardware")]
+    pub fp8_gradients: Option<GradientFormat>,
     /// Keep only each sublayer's input, which saves memory and costs time
     #[arg(long, help_heading = "Hardware")]
     pub checkpointing: bool,
@@ -215,6 +224,19 @@ pub enum Precision {
     F32,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum OptimizerKind {
+    Adamw,
+    /// With AdamW for the embedding, the LM head and vectors. AdamW's --lr suits it too
+    Muon,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum GradientFormat {
+    E4m3,
+    E5m2,
+}
+
 impl Options {
     pub fn check(&self) -> Result<()> {
         for (flag, value) in [
@@ -244,6 +266,10 @@ impl Options {
         ensure!(
             self.lora.is_some() || (self.lora_alpha.is_none() && self.lora_targets.is_empty()),
             "--lora-alpha and --lora-targets need --lora"
+        );
+        ensure!(
+            self.fp8 || self.fp8_gradients.is_none(),
+            "--fp8-gradients needs --fp8"
         );
         let [size, sequence] =
             [self.batch, self.sequence].map(|given| given.map_or(1, NonZeroUsize::get));
@@ -289,6 +315,15 @@ impl Options {
         named
             .map(PathBuf::as_path)
             .filter(|path| *path != Path::new(STDIN))
+    }
+
+    pub fn fp8(&self) -> Option<Fp8Options> {
+        let usual = self.fp8.then(Fp8Options::new)?;
+        Some(match self.fp8_gradients {
+            Some(GradientFormat::E4m3) => usual.with_gradient_format(Fp8Format::E4M3),
+            Some(GradientFormat::E5m2) => usual.with_gradient_format(Fp8Format::E5M2),
+            None => usual,
+        })
     }
 
     pub fn lora_alpha(&self) -> f64 {

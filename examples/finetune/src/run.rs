@@ -1,6 +1,7 @@
 //! The training loop: when to step, validate, save and stop.
 
 use anyhow::Result;
+use candle_fused::optim::Algorithm;
 
 use crate::options::Options;
 use crate::output::Output;
@@ -8,14 +9,14 @@ use crate::progress::Progress;
 use crate::stop;
 use crate::trainer::Trainer;
 
-pub struct Run<'a> {
+pub struct Run<'a, P> {
     pub options: &'a Options,
-    pub trainer: Trainer<'a>,
+    pub trainer: Trainer<'a, P>,
     pub progress: Progress,
     pub output: Option<Output<'a>>,
 }
 
-impl Run<'_> {
+impl<P: Algorithm> Run<'_, P> {
     pub fn train(&mut self) -> Result<()> {
         let (options, first) = (self.options, self.trainer.steps() + 1);
         let last = self

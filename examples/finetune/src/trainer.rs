@@ -4,22 +4,22 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Tensor, Var};
+use candle_core::{DType, Tensor};
 use candle_fused::decoder::{Decoder, DecoderInputs};
-use candle_fused::optim::{AdamWOptions, DeferredReport, LossScale, ParamGroup};
-use candle_fused::{AdamW, Optimizer, ParamsAdamW, PassGraph, no_grad, without_gradient};
+use candle_fused::optim::{Algorithm, DeferredReport, FusedOptimizer};
+use candle_fused::{Optimizer, PassGraph, fp8_autocast, no_grad, without_gradient};
 
 use crate::data::{Batch, Batches};
 use crate::options::Options;
 use crate::schedule::Schedule;
 use crate::weights::Weights;
-use crate::{output, stop};
+use crate::{optimizer, output, stop};
 
 /// The first loads the kernels. The second has the optimizer's state, and so shows the peak memory.
 const STEPS_BEFORE_RECORDING: usize = 2;
 
-pub struct Trainer<'a> {
-    pub optimizer: AdamW,
+pub struct Trainer<'a, P> {
+    pub optimizer: FusedOptimizer<P>,
     pub schedule: Schedule,
     options: &'a Options,
     model: &'a Decoder,
@@ -52,29 +52,17 @@ impl Step {
     }
 }
 
-impl<'a> Trainer<'a> {
+impl<'a, P: Algorithm> Trainer<'a, P> {
     pub fn new(
+        params: P,
         options: &'a Options,
         model: &'a Decoder,
         weights: &'a Weights,
         batches: Batches,
         schedule: Schedule,
     ) -> Result<Self> {
-        let params = ParamsAdamW {
-            weight_decay: options.weight_decay,
-            ..Default::default()
-        };
-        let mut guards = AdamWOptions::new();
-        guards.max_grad_norm = Some(options.clip).filter(|&most| most > 0.0);
-        // This takes the norm for the metrics file, where no clipping does.
-        guards.skip_non_finite = options.output.is_some() && guards.max_grad_norm.is_none();
-        guards.loss_scale = (weights.dtype == DType::F16).then(LossScale::dynamic);
-        let (matrices, rest): (Vec<Var>, _) =
-            (weights.variables.all_vars().into_iter()).partition(|variable| variable.rank() == 2);
-        let mut optimizer = AdamW::new_with(matrices, params, guards)?;
-        optimizer.add_group(rest, ParamGroup::new().with_weight_decay(0.0))?;
         Ok(Self {
-            optimizer,
+            optimizer: optimizer::new(params, options, weights)?,
             schedule,
             options,
             model,
@@ -102,7 +90,7 @@ impl<'a> Trainer<'a> {
         let total: f64 = batches.iter().map(Batch::weight).sum();
         let (mut terms, mut unsummed) = (Vec::new(), Arc::default());
         for batch in &batches {
-            let (loss, gradients) = self.passes(batch)?;
+            let (loss, gradients) = fp8_autocast(self.options.fp8(), || self.passes(batch))?;
             self.inspect_first(&gradients)?;
             // Each target counts the same, whichever batch it is in.
             let share = batch.weight() / total;
@@ -112,7 +100,7 @@ impl<'a> Trainer<'a> {
                 _ => self.optimizer.accumulate(&gradients, share)?,
             }
         }
-        let learning_rate = self.schedule.learning_rate(self.steps() + 1);
+        let learning_rate = self.schedule.rates.after(self.optimizer.steps());
         self.optimizer.set_learning_rate(learning_rate);
         self.optimizer.step(&unsummed)?;
         Ok(Step {
@@ -204,6 +192,8 @@ impl<'a> Trainer<'a> {
         output::write(path, safetensors::serialize(named, None)?)
     }
 
+    /// It never uses FP8, since the saved model does not.
+    ///
     /// `None` if nothing was held out, or if the run is asked to stop meanwhile.
     pub fn validation_loss(&self) -> Result<Option<f64>> {
         let (mut sum, mut total) = (0.0, 0.0);

@@ -77,6 +77,19 @@ impl Weights {
             .sum()
     }
 
+    /// Those of the two that are trained.
+    pub fn embedding_and_head(&self) -> Vec<Var> {
+        let variables = self
+            .variables
+            .data()
+            .lock()
+            .expect("no thread has panicked");
+        [EMBEDDING, HEAD]
+            .iter()
+            .filter_map(|name| variables.get(*name).cloned())
+            .collect()
+    }
+
     pub fn builder(
         &self,
         source: &Source,

@@ -16,10 +16,11 @@ use candle_core::cuda::{WrapErr, gemm_reduced_precision_f32};
 use candle_core::{DType, Error, Result};
 
 use super::{Address, Buffer, Gpu, PACK_BYTES};
+use crate::backend::fp8::Fp8Format;
 use crate::backend::lock;
 
 /// The largest workspace that Hopper's kernels may ask for.
-const MOST_WORKSPACE: usize = 32 << 20;
+pub(crate) const MOST_WORKSPACE: usize = 32 << 20;
 /// Sequences of ever new lengths must not fill the memory with plans.
 const MOST_PLANS: usize = 4096;
 
@@ -29,6 +30,13 @@ pub(crate) struct Matrix {
     pub data: Address,
     pub stride: usize,
     pub transposed: bool,
+}
+
+/// What makes an operand FP8: its format, and the address of the f32 that its codes are multiplied by.
+#[derive(Clone, Copy)]
+pub(crate) struct Fp8Scale {
+    pub format: Fp8Format,
+    pub scale: Address,
 }
 
 /// `scale * a b + bias`, for operands of the [`Gpu`]'s dtype, summed in f32.
@@ -43,6 +51,26 @@ pub(crate) struct Gemm {
     /// What it is added to, if anything: the result itself, or a matrix like it. It may be rounded
     /// before that.
     pub addend: Address,
+    /// What the addend is multiplied by.
+    pub addend_scale: f32,
+    /// With these the operands are FP8 codes. Both must run along K, in rows of whole packs.
+    pub fp8: Option<[Fp8Scale; 2]>,
+}
+
+impl Gemm {
+    /// The product alone.
+    pub fn new(a: Matrix, b: Matrix, shape: [usize; 3]) -> Self {
+        Self {
+            a,
+            b,
+            shape,
+            scale: 1.0,
+            bias: 0,
+            addend: 0,
+            addend_scale: 1.0,
+            fp8: None,
+        }
+    }
 }
 
 /// How many products there are, and the elements from one to the next in `a`, `b` and the result.
@@ -64,6 +92,7 @@ struct Problem {
     alignments: [u32; 3],
     transposed: [bool; 2],
     dtypes: [DType; 2],
+    fp8: Option<[Fp8Format; 2]>,
     has_bias: bool,
     allows_tf32: bool,
 }
@@ -116,11 +145,46 @@ fn describe<T>(
     }
 }
 
+/// Tells an operation where this call's bias and scales are.
+fn point_at(operation: sys::cublasLtMatmulDesc_t, gemm: &Gemm) -> Outcome<()> {
+    if gemm.bias != 0 {
+        set(
+            operation,
+            Setting::CUBLASLT_MATMUL_DESC_BIAS_POINTER,
+            gemm.bias,
+        )?;
+    }
+    if let Some([a, b]) = gemm.fp8 {
+        set(
+            operation,
+            Setting::CUBLASLT_MATMUL_DESC_A_SCALE_POINTER,
+            b.scale,
+        )?;
+        set(
+            operation,
+            Setting::CUBLASLT_MATMUL_DESC_B_SCALE_POINTER,
+            a.scale,
+        )?;
+    }
+    Ok(())
+}
+
+fn data_type(dtype: DType, fp8: Option<Fp8Format>) -> sys::cudaDataType {
+    use sys::cudaDataType::{CUDA_R_8F_E4M3, CUDA_R_8F_E5M2, CUDA_R_16BF, CUDA_R_16F, CUDA_R_32F};
+    match (fp8, dtype) {
+        (Some(Fp8Format::E4M3), _) => CUDA_R_8F_E4M3,
+        (Some(Fp8Format::E5M2), _) => CUDA_R_8F_E5M2,
+        (None, DType::F16) => CUDA_R_16F,
+        (None, DType::BF16) => CUDA_R_16BF,
+        (None, _) => CUDA_R_32F,
+    }
+}
+
 impl Plan {
     /// cuBLAS stores columns, so it computes the transpose, `b^T a^T`.
-    fn new(problem: &Problem) -> Outcome<Self> {
+    fn new(problem: &Problem, gemm: &Gemm) -> Outcome<Self> {
         use sys::cublasComputeType_t::{CUBLAS_COMPUTE_32F, CUBLAS_COMPUTE_32F_FAST_TF32};
-        use sys::cudaDataType::{CUDA_R_16BF, CUDA_R_16F, CUDA_R_32F};
+        use sys::cudaDataType::CUDA_R_32F;
 
         let Problem {
             shape: [rows, columns, k],
@@ -156,12 +220,10 @@ impl Plan {
                 epilogue,
             )?;
         }
-        let layout = |dtype, height: usize, width: usize, stride: usize, transposed| {
-            let kind = match dtype {
-                DType::F16 => CUDA_R_16F,
-                DType::BF16 => CUDA_R_16BF,
-                _ => CUDA_R_32F,
-            };
+        if problem.fp8.is_some() {
+            point_at(operation.0, gemm)?;
+        }
+        let layout = |kind, height: usize, width: usize, stride: usize, transposed| {
             let (along, across) = if transposed {
                 (height, width)
             } else {
@@ -170,10 +232,11 @@ impl Plan {
             lt::create_matrix_layout(kind, along as u64, across as u64, stride as i64)
                 .map(|layout| Owned(layout, lt::destroy_matrix_layout))
         };
+        let operand = |i: usize| data_type(dtypes[0], problem.fp8.map(|formats| formats[i]));
         let layouts = [
-            layout(dtypes[0], rows, k, strides[0], transposed[0])?,
-            layout(dtypes[0], k, columns, strides[1], transposed[1])?,
-            layout(dtypes[1], rows, columns, strides[2], false)?,
+            layout(operand(0), rows, k, strides[0], transposed[0])?,
+            layout(operand(1), k, columns, strides[1], transposed[1])?,
+            layout(data_type(dtypes[1], None), rows, columns, strides[2], false)?,
         ];
 
         if let Some(Batch { count, strides }) = problem.batch {
@@ -236,7 +299,7 @@ fn handle(ordinal: usize) -> Outcome<usize> {
 }
 
 thread_local! {
-    /// Each call writes its bias's address to its plan, so threads cannot share them.
+    /// Each call writes addresses to its plan, so threads cannot share them.
     static PLANS: RefCell<HashMap<Problem, Plan>> = RefCell::default();
 }
 
@@ -246,7 +309,12 @@ impl Gpu<'_> {
     pub fn fuses_bias(
         &self,
         Gemm {
-            a, b, shape, bias, ..
+            a,
+            b,
+            shape,
+            bias,
+            fp8,
+            ..
         }: &Gemm,
     ) -> bool {
         let is_aligned = |address: &Address| address.is_multiple_of(PACK_BYTES as Address);
@@ -254,7 +322,12 @@ impl Gpu<'_> {
             && [a.stride, b.stride, shape[1], shape[2]]
                 .iter()
                 .all(|n| n.is_multiple_of(self.pack()));
-        is_aligned(bias) && (is_in_packs || self.dtype == DType::F32)
+        is_aligned(bias)
+            && match self.dtype {
+                // An FP8 product takes no f32 bias.
+                DType::F32 => fp8.is_none(),
+                _ => is_in_packs,
+            }
     }
 
     /// Writes the first columns of `result`.
@@ -295,8 +368,11 @@ impl Gpu<'_> {
                 .map(|at| 1 << at.trailing_zeros().min(4)),
             transposed: [gemm.a.transposed, gemm.b.transposed],
             dtypes: [self.dtype, dtype],
+            fp8: gemm.fp8.map(|both| both.map(|operand| operand.format)),
             has_bias: gemm.bias != 0,
-            allows_tf32: self.dtype == DType::F32 && gemm_reduced_precision_f32(),
+            allows_tf32: self.dtype == DType::F32
+                && gemm.fp8.is_none()
+                && gemm_reduced_precision_f32(),
         };
         PLANS.with_borrow_mut(|plans| {
             if plans.len() >= MOST_PLANS {
@@ -304,21 +380,18 @@ impl Gpu<'_> {
             }
             let plan = match plans.entry(problem) {
                 Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(place) => place.insert(Plan::new(&problem).map_err(fail)?),
+                Entry::Vacant(place) => place.insert(Plan::new(&problem, gemm).map_err(fail)?),
             };
-            if problem.has_bias {
-                set(
-                    plan.operation.0,
-                    Setting::CUBLASLT_MATMUL_DESC_BIAS_POINTER,
-                    gemm.bias,
-                )
-                .map_err(fail)?;
-            }
+            point_at(plan.operation.0, gemm).map_err(fail)?;
             let bytes = plan.choice.workspaceSize;
             let workspace = self.buffer_when(bytes > 0, &[bytes], DType::U8)?;
             let ([a, b, layout], kept) = (
                 plan.layouts.each_ref().map(|l| l.0),
-                f32::from(gemm.addend != 0),
+                if gemm.addend == 0 {
+                    0.0
+                } else {
+                    gemm.addend_scale
+                },
             );
             let addend = if gemm.addend == 0 {
                 result

@@ -44,6 +44,19 @@ impl Matrices {
         }
     }
 
+    /// FP8 codes, as half-precision elements of two each. The strides count those.
+    #[cfg(hopper)]
+    pub fn of_code_pairs(data: Address, [group_stride, start_stride, stride]: [usize; 3]) -> Self {
+        Self {
+            data,
+            group_stride,
+            start_stride,
+            stride,
+            kind: kind(DType::BF16),
+            ..Self::default()
+        }
+    }
+
     /// Whether every row is whole pieces on 16-byte boundaries.
     pub fn is_in_whole_pieces(&self) -> bool {
         !self.is_ragged

@@ -34,13 +34,12 @@ use super::in_place::Writable;
 use super::operands::Operands;
 use super::output::Output;
 use super::rows::RowLayout;
-pub(crate) use cublas::{Batch, Gemm, Matrix};
+pub(crate) use cublas::{Batch, Fp8Scale, Gemm, MOST_WORKSPACE, Matrix};
 pub(crate) use divisor::Divisor;
 pub(crate) use elementwise::ElementwiseGeometry;
 pub(crate) use ids::{Ids, take_index_error};
 pub(crate) use instruction::Instruction;
-use launch::CAPABILITY;
-pub(crate) use launch::{config, even_share, variant};
+pub(crate) use launch::{CAPABILITY, config, even_share, variant};
 pub(crate) use matrices::{Matrices, kind};
 pub(crate) use ptx::{PtxModule, ptx_module};
 pub(crate) use row_reduce::{ChannelSums, Chunks, RowGeometry, RowReduceKernel};
@@ -248,6 +247,15 @@ impl<'a> Gpu<'a> {
 
     pub fn contiguous(&self, tensor: &Tensor) -> Result<Address> {
         Ok(self.read(tensor, tensor.rank())?.data)
+    }
+
+    /// Contiguous, in the kernels' dtype and on a 16-byte boundary. It is copied only if it is not.
+    pub fn in_packs(&self, tensor: &Tensor) -> Result<Address> {
+        let tensor = tensor.detach().to_dtype(self.dtype)?;
+        match tensor.layout().start_offset().is_multiple_of(self.pack()) {
+            true => self.contiguous(&tensor),
+            false => self.contiguous(&tensor.force_contiguous()?),
+        }
     }
 
     fn read(&self, tensor: &Tensor, axes: usize) -> Result<Rows> {

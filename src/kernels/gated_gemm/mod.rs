@@ -89,7 +89,7 @@ pub(crate) fn backward(
     let inner = gpu.buffer_when(needs_inner, &dims_with(dy, width), dy.dtype())?;
     let job = GatedGemm {
         terms: [term(&gpu, Some(layer))?, term(&gpu, adapter)?],
-        gate_up: in_packs(&gpu, gate_up)?,
+        gate_up: gpu.in_packs(gate_up)?,
         dgate_up: dgate_up.address,
         inner: Buffer::address_of(&inner),
         sizes: [RowShape::of(dy, 1).rows as u32, width as u32],
@@ -105,21 +105,12 @@ pub(crate) fn backward(
 fn term(gpu: &Gpu, factors: Option<Factors>) -> Result<Term> {
     let mut term = Term::default();
     if let Some((input, weights)) = factors {
-        (term.input, term.k) = (in_packs(gpu, input)?, input.dim(D::Minus1)? as u32);
+        (term.input, term.k) = (gpu.in_packs(input)?, input.dim(D::Minus1)? as u32);
         for (address, weight) in term.weights.iter_mut().zip(weights) {
-            *address = in_packs(gpu, weight)?;
+            *address = gpu.in_packs(weight)?;
         }
     }
     Ok(term)
-}
-
-/// Copies `tensor` only if it has another dtype, or TMA cannot read it.
-fn in_packs(gpu: &Gpu, tensor: &Tensor) -> Result<Address> {
-    let tensor = tensor.detach().to_dtype(gpu.dtype())?;
-    match tensor.layout().start_offset().is_multiple_of(gpu.pack()) {
-        true => gpu.contiguous(&tensor),
-        false => gpu.contiguous(&tensor.force_contiguous()?),
-    }
 }
 
 /// # Safety

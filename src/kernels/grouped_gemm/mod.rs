@@ -5,6 +5,7 @@ pub(crate) mod check;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+pub(crate) mod fp8;
 mod options;
 pub(crate) mod reference;
 
@@ -12,6 +13,7 @@ use candle_core::{Result, Tensor, bail};
 
 use crate::autograd::node::attach_many;
 use crate::backend::output::Output;
+use crate::kernels::fp8::operands::Fp8Operands;
 use call::{Packing, ranges_of};
 use check::Checked;
 #[cfg(feature = "cuda")]
@@ -52,7 +54,7 @@ pub fn grouped_gemm<'a>(
 ) -> Result<GroupedGemmOutput> {
     let checked = Checked::new(NAME, layout, a.into(), b.into(), options)?;
     let mut output = if checked.is_uniform() {
-        run_together(&checked)?
+        run_together(&checked, None)?
     } else {
         run_in_turn(&checked)?
     };
@@ -65,9 +67,19 @@ pub fn grouped_gemm<'a>(
     Ok(output)
 }
 
-fn run_together(checked: &Checked) -> Result<GroupedGemmOutput> {
+/// [`grouped_gemm`] for groups of one shape, on their FP8 `operands` if there are any.
+pub(crate) fn grouped_gemm_on<'a>(
+    operands: Option<&Fp8Operands>,
+    layout: GemmLayout,
+    [a, b]: [Groups<'a>; 2],
+    options: GroupedGemmOptions<'a>,
+) -> Result<GroupedGemmOutput> {
+    run_together(&Checked::new(NAME, layout, a, b, options)?, operands)
+}
+
+fn run_together(checked: &Checked, operands: Option<&Fp8Operands>) -> Result<GroupedGemmOutput> {
     let (call, ranges) = (checked.call(), ranges_of(&checked.sizes));
-    let results = call.run()?;
+    let results = call.run_on(operands)?;
     let inputs = [Some(call.a), Some(call.b), call.options.bias]
         .into_iter()
         .flatten();
@@ -125,13 +137,10 @@ fn run_in_turn(checked: &Checked) -> Result<GroupedGemmOutput> {
             bias_gradient_output,
             ..options
         };
-        let one = run_together(&Checked::new(
-            NAME,
-            call.layout,
-            (&a).into(),
-            (&b).into(),
-            options,
-        )?)?;
+        let one = run_together(
+            &Checked::new(NAME, call.layout, (&a).into(), (&b).into(), options)?,
+            None,
+        )?;
         output.product.extend(one.product);
         output.before_gelu.extend(one.before_gelu);
         output.bias_gradient.extend(one.bias_gradient);

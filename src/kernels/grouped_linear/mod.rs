@@ -56,7 +56,9 @@ pub fn grouped_linear_with(
     ends: &Tensor,
     options: GroupedLinearOptions,
 ) -> Result<Tensor> {
-    GroupedLinearOp::new(x, weight, bias, ends, options).apply()
+    GroupedLinearOp::new(x, weight, bias, ends, options)
+        .with_autocast()
+        .apply()
 }
 
 /// `(y, before_gelu)` of [`ops::grouped_linear`](crate::ops::grouped_linear). The second is `None`
@@ -80,8 +82,8 @@ pub fn grouped_linear_forward(
     ends: &Tensor,
     options: GroupedLinearOptions,
 ) -> Result<(Tensor, Option<Tensor>)> {
-    let (y, before_gelu) = GroupedLinearOp::new(x, weight, bias, ends, options).launch(true)?;
-    Ok((y.into_tensor(), before_gelu))
+    let (y, saved) = GroupedLinearOp::new(x, weight, bias, ends, options).launch(true)?;
+    Ok((y.into_tensor(), saved.before_gelu))
 }
 
 /// `[dx, dweight, dbias]` of [`ops::grouped_linear`](crate::ops::grouped_linear). An absent bias has
@@ -117,5 +119,7 @@ pub fn grouped_linear_backward(
     needs_grad: [bool; 3],
 ) -> Result<[Option<Tensor>; 3]> {
     let op = GroupedLinearOp::new(x, weight, bias, ends, options);
-    Ok(op.backward(dy, before_gelu, needs_grad.into())?.into())
+    Ok(op
+        .backward(dy, before_gelu, None, needs_grad.into())?
+        .into())
 }

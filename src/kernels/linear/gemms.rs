@@ -6,6 +6,7 @@ use super::Lora;
 use crate::autograd::node::carries_gradient;
 use crate::autograd::operator::per_input;
 use crate::backend::output::Output;
+use crate::kernels::fp8::operands::Fp8Operands;
 use crate::kernels::matmul::{Dest, Operand, bias_gradient};
 
 per_input!(PerParameter {
@@ -24,6 +25,16 @@ pub(crate) struct LinearParams<'a> {
     pub weight: &'a Tensor,
     pub bias: Option<&'a Tensor>,
     pub lora: Option<&'a Lora>,
+    /// With these the weight's products are theirs, and only its shape and dtype are read.
+    pub fp8: Option<&'a Fp8Operands>,
+}
+
+/// What a layer's forward pass leaves for the backward pass, beside its input.
+#[derive(Clone, Default)]
+pub(crate) struct Saved {
+    /// The adapter's `x a^T`.
+    pub lora_hidden: Option<Tensor>,
+    pub fp8: Option<Fp8Operands>,
 }
 
 /// The tensors that the parameters' gradients are computed from. Each is there if a needed gradient
@@ -106,6 +117,9 @@ impl<'a> LinearParams<'a> {
         let bias = bias
             .map(|bias| bias.detach().to_dtype(x.dtype()))
             .transpose()?;
+        if let Some(fp8) = self.fp8 {
+            return fp8.output(bias.as_ref(), y);
+        }
         let product = operand(x)?.times(&operand(self.weight)?.t());
         product.plus(bias.as_ref()).run(y)
     }
@@ -129,13 +143,21 @@ impl<'a> LinearParams<'a> {
                 dx = Dest::Accumulate(operand(dlora_hidden)?.times(&operand(lora.a())?).run(dx)?);
             }
         }
-        let dx = needs_grad
-            .x
-            .then(|| dy.times(&operand(self.weight)?).run(dx));
+        let dx = needs_grad.x.then(|| self.times_weight(dy, dx));
         Ok(GemmInputs {
             x: dx.transpose()?.map(Output::into_tensor),
             lora_hidden: dlora_hidden,
         })
+    }
+
+    /// The weight's term of `dx`.
+    pub fn times_weight(self, dy: &Operand, dest: Dest) -> Result<Output> {
+        match self.fp8 {
+            Some(fp8) => fp8.input_gradient(dest),
+            None => dy
+                .times(&Operand::new(self.weight, dy.tensor().dtype())?)
+                .run(dest),
+        }
     }
 
     pub fn parameter_gradients(
@@ -149,10 +171,17 @@ impl<'a> LinearParams<'a> {
         needs_grad: PerParameter<bool>,
     ) -> Result<PerParameter<Option<Tensor>>> {
         let operand = |tensor: &Tensor| Operand::new(tensor, dy.tensor().dtype());
-        let input = x.filter(|_| needs_grad.weight || needs_grad.lora_a);
-        let x = input.map(operand).transpose()?;
         let mut gradients = PerParameter::default();
-        if let Some(x) = x.as_ref().filter(|_| needs_grad.weight) {
+        if let Some(fp8) = self.fp8.filter(|_| needs_grad.weight) {
+            gradients.weight = Some(
+                fp8.weight_gradient(x, Dest::like(self.weight))?
+                    .into_tensor(),
+            );
+        }
+        let needs_dweight = needs_grad.weight && self.fp8.is_none();
+        let input = x.filter(|_| needs_dweight || needs_grad.lora_a);
+        let x = input.map(operand).transpose()?;
+        if let Some(x) = x.as_ref().filter(|_| needs_dweight) {
             gradients.weight = Some(dy.t().times(x).run(Dest::like(self.weight))?.into_tensor());
         }
         if let Some(bias) = self.bias.filter(|_| needs_grad.bias) {

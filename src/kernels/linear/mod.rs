@@ -8,6 +8,7 @@ mod reference;
 use candle_core::{Result, Tensor};
 
 use crate::autograd::operator::Operator;
+use gemms::Saved;
 pub use lora::Lora;
 use op::{LinearInputs, LinearOp};
 
@@ -60,7 +61,7 @@ pub fn linear_backward(
         bias,
         ..Default::default()
     };
-    let gradients = op.backward(dy, None, needs_grad)?;
+    let gradients = op.backward(dy, &Saved::default(), needs_grad)?;
     Ok([gradients.x, gradients.weight, gradients.bias])
 }
 
@@ -137,5 +138,9 @@ pub fn lora_linear_backward(
     needs_grad: [bool; 5],
 ) -> Result<[Option<Tensor>; 5]> {
     let op = LinearOp::new(x, weight, bias, Some(lora))?;
-    Ok(op.backward(dy, Some(reduced), needs_grad.into())?.into())
+    let saved = Saved {
+        lora_hidden: Some(reduced.clone()),
+        fp8: None,
+    };
+    Ok(op.backward(dy, &saved, needs_grad.into())?.into())
 }

@@ -2,14 +2,17 @@
 
 use candle_core::{Context, Result, Tensor};
 
-use super::gemms::{GemmInputs, LinearGradInputs, LinearParams, PerParameter, dims_with};
+use super::gemms::{GemmInputs, LinearGradInputs, LinearParams, PerParameter, Saved, dims_with};
 use super::lora::Lora;
 use super::reference;
+use crate::autograd::autocast::Fp8Options;
 use crate::autograd::dispatch::has_kernel;
-use crate::autograd::mode::is_tracked;
+use crate::autograd::mode::{Mode, is_tracked};
 use crate::autograd::operator::{Operator, per_input};
 use crate::backend::check::Check;
 use crate::backend::output::Output;
+use crate::kernels::fp8::operands::{Fp8Operands, applying};
+use crate::kernels::fp8::{Quantised, Request};
 use crate::kernels::matmul::Operand;
 
 per_input!(LinearInputs {
@@ -26,6 +29,7 @@ pub(crate) struct LinearOp {
     weight: Tensor,
     bias: Option<Tensor>,
     lora: Option<Lora>,
+    fp8: Option<Fp8Options>,
 }
 
 impl LinearOp {
@@ -40,6 +44,7 @@ impl LinearOp {
             weight: weight.clone(),
             bias: bias.cloned(),
             lora: lora.cloned(),
+            fp8: None,
         };
         let check = Check::new(op.name(), "x", x, 1)?;
         let inputs = x.dims()[x.rank() - 1];
@@ -67,6 +72,32 @@ impl LinearOp {
         Ok(Self { lora, ..self })
     }
 
+    /// Follows any [`fp8_autocast`](crate::fp8_autocast).
+    pub fn with_autocast(self) -> Result<Self> {
+        let fp8 = applying(
+            Mode::current().fp8,
+            &self.x,
+            std::slice::from_ref(&self.weight),
+        )?;
+        Ok(Self { fp8, ..self })
+    }
+
+    /// Whether the weight's gradient is computed from an FP8 copy of `x`, so that the graph can let go of
+    /// `x` itself. Only this crate's engine does so.
+    fn keeps_fp8_input(&self, needs_dweight: bool, needs_dlora_a: bool) -> bool {
+        cfg!(patched) && self.fp8.is_some() && needs_dweight && !needs_dlora_a
+    }
+
+    fn fp8_operands(&self, options: Fp8Options) -> Result<Fp8Operands> {
+        let needs_grad = self.params().needs_grad();
+        let request = Request::e4m3(
+            true,
+            self.keeps_fp8_input(needs_grad.weight, needs_grad.lora_a),
+        );
+        let x = Quantised::new(std::slice::from_ref(&self.x), request)?;
+        Fp8Operands::new(x, std::slice::from_ref(&self.weight), options, true)
+    }
+
     /// The output and `x a^T`, outside the graph.
     pub(super) fn forward_with_lora(&self) -> Result<(Tensor, Tensor)> {
         if let Some(p) = self.lora.as_ref().map(Lora::dropout).filter(|&p| p > 0.0) {
@@ -74,21 +105,32 @@ impl LinearOp {
                 .check()
                 .fail("lora", "have no dropout outside the graph", p);
         }
-        let (y, lora_hidden) = self.launch(true)?;
-        Ok((y.into_tensor(), lora_hidden.context("there is no adapter")?))
+        let (y, saved) = self.launch(true)?;
+        Ok((
+            y.into_tensor(),
+            saved.lora_hidden.context("there is no adapter")?,
+        ))
     }
 
     pub(super) fn backward(
         &self,
         dy: &Tensor,
-        lora_hidden: Option<&Tensor>,
+        saved: &Saved,
         needs_grad: LinearInputs<bool>,
     ) -> Result<LinearInputs<Option<Tensor>>> {
         let (x, params, check) = (&self.x, self.params(), self.check());
+        let lora_hidden = saved.lora_hidden.as_ref();
         check.like_x_but_shaped("dy", dy, &dims_with(x, self.weight.dim(0)?))?;
         if let Some((lora, lora_hidden)) = params.lora.zip(lora_hidden) {
             check.like_x_but_shaped("reduced", lora_hidden, &dims_with(x, lora.rank()))?;
         }
+        let with_gradient =
+            |fp8: Fp8Operands| fp8.with_gradient(dy, needs_grad.x, needs_grad.weight);
+        let fp8 = saved.fp8.clone().map(with_gradient).transpose()?;
+        let params = LinearParams {
+            fp8: fp8.as_ref(),
+            ..params
+        };
         let dy = Operand::new(dy, x.dtype())?;
         let LinearInputs {
             weight,
@@ -143,13 +185,14 @@ impl LinearOp {
             weight: &self.weight,
             bias: self.bias.as_ref(),
             lora: self.lora.as_ref(),
+            fp8: None,
         }
     }
 }
 
 impl Operator<5> for LinearOp {
     type PerInput<T> = LinearInputs<T>;
-    type Saved = Option<Tensor>;
+    type Saved = Saved;
 
     fn name(&self) -> &'static str {
         if self.lora.is_some() {
@@ -176,19 +219,37 @@ impl Operator<5> for LinearOp {
         !has_kernel(&self.x) && is_plain(&self.x) && self.params().tensors().all(is_plain)
     }
 
-    fn reference(&self) -> Result<(Tensor, Option<Tensor>)> {
-        Ok((reference::forward(&self.x, self.params())?, None))
+    fn reference(&self) -> Result<(Tensor, Saved)> {
+        Ok((
+            reference::forward(&self.x, self.params())?,
+            Saved::default(),
+        ))
     }
 
-    fn launch(&self, _: bool) -> Result<(Output, Option<Tensor>)> {
-        let (x, params) = (&self.x, self.params());
-        let lora_hidden = params.lora_hidden(x)?;
-        Ok((params.forward(x, lora_hidden.as_ref(), None)?, lora_hidden))
+    fn launch(&self, _: bool) -> Result<(Output, Saved)> {
+        let fp8 = self
+            .fp8
+            .map(|options| self.fp8_operands(options))
+            .transpose()?;
+        let params = LinearParams {
+            fp8: fp8.as_ref(),
+            ..self.params()
+        };
+        let lora_hidden = params.lora_hidden(&self.x)?;
+        let y = params.forward(&self.x, lora_hidden.as_ref(), None)?;
+        Ok((
+            y,
+            Saved {
+                lora_hidden,
+                fp8: fp8.map(Fp8Operands::saved),
+            },
+        ))
     }
 
     fn unread_inputs(&self, needs_grad: LinearInputs<bool>) -> LinearInputs<bool> {
+        let LinearInputs { weight, lora_a, .. } = needs_grad;
         LinearInputs {
-            x: !needs_grad.weight && !needs_grad.lora_a,
+            x: !(weight || lora_a) || self.keeps_fp8_input(weight, lora_a),
             ..LinearInputs::default()
         }
     }
@@ -197,9 +258,9 @@ impl Operator<5> for LinearOp {
         &self,
         dy: &Tensor,
         _: &Tensor,
-        lora_hidden: &Option<Tensor>,
+        saved: &Saved,
         needs_grad: LinearInputs<bool>,
     ) -> Result<LinearInputs<Option<Tensor>>> {
-        self.backward(dy, lora_hidden.as_ref(), needs_grad)
+        self.backward(dy, saved, needs_grad)
     }
 }

@@ -15,6 +15,31 @@ static MODULE: PtxModule = ptx_module!("bias", {
 
 pub(super) fn multiply(product: &Product, dest: Dest) -> Result<Output> {
     let gpu = Gpu::of(&product.a.tensor)?;
+    let matrix = |operand: &Operand| -> Result<Matrix> {
+        Ok(Matrix {
+            data: gpu.address(&operand.tensor)?,
+            stride: operand.stride,
+            transposed: operand.transposed,
+        })
+    };
+    let gemm = Gemm {
+        scale: product.scale as f32,
+        ..Gemm::new(matrix(&product.a)?, matrix(&product.b)?, product.shape())
+    };
+    // SAFETY: the operands describe their tensors, and the callers size `dest` from them.
+    unsafe { run(&gpu, gemm, product.bias, dest) }
+}
+
+/// Gives `gemm` its bias and its place, and runs it.
+///
+/// # Safety
+/// `gemm` must describe live memory, and the others have its shape.
+pub(crate) unsafe fn run(
+    gpu: &Gpu,
+    gemm: Gemm,
+    bias: Option<&Tensor>,
+    dest: Dest,
+) -> Result<Output> {
     let (result, addend) = match dest {
         Dest::New(dims, dtype) => (gpu.buffer(&dims, dtype)?, 0),
         Dest::Accumulate(output) => {
@@ -27,27 +52,17 @@ pub(super) fn multiply(product: &Product, dest: Dest) -> Result<Output> {
             gpu.contiguous(&addend)?,
         ),
     };
-    let matrix = |operand: &Operand| -> Result<Matrix> {
-        Ok(Matrix {
-            data: gpu.address(&operand.tensor)?,
-            stride: operand.stride,
-            transposed: operand.transposed,
-        })
-    };
     let gemm = Gemm {
-        a: matrix(&product.a)?,
-        b: matrix(&product.b)?,
-        shape: product.shape(),
-        scale: product.scale as f32,
-        bias: product.bias.map_or(Ok(0), |bias| gpu.contiguous(bias))?,
+        bias: bias.map_or(Ok(0), |bias| gpu.contiguous(bias))?,
         addend,
+        ..gemm
     };
-    // SAFETY: the operands describe their tensors, and the callers size the place from them.
+    // SAFETY: the caller vouches for it.
     unsafe {
         if gemm.bias == 0 || gpu.fuses_bias(&gemm) {
             gpu.gemm(&gemm, &result)?;
         } else {
-            add_bias_apart(&gpu, gemm, &result)?;
+            add_bias_apart(gpu, gemm, &result)?;
         }
     }
     result.finish()

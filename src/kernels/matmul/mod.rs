@@ -2,7 +2,7 @@
 
 mod cpu;
 #[cfg(feature = "cuda")]
-mod cuda;
+pub(crate) mod cuda;
 mod in_place;
 pub(crate) mod tile;
 #[cfg(all(patched, feature = "cuda"))]
@@ -133,6 +133,15 @@ impl Dest {
     /// A new tensor for the gradient of `tensor`.
     pub fn like(tensor: &Tensor) -> Self {
         Self::New(tensor.dims().to_vec(), tensor.dtype())
+    }
+
+    #[cfg(feature = "cuda")]
+    pub fn dtype(&self) -> DType {
+        match self {
+            Self::New(_, dtype) => *dtype,
+            Self::Accumulate(output) => output.dtype(),
+            Self::AddResidual(residual) => residual.dtype(),
+        }
     }
 }
 

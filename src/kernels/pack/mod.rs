@@ -18,14 +18,13 @@ pub(crate) struct Placed {
 }
 
 /// A matrix of `shape` with these parts, and zeros elsewhere; `None` without parts. They must have a
-/// kernel's dtype, lie apart inside it and not be empty. If their dtypes differ, it is f32.
+/// kernel's dtype, lie apart inside it and not be empty.
 pub(crate) fn pack(mut parts: Vec<Placed>, shape: [usize; 2]) -> Result<Option<Tensor>> {
     assert!(parts.len() <= MOST_PARTS);
-    let Some(first) = parts.first().map(|part| part.matrix.dtype()) else {
+    if parts.is_empty() {
         return Ok(None);
-    };
-    let is_mixed = parts.iter().any(|part| part.matrix.dtype() != first);
-    let dtype = if is_mixed { DType::F32 } else { first };
+    }
+    let dtype = packed_dtype(parts.iter().map(|part| &part.matrix));
     for Placed { matrix, corner } in &mut parts {
         assert!((0..2).all(|axis| corner[axis] + matrix.dims()[axis] <= shape[axis]));
         *matrix = matrix.detach().to_dtype(dtype)?;
@@ -35,4 +34,11 @@ pub(crate) fn pack(mut parts: Vec<Placed>, shape: [usize; 2]) -> Result<Option<T
         return Ok(Some(first.clone()));
     }
     Ok(Some(run_kernel!(first, pack(&parts, shape))?.into_tensor()))
+}
+
+/// The dtype that the `parts` share, or else f32.
+pub(crate) fn packed_dtype<'a>(parts: impl IntoIterator<Item = &'a Tensor>) -> DType {
+    let dtypes = parts.into_iter().map(Tensor::dtype);
+    let shared = dtypes.reduce(|a, b| if a == b { a } else { DType::F32 });
+    shared.unwrap_or(DType::F32)
 }

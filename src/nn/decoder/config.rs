@@ -13,6 +13,7 @@ use crate::nn::moe::MoeConfig;
 use crate::nn::sublayer::{GatedMlpConfig, SelfAttentionConfig};
 
 const MOST_LAYERS: usize = 1 << 16;
+const QUANTIZATION: &str = "quantization_config";
 
 /// They change neither the loss nor its gradients.
 const HARMLESS: [&str; 14] = [
@@ -129,6 +130,9 @@ impl DecoderConfig {
             fields.expect(switch, false)?;
         }
         fields.expect("attention_dropout", 0.0)?;
+        if !ignored.contains(&QUANTIZATION) {
+            take_quantization(&mut fields)?;
+        }
         fields.skip(&HARMLESS);
         fields.finish().map(|()| config)
     }
@@ -211,5 +215,23 @@ impl DecoderConfig {
             embedding_scale: None,
             moe: None,
         })
+    }
+}
+
+/// FP8 is only how the weights are stored, and [`Pretrained`](crate::Pretrained) undoes it.
+fn take_quantization(fields: &mut Fields) -> Result<()> {
+    let Some(config) = fields.take::<Value>(QUANTIZATION)? else {
+        return Ok(());
+    };
+    let is_transformed = config["transform_config"]
+        .as_object()
+        .is_some_and(|all| !all.is_empty());
+    match (config["quant_method"].as_str(), config["format"].as_str()) {
+        (Some("fp8" | "fbgemm_fp8"), _) => Ok(()),
+        (Some("compressed-tensors"), Some("float-quantized")) if !is_transformed => Ok(()),
+        _ => invalid!(
+            "the field `quantization_config` has the method {}, and only plain FP8 weights are supported",
+            config["quant_method"]
+        ),
     }
 }

@@ -168,12 +168,41 @@ fn norm(config: &DecoderConfig, vb: VarBuilder) -> Result<RmsNorm> {
     rms_norm_with(config.mlp.hidden_size, options, vb)
 }
 
+/// A builder that still shows a weight's FP8 scale gives the bare codes for that weight.
+fn refuse_scales(config: &DecoderConfig, layer: &VarBuilder) -> Result<()> {
+    let attention = ["q_proj", "k_proj", "v_proj", "qkv_proj", "o_proj"]
+        .map(|name| format!("self_attn.{name}"));
+    let mlp =
+        ["gate_proj", "up_proj", "gate_up_proj", "down_proj"].map(|name| format!("mlp.{name}"));
+    let experts = config
+        .moe
+        .iter()
+        .flat_map(|(_, block)| ["down_proj", "w2"].map(|name| format!("{block}.experts.0.{name}")));
+    for projection in attention.into_iter().chain(mlp).chain(experts) {
+        let vb = layer.pp(projection);
+        if let Some(scale) = ["weight_scale", "weight_scale_inv"]
+            .into_iter()
+            .find(|scale| really_contains(&vb, scale))
+        {
+            let expected = "have their scales applied, as `Pretrained` does for FP8";
+            return fail(
+                NAME,
+                "the weights",
+                expected,
+                format!("{}.{scale}", vb.prefix()),
+            );
+        }
+    }
+    Ok(())
+}
+
 fn push_layer(
     stack: &mut Stack,
     config: &DecoderConfig,
     layer: &Layer,
     vb: VarBuilder,
 ) -> Result<()> {
+    refuse_scales(config, &vb)?;
     let mut attention = self_attention(config.attention, vb.clone())?
         .with_rotary_size(layer.rope.map_or(0, |_| config.rotary_size))?
         .with_tables(layer.rope.unwrap_or(0));

@@ -2,14 +2,18 @@
 
 use candle_core::{Context, DType, Result, Tensor};
 
+use crate::autograd::autocast::Fp8Options;
 use crate::autograd::dispatch::{lacks_kernel, wants_second_order};
-use crate::autograd::mode::detach_under_no_grad;
+use crate::autograd::mode::{Mode, detach_under_no_grad};
 use crate::autograd::node::attach_many;
 use crate::autograd::operator::Operator;
 use crate::backend::output::Output;
 use crate::kernels::activation::op::{ActivationInputs, Gate};
 use crate::kernels::activation::silu_mul;
-use crate::kernels::grouped_gemm::{GemmLayout, GroupedGemmOptions, grouped_gemm};
+use crate::kernels::fp8::RowGroups;
+use crate::kernels::fp8::operands::Fp8Operands;
+use crate::kernels::grouped_gemm::fp8::{applying, quantise_rows};
+use crate::kernels::grouped_gemm::{GemmLayout, GroupedGemmOptions, grouped_gemm_on};
 use crate::kernels::grouped_linear::grouped_linear;
 use crate::kernels::index_select::index_select;
 use crate::kernels::poly_norm::op::{PolyNormInputs, PolyNormOp};
@@ -22,6 +26,8 @@ pub(crate) struct Experts {
     pub(super) weights: Vec<Tensor>,
     /// In place of SiLU, with a weight and bias for each expert.
     pub(super) poly_norm: Option<PolyNorm>,
+    /// The scope of one call, which a recompute must repeat.
+    pub(super) fp8: Option<Fp8Options>,
 }
 
 /// In the order of the weights.
@@ -31,6 +37,9 @@ enum Projection {
     Up,
     Down,
 }
+
+/// A product's first operand, and the FP8 ones that take the place of both.
+type Operand<'a> = (&'a Tensor, Option<&'a Fp8Operands>);
 
 fn projection<T>(per_weight: &[T], which: Projection) -> &[T] {
     let experts = per_weight.len() / 3;
@@ -45,6 +54,14 @@ impl Experts {
             .iter()
             .flat_map(|poly| [poly.weight(), poly.bias()]);
         self.weights.iter().chain(of_gate)
+    }
+
+    /// The experts in the present [`fp8_autocast`](crate::fp8_autocast).
+    pub fn for_call(&self) -> Self {
+        Self {
+            fp8: Mode::current().fp8,
+            ..self.clone()
+        }
     }
 
     /// As one node of the graph. The result has shape `dims`.
@@ -67,7 +84,9 @@ impl Experts {
                 .reshape(dims)
                 .map(detach_under_no_grad);
         }
-        let saved = self.forward(&x.detach(), &routing_weights.detach(), routing)?;
+        let saved = self
+            .for_call()
+            .forward(&x.detach(), &routing_weights.detach(), routing)?;
         attach_many(
             "moe",
             saved.sum(None, dims)?,
@@ -96,16 +115,37 @@ impl Experts {
             poly_norm: (self.poly_norm.as_ref()).map(|poly| {
                 PolyNorm::new(poly.weight().detach(), poly.bias().detach(), poly.eps())
             }),
+            fp8: None,
         };
-        let project =
-            |rows: &Tensor, which| detached.product(GemmLayout::Forward, rows, which, routing);
         let rows = index_select(x, &routing.tokens, 0)?;
+        let (inner, hidden) = self.weights[0].dims2()?;
+        let fp8 = applying(self.fp8, &rows, [self.weights.len() / 3, inner, hidden])?;
+        let groups = fp8
+            .map(|_| RowGroups::new(&routing.ends()?, rows.dim(0)?))
+            .transpose()?;
+        let quantise = |rows: &Tensor| {
+            groups
+                .as_ref()
+                .map(|groups| quantise_rows(rows, groups))
+                .transpose()
+        };
+        let mut operands: [Option<Fp8Operands>; 3] = Default::default();
+        let mut project = |rows: &Tensor, quantised: Option<_>, which| {
+            let convert =
+                |(x, options)| Fp8Operands::new(x, projection(&self.weights, which), options, true);
+            let own = quantised.zip(fp8).map(convert).transpose()?;
+            let y = detached.product(GemmLayout::Forward, (rows, own.as_ref()), which, routing);
+            operands[which as usize] = own.map(Fp8Operands::saved);
+            y
+        };
+        let quantised = quantise(&rows)?;
         let gate_up = [
-            project(&rows, Projection::Gate)?,
-            project(&rows, Projection::Up)?,
+            project(&rows, quantised.clone(), Projection::Gate)?,
+            project(&rows, quantised, Projection::Up)?,
         ];
         drop(rows);
-        let results = project(&detached.gated(&gate_up, routing)?, Projection::Down)?;
+        let inner = detached.gated(&gate_up, routing)?;
+        let results = project(&inner, quantise(&inner)?, Projection::Down)?;
         Ok(SavedExperts {
             x: x.clone(),
             routing: routing.clone(),
@@ -114,19 +154,21 @@ impl Experts {
             weight_dtype: self.weights[0].dtype(),
             gate_up,
             results,
+            fp8: operands,
         })
     }
 
     fn product(
         &self,
         layout: GemmLayout,
-        rows: &Tensor,
+        (rows, fp8): Operand,
         which: Projection,
         routing: &Routing,
     ) -> Result<Tensor> {
         let ends = routing.ends()?;
         let options = GroupedGemmOptions::new().with_ends(&ends);
-        let mut output = grouped_gemm(layout, rows, projection(&self.weights, which), options)?;
+        let both = [rows.into(), projection(&self.weights, which).into()];
+        let mut output = grouped_gemm_on(fp8, layout, both, options)?;
         output.product.pop().context("the product is missing")
     }
 
@@ -182,6 +224,8 @@ pub(crate) struct SavedExperts {
     weight_dtype: DType,
     gate_up: [Tensor; 2],
     results: Tensor,
+    /// For each projection.
+    fp8: [Option<Fp8Operands>; 3],
 }
 
 pub(crate) struct ExpertGradients {
@@ -222,7 +266,14 @@ impl SavedExperts {
         let (of_weights, of_gate) = needs_grad.split_at(experts.weights.len());
         let needs = |which| projection(of_weights, which).contains(&true);
         let input_gradient =
-            |dy: &Tensor, which| experts.product(GemmLayout::InputGradient, dy, which, routing);
+            |dy: Operand, which| experts.product(GemmLayout::InputGradient, dy, which, routing);
+        let in_fp8 = |dy: &Tensor, which: Projection, needs_dx| {
+            let with_gradient = |fp8: Fp8Operands| fp8.with_gradient(dy, needs_dx, needs(which));
+            self.fp8[which as usize]
+                .clone()
+                .map(with_gradient)
+                .transpose()
+        };
 
         let (dresults, drouting_weights) =
             routing.spread(dy, &self.results, &self.routing_weights)?;
@@ -231,22 +282,33 @@ impl SavedExperts {
             routing_weights: drouting_weights,
             parameters: vec![None; needs_grad.len()],
         };
+        let of_down = in_fp8(&dresults, Projection::Down, true)?;
         if needs(Projection::Down) {
             let inner = experts.gated(gate_up, routing)?;
-            self.weight_gradients(Projection::Down, &dresults, &inner, &mut gradients)?;
+            self.weight_gradients(
+                Projection::Down,
+                (&dresults, of_down.as_ref()),
+                &inner,
+                &mut gradients,
+            )?;
         }
         let needs_rows = needs(Projection::Gate) || needs(Projection::Up);
         if !needs_dx && !needs_rows && !of_gate.contains(&true) {
             return Ok(gradients);
         }
-        let dinner = input_gradient(&dresults, Projection::Down)?;
-        drop(dresults);
+        let dinner = input_gradient((&dresults, of_down.as_ref()), Projection::Down)?;
+        drop((dresults, of_down));
         let [dgate, dup] =
             self.through_gate(&dinner, &mut gradients.parameters[of_weights.len()..])?;
         drop(dinner);
+        let fp8 = [
+            in_fp8(&dgate, Projection::Gate, needs_dx)?,
+            in_fp8(&dup, Projection::Up, needs_dx)?,
+        ];
+        let (dgate, dup) = ((&dgate, fp8[0].as_ref()), (&dup, fp8[1].as_ref()));
         if needs_rows {
             let rows = index_select(&self.x, &routing.tokens, 0)?;
-            for (which, dprojected) in [(Projection::Gate, &dgate), (Projection::Up, &dup)] {
+            for (which, dprojected) in [(Projection::Gate, dgate), (Projection::Up, dup)] {
                 if needs(which) {
                     self.weight_gradients(which, dprojected, &rows, &mut gradients)?;
                 }
@@ -254,8 +316,8 @@ impl SavedExperts {
         }
         if needs_dx {
             let terms = Terms {
-                values: &input_gradient(&dgate, Projection::Gate)?,
-                more: Some(&input_gradient(&dup, Projection::Up)?),
+                values: &input_gradient(dgate, Projection::Gate)?,
+                more: Some(&input_gradient(dup, Projection::Up)?),
                 routing_weights: None,
                 residual: None,
             };
@@ -291,7 +353,7 @@ impl SavedExperts {
     fn weight_gradients(
         &self,
         which: Projection,
-        dy: &Tensor,
+        (dy, fp8): Operand,
         x: &Tensor,
         gradients: &mut ExpertGradients,
     ) -> Result<()> {
@@ -300,7 +362,13 @@ impl SavedExperts {
             .with_ends(&ends)
             .with_output_dtype(self.weight_dtype)
             .with_one_per_group(true);
-        let each = grouped_gemm(GemmLayout::WeightGradient, dy, x, options)?.product;
+        let each = grouped_gemm_on(
+            fp8,
+            GemmLayout::WeightGradient,
+            [dy.into(), x.into()],
+            options,
+        )?
+        .product;
         let places = gradients.parameters[which as usize * each.len()..].iter_mut();
         places
             .zip(each)

@@ -55,6 +55,10 @@ pub(super) enum Wanted<'a> {
 }
 
 impl<'a> Wanted<'a> {
+    pub fn is_anything(self) -> bool {
+        !matches!(self, Self::Nothing)
+    }
+
     /// Runs `product`, which takes the residual, unless nothing is wanted.
     pub fn make(
         self,

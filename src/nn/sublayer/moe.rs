@@ -90,7 +90,9 @@ impl SublayerKind for Moe {
     }
 
     fn for_call(&self) -> Result<Arc<dyn SublayerKind>> {
-        Ok(Arc::new(self.clone()))
+        let mut moe = self.clone();
+        moe.experts = self.experts.for_call();
+        Ok(Arc::new(moe))
     }
 
     fn reference(&self, normed: &Tensor, call: &mut Call) -> Result<Tensor> {

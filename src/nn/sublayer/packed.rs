@@ -4,19 +4,22 @@
 
 use std::ops::Range;
 
-use candle_core::{Context, D, Result, Tensor};
+use candle_core::{Context, D, Device, Result, Tensor};
 
 use super::passes::Gradients;
+use crate::kernels::fp8::operands::Fp8Operands;
 use crate::kernels::linear::Lora;
 use crate::kernels::linear::gemms::{
     GemmInputs, LinearGradInputs, LinearParams, PerParameter, adapter_input_gradient,
 };
 use crate::kernels::matmul::{Dest, Operand};
-use crate::kernels::pack::{Placed, pack};
+use crate::kernels::pack::{Placed, pack, packed_dtype};
 use crate::nn::linear::Linear;
 
 pub(super) struct Packed<'a> {
     pub adapters: Adapters<'a>,
+    pub fp8: Option<Fp8Operands>,
+    /// Beside FP8 operands, which have their own, it has only a shape and a dtype.
     weight: Tensor,
     bias: Option<Tensor>,
 }
@@ -117,11 +120,12 @@ impl<'a> Adapters<'a> {
 }
 
 impl<'a> Packed<'a> {
-    pub fn new(layers: &'a [Linear]) -> Result<Self> {
+    pub fn new(layers: &'a [Linear], fp8: Option<Fp8Operands>) -> Result<Self> {
         let adapters = Adapters::new(layers)?;
         if let [only] = layers {
             return Ok(Self {
                 adapters,
+                fp8,
                 weight: only.weight().clone(),
                 bias: only.bias().cloned(),
             });
@@ -134,11 +138,18 @@ impl<'a> Packed<'a> {
             }
             outputs = part.outputs.end;
         }
-        let weight =
-            pack(weights, [outputs, layers[0].weight().dim(1)?])?.context("there is no layer")?;
+        let shape = [outputs, layers[0].weight().dim(1)?];
+        let weight = match fp8 {
+            Some(_) => {
+                let dtype = packed_dtype(layers.iter().map(Linear::weight));
+                Tensor::zeros((), dtype, &Device::Cpu)?.broadcast_as(&shape)?
+            }
+            None => pack(weights, shape)?.context("there is no layer")?,
+        };
         let bias = pack(biases, [1, outputs])?.map(|bias| bias.squeeze(0));
         Ok(Self {
             adapters,
+            fp8,
             weight,
             bias: bias.transpose()?,
         })
@@ -149,6 +160,7 @@ impl<'a> Packed<'a> {
             weight: &self.weight,
             bias: self.bias.as_ref(),
             lora: self.adapters.whole.as_ref(),
+            fp8: self.fp8.as_ref(),
         }
     }
 
@@ -180,9 +192,7 @@ impl<'a> Packed<'a> {
             terms = Some(terms.map_or(Ok(term.clone()), |earlier| earlier + term)?);
         }
         let onto_terms = Dest::AddResidual(terms.context("there is no adapter")?);
-        let dx = dy
-            .times(&Operand::new(whole.weight, like.dtype())?)
-            .run(onto_terms)?;
+        let dx = whole.times_weight(dy, onto_terms)?;
         Ok(GemmInputs {
             x: Some(dx.into_tensor()),
             lora_hidden: Some(dlora_hidden),
@@ -197,7 +207,11 @@ impl<'a> Packed<'a> {
     ) -> Result<()> {
         let all_params = || self.adapters.parts.iter().map(|part| part.params);
         let together = PerParameter {
-            weight: all_params().all(|params| params.needs_grad().weight),
+            // The FP8 copy of `dy` is not sliced.
+            weight: match self.fp8 {
+                Some(_) => all_params().any(|params| params.needs_grad().weight),
+                None => all_params().all(|params| params.needs_grad().weight),
+            },
             bias: all_params().all(|params| params.bias.is_none() || params.needs_grad().bias),
             lora_a: !self.adapters.have_masks()
                 && all_params().all(|params| params.lora.is_none() || params.needs_grad().lora_a),

@@ -14,6 +14,7 @@ use crate::autograd::node::carries_gradient;
 use crate::autograd::operator::{AffineInputs, Operator};
 use crate::backend::check::{Check, check_eps, fail};
 use crate::backend::output::Output;
+use crate::kernels::linear::gemms;
 use crate::kernels::norm::op::{Norm, NormOp};
 use crate::nn::layer_norm::RmsNorm;
 
@@ -263,9 +264,9 @@ impl BackwardPass<'_> {
         &mut self,
         projection: &Projection,
         dprojected: &Tensor,
-        lora_hidden: Option<Tensor>,
+        saved: gemms::Saved,
     ) -> Result<()> {
-        let (dnormed, rest) = projection.backward(dprojected, lora_hidden, self.needs_dnormed())?;
+        let (dnormed, rest) = projection.backward(dprojected, saved, self.needs_dnormed())?;
         let normed = self.through_norm(dnormed, projection.reads_input())?;
         rest.finish(normed.as_ref(), &mut self.gradients)
     }

@@ -1,21 +1,14 @@
-//! The optimizer: its variables, and what happens around a step.
+//! AdamW: its state, and its step.
 
-use std::collections::{HashMap, HashSet};
-
-use candle_core::backprop::GradStore;
-use candle_core::{Device, Result, Tensor, Var};
+use candle_core::{Result, Tensor, Var};
 use candle_nn::{Optimizer, ParamsAdamW};
 
-use super::rule::{self, State, Status, Term, Update};
-use super::scaling::Scaler;
-use super::{AdamWOptions, ParamGroup};
-use crate::autograd::leaf_grads::gradients;
-use crate::autograd::versions::mark_updated;
-use crate::backend::check::{Check, fail};
-use crate::backend::in_place::storage_address;
-use crate::train::unclaimed;
-
-pub(super) const NAME: &str = "AdamW";
+use super::algorithm::{Algorithm, Method, Rule, check_finite, check_share};
+use super::cpu::Formula;
+use super::saved::Saved;
+use super::{FusedOptimizer, ParamGroup};
+use crate::backend::check::check_eps;
+use crate::backend::cpu::{Lanes, Simd};
 
 /// candle-nn's AdamW, in place, with f32 moments and with f32 master weights for half-precision
 /// variables. As in PyTorch, each variable counts its own steps.
@@ -33,392 +26,135 @@ pub(super) const NAME: &str = "AdamW";
 /// assert_eq!(optimizer.last_step()?.and_then(|step| step.grad_norm), Some(5.0));
 /// # Ok::<(), candle_core::Error>(())
 /// ```
-#[derive(Debug)]
-pub struct AdamW {
-    pub(super) device_states: Vec<DeviceState>,
-    pub(super) groups: Vec<ParamGroup>,
-    pub(super) params: ParamsAdamW,
-    pub(super) options: AdamWOptions,
-    pub(super) steps: u64,
-    /// Whether the last step had any gradient.
-    pub(super) has_report: bool,
-    /// The scaler exists with a loss scale, once there are variables.
-    scaler: Option<Scaler>,
-}
-
-/// The variables of one device.
-#[derive(Debug)]
-pub(super) struct DeviceState {
-    pub param_states: Vec<ParamState>,
-    /// A [`Status`].
-    pub status: Tensor,
-}
-
-#[derive(Debug)]
-pub(super) struct ParamState {
-    pub variable: Var,
-    group: usize,
-    /// The moments exist from the variable's first gradient on.
-    pub state: Option<State>,
-    /// The sum of the gradients that wait for a step.
-    pub sum: Option<Tensor>,
-}
-
-/// What [`AdamW::last_step`] returns.
-///
-/// ```
-/// # use candle_core::{Device, Var};
-/// # use candle_fused::{AdamW, AdamWOptions, Optimizer};
-/// let weight = Var::new(1f32, &Device::Cpu)?;
-/// let options = AdamWOptions::new().with_skip_non_finite(true);
-/// let mut optimizer = AdamW::new_with(vec![weight.clone()], Default::default(), options)?;
-/// optimizer.backward_step(&weight.affine(f64::NAN, 0.)?)?;
-/// assert!(optimizer.last_step()?.unwrap().skipped);
-/// # Ok::<(), candle_core::Error>(())
-/// ```
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct StepReport {
-    /// The norm of all gradients, without the loss scale and before clipping, if an option needed it.
-    pub grad_norm: Option<f64>,
-    /// Whether the step was left out.
-    pub skipped: bool,
-    /// The scale of the next step's loss; 1 without loss scaling.
-    pub loss_scale: f64,
-}
-
-/// A [`StepReport`] that is still on the device, from [`AdamW::last_step_deferred`].
-///
-/// ```
-/// # use candle_core::{Device, Var};
-/// # use candle_fused::{AdamW, AdamWOptions, Optimizer};
-/// let weight = Var::new(1f32, &Device::Cpu)?;
-/// let options = AdamWOptions::new().with_max_grad_norm(1.0);
-/// let mut optimizer = AdamW::new_with(vec![weight.clone()], Default::default(), options)?;
-/// optimizer.backward_step(&weight.affine(3., 0.)?)?;
-/// let first = optimizer.last_step_deferred()?.unwrap();
-/// optimizer.backward_step(&weight.affine(7., 0.)?)?;
-/// assert_eq!(first.read()?.grad_norm, Some(3.0));
-/// # Ok::<(), candle_core::Error>(())
-/// ```
-#[derive(Clone, Debug)]
-pub struct DeferredReport {
-    status: Tensor,
-    has_norm: bool,
-}
-
-impl DeferredReport {
-    /// This waits for the GPU.
-    pub fn read(&self) -> Result<StepReport> {
-        let status = Status::of(&self.status)?;
-        Ok(StepReport {
-            grad_norm: self.has_norm.then_some(status.norm.into()),
-            skipped: status.skipped,
-            loss_scale: status.loss_scale.into(),
-        })
-    }
-}
-
-/// One entry for each slot of each bank.
-type Gradients = Vec<Vec<Option<Tensor>>>;
-
-impl Optimizer for AdamW {
-    type Config = ParamsAdamW;
-
-    fn new(vars: Vec<Var>, params: ParamsAdamW) -> Result<Self> {
-        Self::new_with(vars, params, AdamWOptions::new())
-    }
-
-    /// Updates the variables that have a gradient in `grads`, or from [`AdamW::accumulate`], which is
-    /// added. Under loss scaling, gradients that are not those of [`AdamW::scale_loss`] are an error.
-    fn step(&mut self, grads: &GradStore) -> Result<()> {
-        let params = self
-            .groups
-            .iter()
-            .map(|group| group.applied_to(&self.params));
-        let params = params.collect::<Result<Vec<_>>>()?;
-        unclaimed::check(
-            NAME,
-            self.param_states().map(|param| param.variable.as_tensor()),
-        )?;
-        let mut gradients = self.gradients(grads)?;
-        // The large allocations come first, so that running out of memory changes nothing.
-        for (param, gradient) in self.param_states_mut().zip(gradients.iter().flatten()) {
-            if param.state.is_none() && (gradient.is_some() || param.sum.is_some()) {
-                param.state = Some(State::new(&param.variable, param.variable.device())?);
-            }
-        }
-        if self.is_accumulating() {
-            self.accumulate(grads, 1.0)?;
-            let sums = |device_state: &DeviceState| {
-                device_state
-                    .param_states
-                    .iter()
-                    .map(|param| param.sum.clone())
-                    .collect()
-            };
-            gradients = self.device_states.iter().map(sums).collect();
-        }
-        self.has_report = false;
-        for (
-            DeviceState {
-                param_states,
-                status,
-            },
-            gradients,
-        ) in self.device_states.iter_mut().zip(gradients)
-        {
-            let updates = param_states
-                .iter_mut()
-                .zip(gradients)
-                .filter_map(|(param, gradient)| {
-                    Some(Update {
-                        variable: &param.variable,
-                        gradient: gradient?,
-                        state: param.state.as_mut()?,
-                        params: &params[param.group],
-                    })
-                });
-            let mut updates: Vec<_> = updates.collect();
-            if !updates.is_empty() {
-                rule::step(&mut updates, status, self.options)?;
-                mark_updated(
-                    "a step of AdamW",
-                    updates.iter().map(|u| u.variable.as_tensor()),
-                );
-                self.has_report = true;
-            }
-            param_states.iter_mut().for_each(|param| param.sum = None);
-        }
-        self.scaler.iter().for_each(Scaler::use_all_passes);
-        self.steps += 1;
-        Ok(())
-    }
-
-    /// Takes [`gradients`](crate::gradients) of the loss, which is scaled if the options ask for it.
-    fn backward_step(&mut self, loss: &Tensor) -> Result<()> {
-        self.step(&gradients(&self.scale_loss(loss)?)?)
-    }
-
-    fn learning_rate(&self) -> f64 {
-        self.params.lr
-    }
-
-    fn set_learning_rate(&mut self, lr: f64) {
-        self.params.lr = lr;
-    }
-}
+pub type AdamW = FusedOptimizer<ParamsAdamW>;
 
 impl AdamW {
     /// The default settings, but for the learning rate.
     pub fn new_lr(vars: Vec<Var>, learning_rate: f64) -> Result<Self> {
-        Self::new(
-            vars,
-            ParamsAdamW {
-                lr: learning_rate,
-                ..ParamsAdamW::default()
-            },
+        let params = ParamsAdamW {
+            lr: learning_rate,
+            ..ParamsAdamW::default()
+        };
+        Self::new(vars, params)
+    }
+}
+
+impl Algorithm for ParamsAdamW {}
+
+impl Rule for ParamsAdamW {
+    const NAME: &str = "AdamW";
+    const STEP: &str = "a step of AdamW";
+    const KEY: &str = "adamw";
+
+    fn learning_rate(&self) -> f64 {
+        self.lr
+    }
+
+    fn set_learning_rate(&mut self, lr: f64) {
+        self.lr = lr;
+    }
+
+    fn check(&self, group: ParamGroup) -> Result<()> {
+        check(Self::NAME, &in_group(self, group))
+    }
+
+    fn method(&self, group: ParamGroup, _: &Var) -> Method {
+        Method::AdamW(in_group(self, group))
+    }
+
+    fn fields(&self) -> Vec<(&'static str, String)> {
+        let fields = [
+            ("lr", self.lr),
+            ("beta1", self.beta1),
+            ("beta2", self.beta2),
+            ("eps", self.eps),
+            ("weight_decay", self.weight_decay),
+        ];
+        fields.map(|(key, value)| (key, value.to_string())).into()
+    }
+
+    fn from_fields(file: &Saved) -> Result<Self> {
+        Ok(Self {
+            lr: file.field("lr")?,
+            beta1: file.field("beta1")?,
+            beta2: file.field("beta2")?,
+            eps: file.field("eps")?,
+            weight_decay: file.field("weight_decay")?,
+        })
+    }
+}
+
+pub(super) fn in_group(base: &ParamsAdamW, group: ParamGroup) -> ParamsAdamW {
+    let (beta1, beta2) = group.betas.unwrap_or((base.beta1, base.beta2));
+    ParamsAdamW {
+        lr: base.lr * group.lr_scale,
+        beta1,
+        beta2,
+        eps: group.eps.unwrap_or(base.eps),
+        weight_decay: group.weight_decay.unwrap_or(base.weight_decay),
+    }
+}
+
+pub(super) fn check(optimizer: &str, params: &ParamsAdamW) -> Result<()> {
+    check_finite(optimizer, "lr", params.lr)?;
+    check_finite(optimizer, "weight_decay", params.weight_decay)?;
+    check_share(optimizer, "beta1", params.beta1)?;
+    check_share(optimizer, "beta2", params.beta2)?;
+    check_eps(optimizer, params.eps)
+}
+
+/// Each moment becomes `kept * moment + (1 - kept) * g^k`, and the value loses
+/// `step_size * exp_avg / (correction * sqrt(exp_avg_sq) + eps) + decay * value`.
+#[derive(Clone, Copy)]
+pub(super) struct Step {
+    kept: [f64; 2],
+    step_size: f64,
+    correction: f64,
+    eps: f64,
+    decay: f64,
+}
+
+impl Step {
+    /// `number` counts the variable's own steps, from 1.
+    pub fn new(params: &ParamsAdamW, number: u32) -> Self {
+        let warmed_up = |beta: f64| 1.0 - beta.powf(number.into());
+        Self {
+            kept: [params.beta1, params.beta2],
+            step_size: params.lr / warmed_up(params.beta1),
+            correction: warmed_up(params.beta2).sqrt().recip(),
+            eps: params.eps,
+            decay: params.lr * params.weight_decay,
+        }
+    }
+}
+
+impl Formula<2> for Step {
+    #[inline(always)]
+    fn change<S: Simd>(
+        &self,
+        g: Lanes<S>,
+        value: Lanes<S>,
+        [exp_avg, exp_avg_sq]: &mut [Lanes<S>; 2],
+    ) -> Lanes<S> {
+        let [first, second] = self.kept;
+        *exp_avg = exp_avg.mul_add(Lanes::splat(first as f32), g * (1.0 - first) as f32);
+        *exp_avg_sq =
+            exp_avg_sq.mul_add(Lanes::splat(second as f32), g * (1.0 - second) as f32 * g);
+        let size = exp_avg_sq.sqrt().mul_add(
+            Lanes::splat(self.correction as f32),
+            Lanes::splat(self.eps as f32),
+        );
+        (*exp_avg / size).mul_add(
+            Lanes::splat(self.step_size as f32),
+            value * self.decay as f32,
         )
     }
 
-    /// [`Optimizer::new`] with options. Any of them needs all variables on one device.
-    pub fn new_with(vars: Vec<Var>, params: ParamsAdamW, options: AdamWOptions) -> Result<Self> {
-        options.check()?;
-        let mut optimizer = Self {
-            device_states: Vec::new(),
-            groups: Vec::new(),
-            params,
-            options,
-            steps: 0,
-            has_report: false,
-            scaler: None,
-        };
-        optimizer.add_group(vars, ParamGroup::new())?;
-        Ok(optimizer)
-    }
-
-    /// Adds variables with settings of their own. One that is listed twice counts once, and one that
-    /// is already in a group is an error. Those of no float dtype are left out.
-    pub fn add_group(&mut self, mut vars: Vec<Var>, group: ParamGroup) -> Result<()> {
-        group.applied_to(&self.params)?;
-        let mut seen = HashSet::new();
-        vars.retain(|variable| variable.dtype().is_float() && seen.insert(variable.id()));
-        if let Some(param) = self
-            .param_states()
-            .find(|param| seen.contains(&param.variable.id()))
-        {
-            let got = format!("one of shape {:?} again", param.variable.dims());
-            return fail(NAME, "a variable", "be in one group only", got);
+    fn reference(&self, g: &Tensor, value: &Tensor, moments: &mut [Tensor]) -> Result<Tensor> {
+        for ((moment, term), kept) in moments.iter_mut().zip([g, &g.sqr()?]).zip(self.kept) {
+            *moment = ((&*moment * kept)? + (term * (1.0 - kept))?)?.contiguous()?;
         }
-        let mut devices: Vec<&Device> = self
-            .device_states
-            .iter()
-            .map(|device_state| device_state.status.device())
-            .collect();
-        let mut homes = HashMap::new();
-        for variable in &vars {
-            let home = devices
-                .iter()
-                .position(|device| device.same_device(variable.device()));
-            homes.insert(variable.id(), home.unwrap_or(devices.len()));
-            devices.extend(home.is_none().then(|| variable.device()));
-        }
-        if devices.len() > 1 && self.options.needs_norm() {
-            let expected = "be on one device for clipping, skipping or loss scaling";
-            return fail(NAME, "the variables", expected, format!("{devices:?}"));
-        }
-        let device_state = |device: &&Device| {
-            Ok(DeviceState {
-                param_states: Vec::new(),
-                status: Status::initial(self.options).to_tensor(device)?,
-            })
-        };
-        let added = devices[self.device_states.len()..]
-            .iter()
-            .map(device_state)
-            .collect::<Result<Vec<_>>>()?;
-        if let Some(device_state) = added.first().filter(|_| self.options.loss_scale.is_some()) {
-            self.scaler = Some(Scaler::new(device_state.status.device())?);
-        }
-        self.device_states.extend(added);
-        for variable in vars {
-            let param_states = &mut self.device_states[homes[&variable.id()]].param_states;
-            param_states.push(ParamState {
-                variable,
-                group: self.groups.len(),
-                state: None,
-                sum: None,
-            });
-        }
-        self.groups.push(group);
-        Ok(())
-    }
-
-    /// The settings, from which each [`ParamGroup`] may differ.
-    pub fn params(&self) -> &ParamsAdamW {
-        &self.params
-    }
-
-    /// Replaces the settings. The next step checks them.
-    pub fn set_params(&mut self, params: ParamsAdamW) {
-        self.params = params;
-    }
-
-    /// How many steps have been asked for, whether they were taken or left out.
-    pub fn steps(&self) -> u64 {
-        self.steps
-    }
-
-    /// `loss` times the loss scale, in f32 for half precision. Without loss scaling it is `loss`.
-    pub fn scale_loss(&self, loss: &Tensor) -> Result<Tensor> {
-        match self.scaler_and_scale()? {
-            Some((scaler, scale)) => scaler.scale(loss, &scale),
-            None => Ok(loss.clone()),
-        }
-    }
-
-    pub(crate) fn scaler_and_scale(&self) -> Result<Option<(&Scaler, Tensor)>> {
-        let both = self.scaler.as_ref().zip(self.device_states.first());
-        both.map(|(scaler, device_state)| Ok((scaler, device_state.status.get(0)?)))
-            .transpose()
-    }
-
-    /// Adds `weight * grads` to f32 sums, which the next step uses and clears. For the mean of `n`
-    /// batches, give each a weight of `1 / n`.
-    pub fn accumulate(&mut self, grads: &GradStore, weight: f64) -> Result<()> {
-        if !weight.is_finite() {
-            return fail(NAME, "weight", "be finite", weight);
-        }
-        let gradients = self.gradients(grads)?;
-        for (device_state, gradients) in self.device_states.iter_mut().zip(gradients) {
-            let terms = device_state.param_states.iter_mut().zip(gradients);
-            let terms = terms.filter_map(|(param, gradient)| {
-                Some(Term {
-                    gradient: gradient?,
-                    sum: &mut param.sum,
-                })
-            });
-            let mut terms: Vec<_> = terms.collect();
-            if !terms.is_empty() {
-                rule::accumulate(&mut terms, weight)?;
-                self.scaler.iter().for_each(Scaler::use_one_pass);
-            }
-        }
-        Ok(())
-    }
-
-    /// A step on what [`Self::accumulate`] has summed.
-    pub fn step_accumulated(&mut self) -> Result<()> {
-        self.step(&GradStore::default())
-    }
-
-    /// What became of the last step, if it had any gradient. This waits for the GPU.
-    pub fn last_step(&self) -> Result<Option<StepReport>> {
-        let pending = self.last_step_deferred()?;
-        pending.as_ref().map(DeferredReport::read).transpose()
-    }
-
-    /// [`Self::last_step`] without the wait, for a log that is read many steps later.
-    pub fn last_step_deferred(&self) -> Result<Option<DeferredReport>> {
-        let Some(device_state) = self.device_states.first().filter(|_| self.has_report) else {
-            return Ok(None);
-        };
-        Ok(Some(DeferredReport {
-            // The next step overwrites it.
-            status: device_state.status.copy()?,
-            has_norm: self.options.needs_norm(),
-        }))
-    }
-
-    pub(super) fn param_states(&self) -> impl Iterator<Item = &ParamState> {
-        self.device_states
-            .iter()
-            .flat_map(|device_state| &device_state.param_states)
-    }
-
-    pub(super) fn param_states_mut(&mut self) -> impl Iterator<Item = &mut ParamState> {
-        self.device_states
-            .iter_mut()
-            .flat_map(|device_state| &mut device_state.param_states)
-    }
-
-    pub(super) fn is_accumulating(&self) -> bool {
-        self.param_states().any(|param| param.sum.is_some())
-    }
-
-    /// The gradients that are not empty, checked, and apart from what a step writes.
-    fn gradients(&self, grads: &GradStore) -> Result<Gradients> {
-        let written: HashSet<_> = self
-            .param_states()
-            .map(|param| storage_address(&param.variable))
-            .collect();
-        let of = |ParamState { variable, .. }: &ParamState| {
-            let Some(gradient) = grads.get(variable).filter(|_| variable.elem_count() > 0) else {
-                return Ok(None);
-            };
-            Check::any(NAME, "its variable", variable).parameter(
-                "a gradient",
-                Some(gradient),
-                variable.dims(),
-            )?;
-            let gradient = gradient.detach();
-            match written.contains(&storage_address(&gradient)) {
-                true => gradient.force_contiguous().map(Some),
-                false => Ok(Some(gradient)),
-            }
-        };
-        let of_device =
-            |device_state: &DeviceState| device_state.param_states.iter().map(of).collect();
-        let gradients: Gradients = self
-            .device_states
-            .iter()
-            .map(of_device)
-            .collect::<Result<_>>()?;
-        if let Some(scaler) = &self.scaler
-            && gradients.iter().flatten().any(Option::is_some)
-        {
-            scaler.check(grads)?;
-        }
-        Ok(gradients)
+        let direction = (&moments[0] / moments[1].sqrt()?.affine(self.correction, self.eps)?)?;
+        (direction * self.step_size)? + (value * self.decay)?
     }
 }

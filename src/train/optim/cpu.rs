@@ -3,12 +3,12 @@
 use candle_core::{Context, DType, Result, Tensor};
 use half::{bf16, f16};
 
-use super::adamw::NAME;
-use super::rule::{Coefficients, Update};
+use super::step::Update;
 use crate::backend::cpu::{Element, Lanes, Row, Simd, SliceKernel, on_slice, parallel_consume};
 use crate::backend::in_place::update_in_place;
 use crate::backend::operands::Operands;
 
+const NAME: &str = "an optimizer";
 /// The elements of one task.
 const PIECE: usize = 1 << 16;
 
@@ -106,84 +106,92 @@ impl<T: Element> SliceKernel for Accumulate<'_, T> {
     }
 }
 
-pub(super) fn update(update: &Update, with: Coefficients) -> Result<()> {
-    fn typed<T: Element>(update: &Update, with: Coefficients) -> Result<()> {
-        match update.gradient.dtype() {
-            DType::F32 => update_as::<T, f32>(update, with),
-            _ => update_as::<T, T>(update, with),
-        }
-    }
-    by_dtype!(update.variable, typed(update, with))
+/// An elementwise step, which keeps so many moments for each value.
+pub(super) trait Formula<const MOMENTS: usize>: Copy + Send + Sync {
+    /// Updates the moments by the gradient `g`, and returns what `value` loses.
+    fn change<S: Simd>(
+        &self,
+        g: Lanes<S>,
+        value: Lanes<S>,
+        moments: &mut [Lanes<S>; MOMENTS],
+    ) -> Lanes<S>;
+
+    /// The same in plain candle ops.
+    fn reference(&self, g: &Tensor, value: &Tensor, moments: &mut [Tensor]) -> Result<Tensor>;
 }
 
-fn update_as<T: Element, G: Element>(
+pub(super) fn update<const MOMENTS: usize>(
+    update: &Update,
+    factor: f64,
+    formula: impl Formula<MOMENTS>,
+) -> Result<()> {
+    let with = (factor as f32, formula);
+    match (update.variable.dtype(), update.gradient.dtype()) {
+        (DType::F16, DType::F32) => update_as::<f16, f32, MOMENTS>(update, with),
+        (DType::F16, _) => update_as::<f16, f16, MOMENTS>(update, with),
+        (DType::BF16, DType::F32) => update_as::<bf16, f32, MOMENTS>(update, with),
+        (DType::BF16, _) => update_as::<bf16, bf16, MOMENTS>(update, with),
+        _ => update_as::<f32, f32, MOMENTS>(update, with),
+    }
+}
+
+fn update_as<T: Element, G: Element, const MOMENTS: usize>(
     Update {
         variable,
         gradient,
         state,
         ..
     }: &Update,
-    with: Coefficients,
+    (factor, formula): (f32, impl Formula<MOMENTS>),
 ) -> Result<()> {
     let operands = Operands::default();
     let gradient = operands.flat::<G>(gradient)?;
-    let tensors: Vec<&Tensor> = [variable, &state.exp_avg, &state.exp_avg_sq]
+    let tensors: Vec<&Tensor> = [variable.as_tensor()]
         .into_iter()
+        .chain(&state.moments[..MOMENTS])
         .chain(&state.master)
         .collect();
     update_in_place(NAME, &tensors, |held| {
         let mut held = held.into_iter();
-        let mut next = || held.next().context("a tensor is missing");
-        let variable = next()?.into_slice::<T>()?.chunks_mut(PIECE);
-        let exp_avg = next()?.into_slice()?.chunks_mut(PIECE);
-        let exp_avg_sq = next()?.into_slice()?.chunks_mut(PIECE);
-        let master = held.next().map(|master| master.into_slice()).transpose()?;
-        let mut master = master.unwrap_or_default().chunks_mut(PIECE);
-        let pieces = gradient
+        let variable = held.next().context("a tensor is missing")?;
+        let variable = variable.into_slice::<T>()?.chunks_mut(PIECE);
+        let wide = held.map(|tensor| Ok(tensor.into_slice()?.chunks_mut(PIECE)));
+        let mut wide = wide.collect::<Result<Vec<_>>>()?;
+        run(gradient
             .chunks(PIECE)
             .zip(variable)
-            .zip(exp_avg.zip(exp_avg_sq));
-        run(pieces.map(|((gradient, variable), (exp_avg, exp_avg_sq))| {
-            let master = master.next().unwrap_or_default();
-            (
-                Step {
+            .map(|(gradient, variable)| {
+                let mut pieces = wide.iter_mut().filter_map(Iterator::next);
+                let mut next = || pieces.next().unwrap_or_default();
+                let step = Step {
                     gradient,
                     variable,
-                    exp_avg,
-                    exp_avg_sq,
-                    master,
-                    with,
-                },
-                gradient.len(),
-            )
-        }))
+                    moments: std::array::from_fn(|_| next()),
+                    master: next(),
+                    factor,
+                    formula,
+                };
+                (step, gradient.len())
+            }))
     })
 }
 
-struct Step<'a, T, G> {
+struct Step<'a, T, G, F, const MOMENTS: usize> {
     gradient: &'a [G],
     variable: &'a mut [T],
-    exp_avg: &'a mut [f32],
-    exp_avg_sq: &'a mut [f32],
+    moments: [&'a mut [f32]; MOMENTS],
     /// Empty for an f32 variable.
     master: &'a mut [f32],
-    with: Coefficients,
+    factor: f32,
+    formula: F,
 }
 
-impl<T: Element, G: Element> SliceKernel for Step<'_, T, G> {
+impl<T: Element, G: Element, F: Formula<MOMENTS>, const MOMENTS: usize> SliceKernel
+    for Step<'_, T, G, F, MOMENTS>
+{
     #[inline(always)]
-    fn run<S: Simd>(self, row: Row<S>) {
-        let (with, has_master) = (self.with, T::DTYPE != DType::F32);
-        let [kept, taken] =
-            [with.kept, with.kept.map(|kept| 1.0 - kept)].map(|both| both.map(|v| v as f32));
-        let [factor, step_size, correction, eps, decay] = [
-            with.factor,
-            with.step_size,
-            with.correction,
-            with.eps,
-            with.decay,
-        ]
-        .map(|v| v as f32);
+    fn run<S: Simd>(mut self, row: Row<S>) {
+        let (formula, has_master) = (self.formula, T::DTYPE != DType::F32);
         row.for_each(
             #[inline(always)]
             |span| {
@@ -194,20 +202,15 @@ impl<T: Element, G: Element> SliceKernel for Step<'_, T, G> {
                         .abs()
                         .if_at_most(0.0, master, value);
                 }
-                let g = span.load(self.gradient) * factor;
-                let exp_avg = span
-                    .load(self.exp_avg)
-                    .mul_add(Lanes::splat(kept[0]), g * taken[0]);
-                let exp_avg_sq = span
-                    .load(self.exp_avg_sq)
-                    .mul_add(Lanes::splat(kept[1]), g * taken[1] * g);
-                let direction = exp_avg
-                    / exp_avg_sq
-                        .sqrt()
-                        .mul_add(Lanes::splat(correction), Lanes::splat(eps));
-                value = value - direction.mul_add(Lanes::splat(step_size), value * decay);
-                span.keep(self.exp_avg, exp_avg);
-                span.keep(self.exp_avg_sq, exp_avg_sq);
+                let mut moments = [value; MOMENTS];
+                for (moment, stored) in moments.iter_mut().zip(&self.moments) {
+                    *moment = span.load(stored);
+                }
+                let g = span.load(self.gradient) * self.factor;
+                value = value - formula.change(g, value, &mut moments);
+                for (&moment, stored) in moments.iter().zip(&mut self.moments) {
+                    span.keep(stored, moment);
+                }
                 span.keep(self.variable, value);
                 if has_master {
                     span.keep(self.master, value);

@@ -1,15 +1,22 @@
-//! Optimizers: candle-nn's, with a fused AdamW that can be saved and resumed.
+//! Optimizers: candle-nn's, and fused ones that can be saved and resumed. And learning-rate schedules.
 
 mod adamw;
+mod algorithm;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod momentum;
+mod muon;
+mod newton_schulz;
 mod options;
 mod reference;
-mod rule;
+mod report;
 mod saved;
-mod scaling;
+pub(crate) mod scaling;
+mod schedule;
 mod sgd;
+mod shell;
+mod step;
 
 use candle_core::backprop::GradStore;
 use candle_nn::VarMap;
@@ -17,10 +24,16 @@ use candle_nn::VarMap;
 pub use candle_nn::optim::*;
 
 use crate::backend::lock;
-pub use adamw::{AdamW, DeferredReport, StepReport};
+pub use adamw::AdamW;
+pub use algorithm::Algorithm;
+pub use momentum::{MomentumSGD, ParamsSGD};
+pub use muon::{LrAdjustment, Muon, ParamsMuon};
 pub use options::{AdamWOptions, LossScale, ParamGroup};
+pub use report::{DeferredReport, StepReport};
 pub use saved::SaveOptions;
+pub use schedule::LrSchedule;
 pub use sgd::SGD;
+pub use shell::FusedOptimizer;
 
 /// The names of the `variables` that got no gradient, in order. An optimizer leaves those alone, so
 /// check this once after the first `backward()`. BatchNorm's running statistics never get one.

@@ -1,13 +1,12 @@
-//! What AdamW can be asked for, beyond candle-nn's `ParamsAdamW`.
+//! What any optimizer can be asked for, beyond its own settings.
 
 use candle_core::Result;
-use candle_nn::ParamsAdamW;
 
-use super::adamw::NAME;
-use crate::backend::check::{check_eps, fail};
+use crate::backend::check::fail;
 
-/// Guards on each step of [`AdamW`](super::AdamW). Each computes the gradients' norm, and leaves out a
-/// step where that is not finite. On a GPU none of them waits for the host.
+/// Guards on each step of [`AdamW`](super::AdamW) and of every other
+/// [`FusedOptimizer`](super::FusedOptimizer). Each computes the gradients' norm, and leaves out a step
+/// where that is not finite. On a GPU none of them waits for the host.
 ///
 /// ```
 /// # use candle_core::{Device, Var};
@@ -66,19 +65,19 @@ impl AdamWOptions {
         self.loss_scale?.growth_interval
     }
 
-    pub(super) fn check(self) -> Result<()> {
+    pub(super) fn check(self, optimizer: &str) -> Result<()> {
         if let Some(most) = self
             .max_grad_norm
             .filter(|most| most.is_nan() || *most <= 0.0)
         {
-            return fail(NAME, "max_grad_norm", "be positive", most);
+            return fail(optimizer, "max_grad_norm", "be positive", most);
         }
         if let Some(scale) = self
             .loss_scale
             .filter(|scale| !is_loss_scale(scale.initial as f32))
         {
             return fail(
-                NAME,
+                optimizer,
                 "the loss scale",
                 "be finite and positive",
                 scale.initial,
@@ -87,7 +86,7 @@ impl AdamWOptions {
         // An f32 counts the steps.
         match self.growth_interval() {
             Some(steps @ (0 | 0x100_0001..)) => {
-                fail(NAME, "growth_interval", "be from 1 to 2^24", steps)
+                fail(optimizer, "growth_interval", "be from 1 to 2^24", steps)
             }
             _ => Ok(()),
         }
@@ -162,10 +161,12 @@ pub struct ParamGroup {
     pub lr_scale: f64,
     /// In place of the optimizer's.
     pub weight_decay: Option<f64>,
-    /// In place of the optimizer's `beta1` and `beta2`.
+    /// In place of AdamW's `beta1` and `beta2`.
     pub betas: Option<(f64, f64)>,
-    /// In place of the optimizer's.
+    /// In place of AdamW's.
     pub eps: Option<f64>,
+    /// Whether Muon leaves even the matrices to AdamW.
+    pub adamw: bool,
 }
 
 impl Default for ParamGroup {
@@ -175,6 +176,7 @@ impl Default for ParamGroup {
             weight_decay: None,
             betas: None,
             eps: None,
+            adamw: false,
         }
     }
 }
@@ -213,27 +215,11 @@ impl ParamGroup {
         self
     }
 
-    /// The group's settings, checked.
-    pub(super) fn applied_to(self, base: &ParamsAdamW) -> Result<ParamsAdamW> {
-        let (beta1, beta2) = self.betas.unwrap_or((base.beta1, base.beta2));
-        let params = ParamsAdamW {
-            lr: base.lr * self.lr_scale,
-            beta1,
-            beta2,
-            eps: self.eps.unwrap_or(base.eps),
-            weight_decay: self.weight_decay.unwrap_or(base.weight_decay),
-        };
-        for (name, value) in [("lr", params.lr), ("weight_decay", params.weight_decay)] {
-            if !value.is_finite() {
-                return fail(NAME, name, "be finite", value);
-            }
-        }
-        for (name, beta) in [("beta1", beta1), ("beta2", beta2)] {
-            if !(0.0..1.0).contains(&beta) {
-                return fail(NAME, name, "be at least 0 and below 1", beta);
-            }
-        }
-        check_eps(NAME, params.eps)?;
-        Ok(params)
+    /// Has [`Muon`](super::Muon) update these variables with AdamW although they are matrices, as
+    /// embeddings and the LM head should be.
+    #[must_use]
+    pub fn with_adamw(mut self, adamw: bool) -> Self {
+        self.adamw = adamw;
+        self
     }
 }

@@ -2,7 +2,8 @@
 
 use candle_core::{DType, Device, Result, Tensor};
 
-use super::rule::{Coefficients, Update};
+use super::cpu::Formula;
+use super::step::Update;
 use crate::backend::dtype::compute_dtype;
 
 pub(super) fn sum_of_squares(gradient: &Tensor, scale: f64) -> Result<f64> {
@@ -14,16 +15,20 @@ pub(super) fn sum_of_squares(gradient: &Tensor, scale: f64) -> Result<f64> {
         .to_scalar()
 }
 
-pub(super) fn update(
+pub(super) fn update<const MOMENTS: usize>(
     Update {
         variable,
         gradient,
         state,
         ..
     }: &mut Update,
-    with: Coefficients,
+    factor: f64,
+    formula: impl Formula<MOMENTS>,
 ) -> Result<()> {
-    let (seen, wide) = (variable.as_detached_tensor(), state.exp_avg.dtype());
+    let (seen, wide) = (
+        variable.as_detached_tensor(),
+        compute_dtype(variable.dtype()),
+    );
     let value = match &state.master {
         Some(master) => master
             .to_dtype(seen.dtype())?
@@ -31,15 +36,10 @@ pub(super) fn update(
             .where_cond(master, &seen.to_dtype(wide)?)?,
         None => seen,
     };
-    let g = (gradient.to_dtype(wide)? * with.factor)?;
-    let blend =
-        |moment: &Tensor, term: &Tensor, kept: f64| (moment * kept)? + (term * (1.0 - kept))?;
-    let exp_avg = blend(&state.exp_avg, &g, with.kept[0])?;
-    let exp_avg_sq = blend(&state.exp_avg_sq, &g.sqr()?, with.kept[1])?;
-    let direction = (&exp_avg / exp_avg_sq.sqrt()?.affine(with.correction, with.eps)?)?;
-    let value = (&value - ((direction * with.step_size)? + (&value * with.decay)?)?)?;
+    let (g, mut moments) = ((gradient.to_dtype(wide)? * factor)?, state.moments.clone());
+    let value = (&value - formula.reference(&g, &value, &mut moments[..MOMENTS])?)?;
     variable.set(&value.to_dtype(variable.dtype())?)?;
-    (state.exp_avg, state.exp_avg_sq) = (exp_avg.contiguous()?, exp_avg_sq.contiguous()?);
+    state.moments = moments;
     state.master = state
         .master
         .as_ref()

@@ -1,15 +1,16 @@
-//! The file that resumes a run. docs/training.md describes its format.
+//! The file that resumes a run. docs/optimizers.md describes its format.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 use std::str::FromStr;
 
 use candle_core::{DType, Device, Result, Tensor, Var};
-use candle_nn::{ParamsAdamW, VarMap};
+use candle_nn::VarMap;
 
-use super::adamw::{AdamW, NAME};
+use super::FusedOptimizer;
+use super::algorithm::{Algorithm, Method};
 use super::options::{ParamGroup, is_loss_scale};
-use super::rule::{State, Status};
+use super::step::{State, Status};
 use crate::autograd::versions::mark_updated;
 use crate::backend::check::fail;
 use crate::backend::dtype::compute_dtype;
@@ -19,12 +20,13 @@ use crate::nn::batch_norm::is_running_statistic;
 use crate::train::safetensors_io::{TensorFile, check_finite, write_tensors};
 
 const VERSION: u32 = 1;
-const VERSION_KEY: &str = "candle_fused_adamw";
-const STATE: &str = "adamw/";
+/// Metadata under this and the optimizer's key has the version.
+const VERSION_PREFIX: &str = "candle_fused_";
 const NOTE: &str = "note/";
-const PARTS: [&str; 4] = ["steps", "first_moment", "second_moment", "master"];
+const STEPS: &str = "steps";
+const MASTER: &str = "master";
 
-/// Options for [`AdamW::save_with`].
+/// Options for [`FusedOptimizer::save_with`].
 ///
 /// ```
 /// # use candle_fused::{AdamW, SaveOptions, VarMap};
@@ -42,7 +44,7 @@ const PARTS: [&str; 4] = ["steps", "first_moment", "second_moment", "master"];
 pub struct SaveOptions {
     /// Whether the file also holds every variable of the `VarMap`.
     pub variables: bool,
-    /// Text that [`AdamW::load`] returns.
+    /// Text that [`FusedOptimizer::load`] returns.
     pub notes: BTreeMap<String, String>,
 }
 
@@ -71,11 +73,11 @@ fn sorted(variables: &VarMap) -> BTreeMap<String, Var> {
     lock(variables.data()).clone().into_iter().collect()
 }
 
-fn key(name: &str, part: &str) -> String {
-    format!("{STATE}{name}/{part}")
+fn key(optimizer: &str, name: &str, part: &str) -> String {
+    format!("{optimizer}/{name}/{part}")
 }
 
-impl AdamW {
+impl<P: Algorithm> FusedOptimizer<P> {
     /// Writes the optimizer's state and dropout's to a safetensors file, under the names that its
     /// variables have in `variables`. The file is replaced whole or not at all, and not if a variable
     /// is no longer finite.
@@ -91,32 +93,30 @@ impl AdamW {
         options: &SaveOptions,
     ) -> Result<()> {
         if self.is_accumulating() {
-            return fail(NAME, "a save", "come after a step", "accumulated gradients");
+            return fail(
+                P::NAME,
+                "a save",
+                "come after a step",
+                "accumulated gradients",
+            );
         }
         // `load` would refuse these.
-        ParamGroup::new().applied_to(&self.params)?;
+        self.params.check(ParamGroup::new())?;
         let (variables, mut tensors) = (sorted(variables), Vec::new());
         for (name, variable) in &variables {
             check_finite(path.as_ref(), name, variable)?;
         }
         for (param, name) in self.param_states().zip(self.names(&variables)?) {
-            let blank;
-            let State {
-                steps,
-                exp_avg,
-                exp_avg_sq,
-                master,
-            } = match &param.state {
+            let (method, blank) = (self.method(param), &mut None);
+            let state = match &param.state {
                 Some(state) => state,
-                None => {
-                    blank = State::new(&param.variable, &Device::Cpu)?;
-                    &blank
-                }
+                None => blank.insert(State::new(&param.variable, &method, &Device::Cpu)?),
             };
-            let parts = PARTS
-                .iter()
-                .zip([steps, exp_avg, exp_avg_sq].into_iter().chain(master));
-            tensors.extend(parts.map(|(part, tensor)| (key(name, part), tensor.clone())));
+            let parts = [(STEPS, &state.steps)]
+                .into_iter()
+                .chain(method.moments().iter().copied().zip(&state.moments))
+                .chain(state.master.iter().map(|master| (MASTER, master)));
+            tensors.extend(parts.map(|(part, tensor)| (key(P::KEY, name, part), tensor.clone())));
         }
         if options.variables {
             tensors.extend(
@@ -126,27 +126,14 @@ impl AdamW {
             );
         }
 
-        let (
-            ParamsAdamW {
-                lr,
-                beta1,
-                beta2,
-                eps,
-                weight_decay,
-            },
-            random,
-        ) = (&self.params, RandomKey::next());
+        let (version_key, random) = ([VERSION_PREFIX, P::KEY].concat(), RandomKey::next());
         let mut fields: Vec<(&str, String)> = vec![
-            (VERSION_KEY, VERSION.to_string()),
+            (&version_key, VERSION.to_string()),
             ("steps", self.steps.to_string()),
-            ("lr", lr.to_string()),
-            ("beta1", beta1.to_string()),
-            ("beta2", beta2.to_string()),
-            ("eps", eps.to_string()),
-            ("weight_decay", weight_decay.to_string()),
             ("random_seed", random.seed.to_string()),
             ("random_stream", random.stream.to_string()),
         ];
+        fields.extend(self.params.fields());
         if let Some(device_state) = self
             .device_states
             .first()
@@ -177,29 +164,26 @@ impl AdamW {
         variables: &VarMap,
         path: impl AsRef<Path>,
     ) -> Result<BTreeMap<String, String>> {
-        let (file, variables) = (Saved::open(path.as_ref())?, sorted(variables));
+        let (saved, variables) = (Saved::open::<P>(path.as_ref())?, sorted(variables));
         let names = self.names(&variables)?;
-        let states = file.states(self.param_states().map(|param| &param.variable).zip(names))?;
-        let values = file.values(&variables)?;
-        let params = ParamsAdamW {
-            lr: file.field("lr")?,
-            beta1: file.field("beta1")?,
-            beta2: file.field("beta2")?,
-            eps: file.field("eps")?,
-            weight_decay: file.field("weight_decay")?,
-        };
-        if let Err(error) = ParamGroup::new().applied_to(&params) {
-            return file.0.fail(format!("is damaged: {error}"));
+        let all = self.param_states().zip(names);
+        let states =
+            saved.states(all.map(|(param, name)| (&param.variable, name, self.method(param))))?;
+        let values = saved.values(&variables)?;
+        let params = P::from_fields(&saved)?;
+        if let Err(error) = params.check(ParamGroup::new()) {
+            return saved.file.fail(format!("is damaged: {error}"));
         }
-        let random = RandomKey::new(file.field("random_seed")?, file.field("random_stream")?);
-        let (steps, mut status) = (file.field("steps")?, Status::initial(self.options));
-        if self.options.growth_interval().is_some() && file.0.metadata().contains_key("loss_scale")
+        let random = RandomKey::new(saved.field("random_seed")?, saved.field("random_stream")?);
+        let (steps, mut status) = (saved.field("steps")?, Status::initial(self.options));
+        if self.options.growth_interval().is_some()
+            && saved.file.metadata().contains_key("loss_scale")
         {
             (status.loss_scale, status.good_steps) =
-                (file.field("loss_scale")?, file.field("good_steps")?);
+                (saved.field("loss_scale")?, saved.field("good_steps")?);
             if !is_loss_scale(status.loss_scale) {
-                return file
-                    .0
+                return saved
+                    .file
                     .fail(format!("has a loss scale of {}", status.loss_scale));
             }
         }
@@ -222,13 +206,13 @@ impl AdamW {
             .for_each(|(device_state, status)| device_state.status = status);
         (self.params, self.steps, self.has_report) = (params, steps, false);
         random.make_next();
-        let notes = file.0.metadata().iter();
+        let notes = saved.file.metadata().iter();
         Ok(notes
             .filter_map(|(key, value)| Some((key.strip_prefix(NOTE)?.to_string(), value.clone())))
             .collect())
     }
 
-    /// Each slot's name; the first, if it has several.
+    /// Each variable's name; the first, if it has several.
     fn names<'a>(&self, variables: &'a BTreeMap<String, Var>) -> Result<Vec<&'a str>> {
         let names: HashMap<_, _> = variables
             .iter()
@@ -239,7 +223,7 @@ impl AdamW {
             Some(name) => Ok(*name),
             None => {
                 let got = format!("one of shape {:?} without", variable.dims());
-                fail(NAME, "each variable", "have a name in the VarMap", got)
+                fail(P::NAME, "each variable", "have a name in the VarMap", got)
             }
         };
         self.param_states()
@@ -248,41 +232,54 @@ impl AdamW {
     }
 }
 
-struct Saved(TensorFile);
+/// An open file, and the key of the optimizer that wrote it.
+pub(super) struct Saved {
+    file: TensorFile,
+    optimizer: &'static str,
+}
 
 impl Saved {
-    fn open(path: &Path) -> Result<Self> {
-        let file = Self(TensorFile::open(path)?);
-        if !file.0.metadata().contains_key(VERSION_KEY) {
-            return file.0.fail("holds no AdamW state");
+    fn open<P: Algorithm>(path: &Path) -> Result<Self> {
+        let saved = Self {
+            file: TensorFile::open(path)?,
+            optimizer: P::KEY,
+        };
+        let version_key = [VERSION_PREFIX, P::KEY].concat();
+        if !saved.file.metadata().contains_key(&version_key) {
+            let mut keys = saved.file.metadata().keys();
+            let other = keys.find_map(|key| key.strip_prefix(VERSION_PREFIX));
+            let other = other.map_or(String::new(), |other| format!(", but that of {other}"));
+            return saved
+                .file
+                .fail(format!("holds no {} state{other}", P::NAME));
         }
-        match file.field::<u64>(VERSION_KEY)? {
-            1 => Ok(file),
-            0 => file.0.fail("has format version 0, which never existed"),
-            newer => file.0.fail(format!(
+        match saved.field::<u64>(&version_key)? {
+            1 => Ok(saved),
+            0 => saved.file.fail("has format version 0, which never existed"),
+            newer => saved.file.fail(format!(
                 "has format version {newer}, and this release reads up to {VERSION}: upgrade candle-fused"
             )),
         }
     }
 
-    fn field<T: FromStr>(&self, key: &str) -> Result<T> {
-        match self.0.metadata().get(key) {
+    pub fn field<T: FromStr>(&self, key: &str) -> Result<T> {
+        match self.file.metadata().get(key) {
             Some(text) => text
                 .parse()
-                .or_else(|_| self.0.fail(format!("is damaged: its {key} is `{text}`"))),
-            None => self.0.fail(format!("is damaged: it has no {key}")),
+                .or_else(|_| self.file.fail(format!("is damaged: its {key} is `{text}`"))),
+            None => self.file.fail(format!("is damaged: it has no {key}")),
         }
     }
 
     fn foreign<T>(&self, cause: String) -> Result<T> {
-        self.0.fail(format!("is from another model: {cause}"))
+        self.file.fail(format!("is from another model: {cause}"))
     }
 
     fn read(&self, key: &str, dims: &[usize], dtype: DType, device: &Device) -> Result<Tensor> {
-        if self.0.dims(key).is_none() {
+        if self.file.dims(key).is_none() {
             return self.foreign(format!("it has no {key}"));
         }
-        let tensor = self.0.read(key, device)?;
+        let tensor = self.file.read(key, device)?;
         if (tensor.dims(), tensor.dtype()) != (dims, dtype) {
             let (got, kind) = (tensor.dims(), tensor.dtype().as_str());
             return self.foreign(format!(
@@ -300,7 +297,7 @@ impl Saved {
         concerns: impl Fn(&str) -> bool,
     ) -> Result<()> {
         match self
-            .0
+            .file
             .names()
             .find(|name| concerns(name) && !expected.contains(*name))
         {
@@ -309,47 +306,56 @@ impl Saved {
         }
     }
 
+    fn is_state(&self, name: &str) -> bool {
+        name.split_once('/')
+            .is_some_and(|(first, _)| first == self.optimizer)
+    }
+
     /// Files from 0.1.0 lack the running statistics of frozen layers, which then stay as they are.
     fn may_lack(&self, name: &str, key: &str) -> bool {
-        is_running_statistic(name) && self.0.dims(key).is_none()
+        is_running_statistic(name) && self.file.dims(key).is_none()
     }
 
     fn states<'a>(
         &self,
-        named: impl Iterator<Item = (&'a Var, &'a str)>,
+        named: impl Iterator<Item = (&'a Var, &'a str, Method)>,
     ) -> Result<Vec<Option<State>>> {
         let (mut states, mut keys) = (Vec::new(), BTreeSet::new());
-        for (variable, name) in named {
-            if self.may_lack(name, &key(name, PARTS[0])) {
+        for (variable, name, method) in named {
+            if self.may_lack(name, &key(self.optimizer, name, STEPS)) {
                 states.push(None);
                 continue;
             }
             let mut read = |part, dims: &[usize], dtype| {
-                keys.insert(key(name, part));
-                self.read(&key(name, part), dims, dtype, variable.device())
+                let key = key(self.optimizer, name, part);
+                keys.insert(key.clone());
+                self.read(&key, dims, dtype, variable.device())
             };
-            let steps = read(PARTS[0], &[], DType::U32)?;
+            let steps = read(STEPS, &[], DType::U32)?;
             let mut wide = |part| read(part, variable.dims(), compute_dtype(variable.dtype()));
             states.push(Some(State {
                 steps,
-                exp_avg: wide(PARTS[1])?,
-                exp_avg_sq: wide(PARTS[2])?,
+                moments: method
+                    .moments()
+                    .iter()
+                    .map(|&part| wide(part))
+                    .collect::<Result<_>>()?,
                 master: State::has_master(variable)
-                    .then(|| wide(PARTS[3]))
+                    .then(|| wide(MASTER))
                     .transpose()?,
             }));
         }
-        self.check_no_other(&keys, |name| name.starts_with(STATE))?;
+        self.check_no_other(&keys, |name| self.is_state(name))?;
         Ok(states)
     }
 
     /// Each variable with its value on the host; none if they were not saved.
     fn values<'a>(&self, variables: &'a BTreeMap<String, Var>) -> Result<Vec<(&'a Var, Tensor)>> {
-        if self.0.names().all(|name| name.starts_with(STATE)) {
+        if self.file.names().all(|name| self.is_state(name)) {
             return Ok(Vec::new());
         }
         self.check_no_other(&variables.keys().cloned().collect(), |name| {
-            !name.starts_with(STATE)
+            !self.is_state(name)
         })?;
         let read = |(name, variable): (&String, &'a Var)| {
             let value = self.read(name, variable.dims(), variable.dtype(), &Device::Cpu)?;

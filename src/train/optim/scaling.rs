@@ -7,7 +7,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Result, Tensor};
 
-use super::adamw::NAME;
 use crate::autograd::node::attach;
 use crate::backend::check::fail;
 use crate::backend::dtype::compute_dtype;
@@ -15,6 +14,7 @@ use crate::backend::output::Output;
 
 #[derive(Debug)]
 pub(crate) struct Scaler {
+    optimizer: &'static str,
     /// A variable that every scaled loss depends on, so its `GradStore` shows where it came from.
     marker: Tensor,
     /// Backward passes of scaled losses that no step has used. They vouch for stores made by hand.
@@ -22,8 +22,9 @@ pub(crate) struct Scaler {
 }
 
 impl Scaler {
-    pub fn new(device: &Device) -> Result<Self> {
+    pub fn new(optimizer: &'static str, device: &Device) -> Result<Self> {
         Ok(Self {
+            optimizer,
             marker: Output::zeros(&[], DType::F32, device)?.into_variable(),
             passes: Arc::default(),
         })
@@ -33,10 +34,15 @@ impl Scaler {
     pub fn scale(&self, loss: &Tensor, scale: &Tensor) -> Result<Tensor> {
         let (passes, dtype) = (Arc::clone(&self.passes), compute_dtype(loss.dtype()));
         let marker = Some(&self.marker).filter(|_| loss.track_op());
-        let scale = attach(NAME, Output::copy_of(scale)?, [marker], move |dy, _| {
-            passes.fetch_add(1, Relaxed);
-            Ok([Some(dy.zeros_like()?)])
-        })?;
+        let scale = attach(
+            self.optimizer,
+            Output::copy_of(scale)?,
+            [marker],
+            move |dy, _| {
+                passes.fetch_add(1, Relaxed);
+                Ok([Some(dy.zeros_like()?)])
+            },
+        )?;
         let scale = scale.to_device(loss.device())?.to_dtype(dtype)?;
         loss.to_dtype(dtype)?.broadcast_mul(&scale)
     }
@@ -46,7 +52,12 @@ impl Scaler {
             return Ok(());
         }
         let expected = "be those of `scale_loss(&loss)` under a loss scale";
-        fail(NAME, "the gradients", expected, "those of another loss")
+        fail(
+            self.optimizer,
+            "the gradients",
+            expected,
+            "those of another loss",
+        )
     }
 
     /// After gradients have been accumulated.

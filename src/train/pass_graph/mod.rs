@@ -10,7 +10,8 @@ use std::sync::Arc;
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor};
 
-use super::optim::AdamW;
+use super::optim::scaling::Scaler;
+use super::optim::{Algorithm, FusedOptimizer};
 use crate::autograd::leaf_grads::gradients;
 use crate::backend::rng::tape::Tape;
 use crate::nn::decoder::DecoderInputs;
@@ -124,9 +125,13 @@ impl<'a, I: GraphInputs> PassGraph<'a, I> {
         self.run_with(inputs, None)
     }
 
-    /// The same, with the gradients of the optimizer's [`scale_loss`](AdamW::scale_loss).
-    pub fn run_scaled(&mut self, inputs: &I, optimizer: &AdamW) -> Result<Passes> {
-        self.run_with(inputs, Some(optimizer))
+    /// The same, with the gradients of the optimizer's [`scale_loss`](FusedOptimizer::scale_loss).
+    pub fn run_scaled(
+        &mut self,
+        inputs: &I,
+        optimizer: &FusedOptimizer<impl Algorithm>,
+    ) -> Result<Passes> {
+        self.run_with(inputs, optimizer.scaler_and_scale()?)
     }
 
     /// Whether there is a graph to replay.
@@ -137,13 +142,9 @@ impl<'a, I: GraphInputs> PassGraph<'a, I> {
         false
     }
 
-    fn run_with(&mut self, inputs: &I, optimizer: Option<&AdamW>) -> Result<Passes> {
+    fn run_with(&mut self, inputs: &I, scaling: Option<(&Scaler, Tensor)>) -> Result<Passes> {
         // The loss scale changes between steps, so it is an input.
-        let (scaler, scale) = optimizer
-            .map(AdamW::scaler_and_scale)
-            .transpose()?
-            .flatten()
-            .unzip();
+        let (scaler, scale) = scaling.unzip();
         let inputs = (inputs.clone(), Vec::from_iter(scale));
         let passes = |(inputs, scale): &(I, Vec<Tensor>)| {
             let (loss, keys) = Tape::record(|| (self.loss)(inputs));

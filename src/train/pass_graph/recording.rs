@@ -6,12 +6,14 @@ use candle_core::cuda::cudarc::driver::CudaGraph;
 use candle_core::{DType, Result, Shape, Tensor};
 
 use super::{GraphInputs, Passes};
+use crate::autograd::autocast::Fp8Options;
 use crate::autograd::mode::Mode;
 use crate::backend::cuda::graph::{capture, launch};
 use crate::backend::output::Output;
 use crate::backend::rng::tape::Tape;
 
-type Signature = Vec<(Shape, DType)>;
+/// What a batch must share with the recorded one: its tensors' types, and any FP8 scope around the call.
+type Signature = (Vec<(Shape, DType)>, Option<Fp8Options>);
 
 #[derive(Default)]
 pub(super) enum Recorder {
@@ -28,6 +30,7 @@ pub(super) struct Recording {
     /// Each launch writes the same tensors again.
     passes: Passes,
     inputs: Vec<Tensor>,
+    signature: Signature,
     graph: CudaGraph,
 }
 
@@ -40,10 +43,10 @@ fn tensors_of(inputs: &mut impl GraphInputs) -> Vec<Tensor> {
 }
 
 fn signature(tensors: &[Tensor]) -> Signature {
-    tensors
+    let types = tensors
         .iter()
-        .map(|tensor| (tensor.shape().clone(), tensor.dtype()))
-        .collect()
+        .map(|tensor| (tensor.shape().clone(), tensor.dtype()));
+    (types.collect(), Mode::current().fp8)
 }
 
 impl Recorder {
@@ -69,7 +72,7 @@ impl Recorder {
             && mode.adapters_enabled;
         let own = suits.then(|| signature(&tensors));
         match self {
-            Self::Recorded(recording) if own == Some(signature(&recording.inputs)) => {
+            Self::Recorded(recording) if own.as_ref() == Some(&recording.signature) => {
                 return recording.replay(&tensors);
             }
             Self::Ready(last) if is_warm && own.as_ref() == Some(last) => {
@@ -114,6 +117,7 @@ impl Recording {
         launch(&graph)?;
         Ok(Some(Self {
             passes: ManuallyDrop::into_inner(passes),
+            signature: signature(&own),
             inputs: own,
             graph,
         }))

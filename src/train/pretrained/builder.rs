@@ -1,5 +1,8 @@
 //! What stands behind a [`Pretrained`]'s `VarBuilder`.
 
+use std::collections::HashMap;
+use std::sync::Mutex;
+
 use candle_core::{DType, Device, Error, Result, Shape, Tensor, Var};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarMap};
@@ -17,6 +20,8 @@ pub(super) struct Builder {
     pub variables: VarMap,
     /// Whether any tensor of the files is trained or replaced.
     pub changes_base: bool,
+    /// For each FP8 scale that has been read, whether the model asked for it.
+    pub scale_users: Mutex<HashMap<String, bool>>,
 }
 
 impl Builder {
@@ -75,9 +80,33 @@ impl Builder {
         unclaimed::check(NAME, &matrices)
     }
 
+    /// An FP8 weight's codes if it is asked for in their dtype, and otherwise its values. A model that
+    /// takes the values and the scale would apply that twice.
+    fn read(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
+        let shards = &self.source.shards;
+        let scale = shards
+            .scale_of(name)
+            .filter(|_| self.source.in_adapter(name).is_none());
+        if scale.is_some() && dtype == DType::F8E4M3 {
+            return shards.read_stored(name, device);
+        }
+        if let Some(used) = scale.or(shards.fp8.spent.contains(name).then_some(name)) {
+            let by_model = scale.is_none();
+            if *lock(&self.scale_users)
+                .entry(used.into())
+                .or_insert(by_model)
+                != by_model
+            {
+                let expected = "be read only beside the codes, as f8e4m3";
+                return fail(NAME, used, expected, "a weight that already has it applied");
+            }
+        }
+        self.source.read(name, device)
+    }
+
     /// From the files. `trains` makes it a variable, if it is a float.
     fn load(&self, name: &str, trains: bool, dtype: DType, device: &Device) -> Result<Tensor> {
-        let stored = self.source.read(name, device)?;
+        let stored = self.read(name, dtype, device)?;
         if stored.dtype() != dtype && self.source.in_adapter(name).is_none() {
             self.source.shards.check_not_quantised(name)?;
         }
@@ -157,7 +186,7 @@ impl SimpleBackend for Builder {
 
     fn contains_tensor(&self, name: &str) -> bool {
         let source = &self.source;
-        source.shards.has(name)
+        (source.shards.has(name) && !source.shards.fp8.spent.contains(name))
             || (source.is_untied && source.shards.dims(name).is_some())
             || source.in_adapter(name).is_some()
             || self.adapter_settings(name).is_some()

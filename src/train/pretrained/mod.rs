@@ -2,6 +2,7 @@
 
 mod builder;
 mod config;
+mod fp8;
 mod peft;
 mod saving;
 mod shards;
@@ -74,7 +75,7 @@ impl Pretrained {
     ///
     /// An output layer is tied to the embedding if the files lack it or hold equal values for it,
     /// unless a `config.json` beside them has `tie_word_embeddings` false. Both names then give one
-    /// tensor.
+    /// tensor. An FP8 weight is read as its codes times their scales.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Self::from_files(&shards::files_at(path.as_ref())?)
     }
@@ -236,6 +237,7 @@ impl Pretrained {
             source: self.clone(),
             changes_base: floats().any(is_changed),
             variables: variables.clone(),
+            scale_users: Default::default(),
         };
         Ok(VarBuilder::from_backend(
             Box::new(builder),

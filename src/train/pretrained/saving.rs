@@ -94,7 +94,7 @@ impl Pretrained {
     /// host memory for all of it. A variable that is not finite is an error.
     ///
     /// Merged weights are f32, since half precision would round much of an update away. Variables keep
-    /// their dtype, and other tensors that of the files.
+    /// their dtype, and other tensors that of the files. FP8 weights become f32, and lose their scales.
     pub fn save_merged(&self, variables: &VarMap, path: impl AsRef<Path>) -> Result<()> {
         self.write_merged(variables, path.as_ref(), None)
     }

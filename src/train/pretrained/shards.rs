@@ -8,6 +8,7 @@ use candle_core::{DType, Device, Error, Result, Tensor};
 use safetensors::Dtype;
 use serde::Deserialize;
 
+use super::fp8::Fp8Weights;
 use super::layer_of;
 use super::ties::Ties;
 use crate::train::safetensors_io::{TensorFile, fail_on, read_json};
@@ -47,6 +48,7 @@ pub(super) struct Shards {
     homes: BTreeMap<String, usize>,
     /// A second name that no file has reads the weight that it is tied to.
     pub ties: Ties,
+    pub fp8: Fp8Weights,
 }
 
 impl Shards {
@@ -71,15 +73,25 @@ impl Shards {
             files: files.into(),
             homes,
             ties: Ties::default(),
+            fp8: Fp8Weights::default(),
         };
         let config = paths.first().map(|path| path.with_file_name("config.json"));
-        shards.ties = Ties::find(&shards, config.as_deref())?;
+        let config = config
+            .as_deref()
+            .filter(|path| path.is_file())
+            .map(read_json)
+            .transpose()?;
+        shards.fp8 = Fp8Weights::find(&shards, config.as_ref());
+        shards.ties = Ties::find(&shards, config.as_ref())?;
         Ok(shards)
     }
 
-    /// Those that the files have, in order.
+    /// Those that the files have, in order, without the scales of FP8 weights.
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.homes.keys().map(String::as_str)
+        self.homes
+            .keys()
+            .map(String::as_str)
+            .filter(|name| !self.fp8.spent.contains(*name))
     }
 
     /// With the second names that no file has.
@@ -99,7 +111,7 @@ impl Shards {
         Some((&self.files[home], name))
     }
 
-    fn locate(&self, name: &str) -> Result<(&TensorFile, &str)> {
+    pub fn locate(&self, name: &str) -> Result<(&TensorFile, &str)> {
         (self.find(name)).ok_or_else(|| Error::CannotFindTensor { path: name.into() }.bt())
     }
 
@@ -108,12 +120,25 @@ impl Shards {
         file.dims(name)
     }
 
+    /// An FP8 weight comes as its values, in f32.
     pub fn read(&self, name: &str, device: &Device) -> Result<Tensor> {
+        match self.fp8.dequantise(self, self.locate(name)?.1)? {
+            Some(values) => values.to_device(device),
+            None => self.read_stored(name, device),
+        }
+    }
+
+    /// The name of its scale, if it is an FP8 weight.
+    pub fn scale_of(&self, name: &str) -> Option<&str> {
+        self.fp8.scale_of(self.find(name)?.1)
+    }
+
+    pub fn read_stored(&self, name: &str, device: &Device) -> Result<Tensor> {
         let (file, name) = self.locate(name)?;
         file.read(name, device)
     }
 
-    fn dtype(&self, name: &str) -> Option<Dtype> {
+    pub fn dtype(&self, name: &str) -> Option<Dtype> {
         let (file, name) = self.find(name)?;
         file.dtype(name)
     }
@@ -122,14 +147,19 @@ impl Shards {
         let dtype = self
             .dtype(name)
             .and_then(|dtype| DType::try_from(dtype).ok());
-        dtype.is_some_and(|dtype| dtype.is_float())
+        dtype.is_some_and(|dtype| dtype.is_float()) || self.scale_of(name).is_some()
     }
 
-    /// Whether two stored tensors have the same bytes. Most that differ do so at once.
+    /// Whether two stored tensors have the same bytes, and so have any scales. Most that differ do so at once.
     pub fn are_equal(&self, first: &str, second: &str) -> Result<bool> {
         const CHUNK: usize = 1 << 20;
         if (self.dims(first), self.dtype(first)) != (self.dims(second), self.dtype(second)) {
             return Ok(false);
+        }
+        match (self.scale_of(first), self.scale_of(second)) {
+            (None, None) => {}
+            (Some(first), Some(second)) if self.are_equal(first, second)? => {}
+            _ => return Ok(false),
         }
         let both = [self.locate(first)?, self.locate(second)?];
         let mut start = 0;
@@ -143,10 +173,13 @@ impl Shards {
         }
     }
 
-    /// Fails if `name` holds codes, which mean nothing without the scales beside them.
+    /// Fails if `name` holds codes, which mean nothing without scales of a kind that is not known.
     pub fn check_not_quantised(&self, name: &str) -> Result<()> {
         const MARKS: [&str; 4] = ["scale", "absmax", "SCB", "quant"];
-        let Some(dtype) = self.dtype(name).filter(|dtype| dtype.bitsize() <= 8) else {
+        let Some(dtype) = self
+            .dtype(name)
+            .filter(|dtype| dtype.bitsize() <= 8 && self.scale_of(name).is_none())
+        else {
             return Ok(());
         };
         let ((file, name), layer) = (self.locate(name)?, layer_of(name));
@@ -157,7 +190,7 @@ impl Shards {
         };
         match self.names().find(|other| is_scale(other)) {
             Some(scale) => file.fail(format!(
-                "is quantised, which is not supported: it has {name} as {dtype}, and {scale}"
+                "is quantised in a way that is not supported: it has {name} as {dtype}, and {scale}"
             )),
             None => Ok(()),
         }

@@ -1,14 +1,12 @@
 //! Finds a checkpoint's tied weights, under transformers' names.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use candle_core::Result;
 use serde_json::Value;
 
 use super::ends_in;
 use super::shards::Shards;
-use crate::train::safetensors_io::read_json;
 
 /// The endings of the names of the input embeddings that language models tie.
 const EMBEDDINGS: [&str; 6] = [
@@ -43,10 +41,8 @@ pub(super) struct Ties {
 
 impl Ties {
     /// As in transformers, two stored tensors that differ are not tied, whatever `config` says.
-    pub fn find(shards: &Shards, config: Option<&Path>) -> Result<Self> {
-        let config = config.filter(|path| path.is_file());
-        let config: Option<Value> = config.map(read_json).transpose()?;
-        let flag = config.as_ref().and_then(|config| {
+    pub fn find(shards: &Shards, config: Option<&Value>) -> Result<Self> {
+        let flag = config.and_then(|config| {
             let levels = [config, &config["text_config"]];
             levels
                 .into_iter()

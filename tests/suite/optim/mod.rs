@@ -1,6 +1,8 @@
 //! AdamW against f64 loops.
 
 mod guards;
+mod momentum;
+mod pytorch;
 
 use approx::{abs_diff_eq, assert_abs_diff_eq};
 use candle_core::backprop::GradStore;

@@ -1,5 +1,6 @@
 //! Pretrained weights and adapters, through a model that knows of neither.
 
+mod fp8;
 mod saving;
 mod ties;
 

@@ -192,8 +192,7 @@ fn a_small_update_survives_merging_into_a_bf16_checkpoint() -> Result<()> {
 #[test]
 fn quantised_weights_are_not_read_without_their_scales() -> Result<()> {
     for (dtype, scale) in [
-        (DType::F8E4M3, "fc.weight_scale"),
-        (DType::F8E4M3, "fc.weight_scale_inv"),
+        (DType::U8, "fc.weight_scale"),
         (DType::F8E4M3, "fc.scale_weight"),
         (DType::U8, "fc.weight.absmax"),
     ] {

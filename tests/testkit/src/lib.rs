@@ -6,4 +6,5 @@ pub mod memory;
 pub mod models;
 pub mod records;
 pub mod reference;
+pub mod seed;
 pub mod timer;

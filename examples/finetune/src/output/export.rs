@@ -30,6 +30,8 @@ impl<'a> Exporter<'a> {
         end_token: Option<u32>,
     ) -> Result<Self> {
         let mut config = source.config.json.clone();
+        // Saved weights are never codes, whatever the base's were.
+        config.remove("quantization_config");
         add_end_token(&mut config, end_token);
         if source.file(TOKENIZER).is_none() {
             config.insert(READS_BYTES.into(), true.into());

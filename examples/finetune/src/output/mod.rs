@@ -7,8 +7,8 @@ mod metrics;
 mod state;
 
 use anyhow::Result;
-use candle_fused::optim::SaveOptions;
-use candle_fused::{AdamW, VarMap};
+use candle_fused::VarMap;
+use candle_fused::optim::{Algorithm, FusedOptimizer, SaveOptions};
 use serde_json::json;
 
 use crate::fields::Fields;
@@ -80,7 +80,7 @@ impl<'a> Output<'a> {
     }
 
     /// Loads the variables too. The learning rate and the weight decay stay those of the flags.
-    pub fn resume(&self, optimizer: &mut AdamW) -> Result<()> {
+    pub fn resume(&self, optimizer: &mut FusedOptimizer<impl Algorithm>) -> Result<()> {
         let params = optimizer.params().clone();
         optimizer.load(self.variables, self.folder.path.join(STATE))?;
         optimizer.set_params(params);
@@ -91,7 +91,7 @@ impl<'a> Output<'a> {
         Metrics::open(&self.folder.path.join(METRICS), done)
     }
 
-    pub fn save(&self, optimizer: &AdamW) -> Result<()> {
+    pub fn save(&self, optimizer: &FusedOptimizer<impl Algorithm>) -> Result<()> {
         // First, because a resumed run can write all else again.
         optimizer.save_with(self.variables, self.folder.path.join(STATE), &self.saving)?;
         self.exporter.save(&self.folder.path)

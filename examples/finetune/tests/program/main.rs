@@ -6,6 +6,7 @@ mod configuration;
 mod download;
 mod families;
 mod formats;
+mod fp8;
 #[cfg(unix)]
 mod interruption;
 mod records;

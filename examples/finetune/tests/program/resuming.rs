@@ -14,6 +14,7 @@ fn a_resumed_run_has_the_bits_of_an_unbroken_one() {
         "",
         "--dtype bf16 --accumulate 2",
         "--lora 2 --dtype bf16",
+        "--optimizer muon --dtype bf16",
         "--data pairs.jsonl --dtype f16 --accumulate 2",
     ] {
         let desk = Desk::new("qwen2");

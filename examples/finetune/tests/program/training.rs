@@ -198,3 +198,33 @@ fn bad_flags_are_named() {
         desk.fails(flags, expected);
     }
 }
+
+#[test]
+fn muon_learns_and_leaves_the_embedding_the_head_and_vectors_to_adamw() {
+    let desk = Desk::new("mistral");
+    let [adamw, muon] = ["adamw", "muon"].map(|name| {
+        desk.run(&format!("--steps 20 --optimizer {name} --output {name}"))
+            .losses
+    });
+    assert!(
+        muon[0] == adamw[0] && muon[1] != adamw[1] && muon[19] < 0.8 * muon[0],
+        "{muon:?}"
+    );
+    let state = candle_core::safetensors::load(
+        desk.path("muon/training-state.safetensors"),
+        &candle_core::Device::Cpu,
+    )
+    .unwrap();
+    for name in state.keys().filter(|name| !name.starts_with("muon/")) {
+        let part = if name.ends_with("_proj.weight") {
+            "momentum"
+        } else {
+            "second_moment"
+        };
+        assert!(state.contains_key(&format!("muon/{name}/{part}")), "{name}");
+    }
+    desk.fails(
+        "--steps 21 --output muon --resume --optimizer adamw",
+        "holds no AdamW state, but that of muon",
+    );
+}

@@ -203,6 +203,8 @@ impl Chunk<'_> {
             scale: 1.0,
             bias: 0,
             addend: 0,
+            addend_scale: 1.0,
+            fp8: None,
         };
         let batch = Batch {
             count: shape.batch,

@@ -12,6 +12,7 @@ use crate::kernels::attention::options::AttentionOptions;
 use crate::kernels::attention::{
     attention_qkv_backward_and_rope, attention_qkv_forward, attention_with,
 };
+use crate::kernels::linear::gemms;
 use crate::kernels::qk_norm::{QkNorm, Rotated};
 use crate::kernels::rope::rope_thd;
 use crate::nn::layer_norm::RmsNorm;
@@ -208,24 +209,24 @@ impl SublayerKind for Attention {
         call: &mut Call,
     ) -> Result<(Option<Output>, Backward)> {
         let (heads, sequences) = (self.heads, call.sequences()?);
-        let (qkv, qkv_lora_hidden) = self.qkv.forward(&normed)?;
+        let (qkv, of_qkv) = self.qkv.forward(&normed)?;
         drop(normed);
         let qkv = heads.split(&qkv)?;
         let rotated = self.qk_norm(&qkv, sequences)?.forward(qkv, call.saves)?;
         let options = heads.options(sequences);
         let (attended, lse) =
             attention_qkv_forward(&rotated.qkv, heads.queries, heads.keys, &options)?;
-        let (y, output_lora_hidden) = self
+        let (y, of_output) = self
             .output
             .forward_last(&attended.flatten_from(2)?, wanted)?;
         let sequences = sequences.clone();
         let saved = Saved {
             sequences,
-            qkv_lora_hidden,
+            of_qkv,
             rotated,
             attended,
             lse,
-            output_lora_hidden,
+            of_output,
         };
         Ok((y, Box::new(move |dy, pass| self.backward(dy, saved, pass))))
     }
@@ -233,28 +234,28 @@ impl SublayerKind for Attention {
 
 struct Saved {
     sequences: Sequences,
-    qkv_lora_hidden: Option<Tensor>,
+    of_qkv: gemms::Saved,
     rotated: Rotated,
     attended: Tensor,
     lse: Tensor,
-    output_lora_hidden: Option<Tensor>,
+    of_output: gemms::Saved,
 }
 
 impl Attention {
     fn backward(&self, dy: &Tensor, saved: Saved, pass: &mut BackwardPass) -> Result<()> {
         let Saved {
             sequences,
-            qkv_lora_hidden,
+            of_qkv,
             rotated,
             attended,
             lse,
-            output_lora_hidden,
+            of_output,
         } = saved;
         let needs_dnorms = [0, 1].map(|i| self.qk_weights().nth(i).is_some_and(carries_gradient));
         let needs_dqkv =
             pass.needs_dnormed() || self.qkv.is_trained() || needs_dnorms.contains(&true);
 
-        let (dattended, rest) = self.output.backward(dy, output_lora_hidden, needs_dqkv)?;
+        let (dattended, rest) = self.output.backward(dy, of_output, needs_dqkv)?;
         rest.finish(Some(&attended.flatten_from(2)?), &mut pass.gradients)?;
         let Some(dattended) = dattended else {
             return Ok(());
@@ -284,7 +285,7 @@ impl Attention {
             dqkv = of_norms.qkv;
         }
         drop(rotated.raw);
-        pass.through_input(&self.qkv, &dqkv.flatten_from(2)?, qkv_lora_hidden)
+        pass.through_input(&self.qkv, &dqkv.flatten_from(2)?, of_qkv)
     }
 
     fn qk_weights(&self) -> impl Iterator<Item = &Tensor> {

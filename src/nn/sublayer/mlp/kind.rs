@@ -11,6 +11,7 @@ use crate::autograd::node::carries_gradient;
 use crate::autograd::operator::Operator;
 use crate::backend::output::Output;
 use crate::kernels::activation::op::Gate;
+use crate::kernels::linear::gemms;
 use crate::kernels::poly_norm::op::{PolyNormInputs, PolyNormOp};
 use crate::nn::poly_norm::PolyNorm;
 use crate::nn::sublayer::kind::{Backward, Call, SublayerKind, Wanted};
@@ -33,9 +34,9 @@ pub(super) enum Gating {
 }
 
 struct Saved {
-    gate_up_lora_hidden: Option<Tensor>,
+    of_gate_up: gemms::Saved,
     gate_up: Tensor,
-    down_lora_hidden: Option<Tensor>,
+    of_down: gemms::Saved,
 }
 
 impl SublayerKind for Mlp {
@@ -80,27 +81,32 @@ impl SublayerKind for Mlp {
         wanted: Wanted,
         _: &mut Call,
     ) -> Result<(Option<Output>, Backward)> {
+        if let Gating::Elementwise(gate) = self.gating
+            && let Some(options) = self.fuses_gate_in_fp8(&normed)?
+        {
+            return self.forward_fp8((gate, options), normed, wanted);
+        }
         let Gated {
             gate_up,
             inner,
-            lora_hidden: gate_up_lora_hidden,
+            saved: of_gate_up,
         } = match &self.gating {
             Gating::Elementwise(gate) => self.gate_up.forward_gated(*gate, &normed)?,
             Gating::PolyNorm(poly) => {
-                let (gate_up, lora_hidden) = self.gate_up.forward(&normed)?;
+                let (gate_up, saved) = self.gate_up.forward(&normed)?;
                 Gated {
                     inner: poly_norm_of(poly, &gate_up)?.forward()?.0,
                     gate_up,
-                    lora_hidden,
+                    saved,
                 }
             }
         };
         drop(normed);
-        let (y, down_lora_hidden) = self.down.forward_last(&inner, wanted)?;
+        let (y, of_down) = self.down.forward_last(&inner, wanted)?;
         let saved = Saved {
-            gate_up_lora_hidden,
+            of_gate_up,
             gate_up,
-            down_lora_hidden,
+            of_down,
         };
         Ok((y, Box::new(move |dy, pass| self.backward(dy, saved, pass))))
     }
@@ -113,28 +119,22 @@ fn poly_norm_of(poly: &PolyNorm, gate_up: &Tensor) -> Result<PolyNormOp> {
 impl Mlp {
     fn backward(&self, dy: &Tensor, saved: Saved, pass: &mut BackwardPass) -> Result<()> {
         let Saved {
-            gate_up_lora_hidden,
+            of_gate_up,
             gate_up,
-            down_lora_hidden,
+            of_down,
         } = saved;
         let needs_dgate_up = pass.needs_dnormed() || self.gate_up.is_trained();
         let (dgate_up, inner, rest) = match &self.gating {
             Gating::Elementwise(gate) if needs_dgate_up => {
-                let (of_gate, rest) =
-                    self.down
-                        .backward_gated(*gate, dy, &gate_up, down_lora_hidden)?;
+                let (of_gate, rest) = self.down.backward_gated(*gate, dy, &gate_up, of_down)?;
                 (Some(of_gate.dgate_up), of_gate.output, rest)
             }
             Gating::Elementwise(gate) => {
                 let inner = gate.packed_forward(&gate_up)?.into_tensor();
-                (
-                    None,
-                    Some(inner),
-                    self.down.backward(dy, down_lora_hidden, false)?.1,
-                )
+                (None, Some(inner), self.down.backward(dy, of_down, false)?.1)
             }
             Gating::PolyNorm(poly) => {
-                let (dinner, rest) = self.down.backward(dy, down_lora_hidden, true)?;
+                let (dinner, rest) = self.down.backward(dy, of_down, true)?;
                 let op = poly_norm_of(poly, &gate_up)?;
                 let (inner, stats) = op.clone().forward()?;
                 let [weight, bias] = [poly.weight(), poly.bias()].map(carries_gradient);
@@ -158,7 +158,7 @@ impl Mlp {
         rest.finish(inner.as_ref(), &mut pass.gradients)?;
         drop(inner);
         match dgate_up {
-            Some(dgate_up) => pass.through_input(&self.gate_up, &dgate_up, gate_up_lora_hidden),
+            Some(dgate_up) => pass.through_input(&self.gate_up, &dgate_up, of_gate_up),
             None => Ok(()),
         }
     }

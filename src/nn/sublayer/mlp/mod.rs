@@ -1,5 +1,6 @@
 //! The gated MLP sublayer.
 
+mod fp8;
 mod kind;
 
 use candle_core::{Module, Result, Tensor};

@@ -1,5 +1,8 @@
 //! Launches the kernels of cuda/grouped_gemm/, whose structs these mirror.
 
+#[cfg(hopper)]
+mod fp8;
+
 use candle_core::{DType, Result, bail};
 
 use super::MAX_GROUPS;
@@ -54,6 +57,8 @@ struct Job {
     gelu: i32,
     differentiates: i32,
     accumulates: i32,
+    /// Those of FP8 operands, or zeros.
+    scales: [Address; 2],
 }
 
 #[repr(C)]
@@ -83,13 +88,19 @@ pub(crate) struct Launch<'a> {
 
 impl<'a> Launch<'a> {
     pub fn new(call: GroupedGemm<'a>, b_transposed: bool) -> Result<Self> {
-        let (gpu, options) = (Gpu::of(call.first())?, call.options);
-        let ([b_packing, packing], dims) = (call.layout.packings(), call.dims());
-        let read = |groups: Option<Groups>, packing| match groups {
-            None => Ok(Matrices::default()),
-            Some(Groups::Packed(tensor)) => gpu.packed(tensor, packing == Packing::Rows),
-            Some(Groups::Listed(tensors)) => gpu.listed(tensors),
-        };
+        let gpu = Gpu::of(call.first())?;
+        let a = read(&gpu, Some(call.a), Packing::Rows)?;
+        let b = read(&gpu, Some(call.b), call.layout.packings()[0])?;
+        Self::on(gpu, call, [a, b], b_transposed)
+    }
+
+    fn on(
+        gpu: Gpu<'a>,
+        call: GroupedGemm<'a>,
+        [a, b]: [Matrices; 2],
+        b_transposed: bool,
+    ) -> Result<Self> {
+        let (options, [_, packing], dims) = (call.options, call.layout.packings(), call.dims());
         let write = |given: Option<Groups>, new: &Option<Buffer>, packing| match (given, new) {
             (Some(Groups::Packed(tensor)), _) => {
                 gpu.packed_to_update(tensor, packing == Packing::Rows)
@@ -117,14 +128,14 @@ impl<'a> Launch<'a> {
         let plan = gpu.buffer(&[PLAN_WORDS + ORIGIN_WORDS], DType::U32)?;
         let job = Job {
             plan: plan.address,
-            a: read(Some(call.a), Packing::Rows)?,
-            b: read(Some(call.b), b_packing)?,
+            a,
+            b,
             result: write(options.output, &product, packing)?,
             before_gelu: match options.before_gelu {
                 None => write(None, &before_gelu, packing)?,
-                saved => read(saved, packing)?,
+                saved => read(&gpu, saved, packing)?,
             },
-            bias: read(options.bias, Packing::Groups)?,
+            bias: read(&gpu, options.bias, Packing::Groups)?,
             sums: if takes_sums(call) {
                 sums
             } else {
@@ -142,6 +153,7 @@ impl<'a> Launch<'a> {
                 .map_or(0, |gelu| 1 + i32::from(matches!(gelu, Function::GeluErf))),
             differentiates: options.before_gelu.is_some().into(),
             accumulates: options.accumulate.into(),
+            scales: [0; 2],
         };
         Ok(Self {
             gpu,
@@ -199,6 +211,14 @@ impl<'a> Launch<'a> {
     }
 }
 
+fn read(gpu: &Gpu, groups: Option<Groups>, packing: Packing) -> Result<Matrices> {
+    match groups {
+        None => Ok(Matrices::default()),
+        Some(Groups::Packed(tensor)) => gpu.packed(tensor, packing == Packing::Rows),
+        Some(Groups::Listed(tensors)) => gpu.listed(tensors),
+    }
+}
+
 /// Whether the GEMM's own kernel sums the bias gradient.
 fn takes_sums(call: GroupedGemm) -> bool {
     call.is_grouped_along_k() && call.columns > 0
@@ -207,7 +227,8 @@ fn takes_sums(call: GroupedGemm) -> bool {
 /// Plans the work, then does it.
 #[cfg_attr(not(hopper), expect(unused_variables))]
 fn multiply(gpu: &Gpu, call: GroupedGemm, job: &Job, kernel: Option<&str>) -> Result<()> {
-    let suits_tensor_cores = call.first().dtype() != DType::F32
+    let is_fp8 = job.scales != [0; 2];
+    let suits_tensor_cores = (is_fp8 || call.first().dtype() != DType::F32)
         && [job.a, job.b, job.result, job.before_gelu]
             .iter()
             .all(Matrices::is_in_whole_pieces);
@@ -282,6 +303,8 @@ fn multiply(gpu: &Gpu, call: GroupedGemm, job: &Job, kernel: Option<&str>) -> Re
             Instruction::Wgmma => {
                 static WGMMA: PtxModule =
                     ptx_module!("gemm_wgmma", { "" => (Job, [TensorMap; 3]) });
+                static FP8: PtxModule =
+                    ptx_module!("gemm_fp8" in "bf16", { "" => (Job, [TensorMap; 3]) });
                 const BOX: u32 = 64;
                 let defers =
                     call.dtype == call.first().dtype() && job.differentiates + job.accumulates == 0;
@@ -291,13 +314,18 @@ fn multiply(gpu: &Gpu, call: GroupedGemm, job: &Job, kernel: Option<&str>) -> Re
                 };
                 let origin = job.plan + (4 * PLAN_WORDS) as Address;
                 let maps = [
-                    gpu.tensor_map(job.a.stride, BOX, job.a_transposed == 0, origin)?,
-                    gpu.tensor_map(job.b.stride, BOX, job.b_transposed == 0, origin)?,
+                    gpu.tensor_map(job.a.stride, BOX, is_fp8 || job.a_transposed == 0, origin)?,
+                    gpu.tensor_map(job.b.stride, BOX, is_fp8 || job.b_transposed == 0, origin)?,
                     gpu.tensor_map(job.result.stride, STRIP_ROWS as u32, false, origin)?,
                 ];
                 (config.grid_dim.0, config.block_dim.0) = (2 * most_items.min(pairs) as u32, 384);
                 config.shared_mem_bytes = 227 << 10;
-                gpu.launch(&WGMMA, &name, config, (job, &maps))
+                gpu.launch(
+                    if is_fp8 { &FP8 } else { &WGMMA },
+                    &name,
+                    config,
+                    (job, &maps),
+                )
             }
         }
     }

@@ -1,20 +1,21 @@
-//! One step on the host: whether it is taken, and with which coefficients. cuda/optim/adamw.cu
+//! One step on the host: whether it is taken, and each variable's part in it. cuda/optim/guards.cu
 //! decides the same on the GPU.
 
 use candle_core::{DType, Device, Result, Tensor, Var};
-use candle_nn::ParamsAdamW;
 
-use super::{AdamWOptions, cpu, reference};
+use super::algorithm::Method;
+use super::cpu::Formula;
+use super::{AdamWOptions, adamw, cpu, reference};
 use crate::autograd::dispatch::has_kernel;
 use crate::backend::dtype::compute_dtype;
 
-/// What AdamW keeps for one variable, on its device.
+/// What an optimizer keeps for one variable, on its device.
 #[derive(Debug)]
 pub(super) struct State {
     /// A u32 scalar. Only the device knows whether a step was taken.
     pub steps: Tensor,
-    pub exp_avg: Tensor,
-    pub exp_avg_sq: Tensor,
+    /// Those that [`Method::moments`] names.
+    pub moments: Vec<Tensor>,
     /// The f32 master weights of a half-precision variable. An element counts only while it rounds
     /// to the variable's, and is otherwise taken from there, so that it never undoes a `Var::set`.
     pub master: Option<Tensor>,
@@ -25,12 +26,15 @@ impl State {
         variable.dtype() != compute_dtype(variable.dtype())
     }
 
-    pub fn new(variable: &Var, device: &Device) -> Result<Self> {
+    pub fn new(variable: &Var, method: &Method, device: &Device) -> Result<Self> {
         let zeros = || Tensor::zeros(variable.shape(), compute_dtype(variable.dtype()), device);
         Ok(Self {
             steps: Tensor::zeros((), DType::U32, device)?,
-            exp_avg: zeros()?,
-            exp_avg_sq: zeros()?,
+            moments: method
+                .moments()
+                .iter()
+                .map(|_| zeros())
+                .collect::<Result<_>>()?,
             master: Self::has_master(variable).then(zeros).transpose()?,
         })
     }
@@ -42,7 +46,7 @@ pub(super) struct Update<'a> {
     /// The gradient has the dtype of the variable or of its moments.
     pub gradient: Tensor,
     pub state: &'a mut State,
-    pub params: &'a ParamsAdamW,
+    pub method: Method,
 }
 
 /// A gradient, and the sum that it is added to.
@@ -51,7 +55,7 @@ pub(super) struct Term<'a> {
     pub sum: &'a mut Option<Tensor>,
 }
 
-/// The outcome of a step. It is kept as an f32 tensor, which cuda/optim/adamw.cu reads and writes.
+/// The outcome of a step. It is kept as an f32 tensor, which cuda/optim/guards.cu reads and writes.
 #[derive(Clone, Copy)]
 pub(super) struct Status {
     /// The loss scale of the next step.
@@ -113,18 +117,6 @@ impl Status {
     }
 }
 
-/// With `g = factor * gradient`, each moment becomes `kept * moment + (1 - kept) * g^k`, and the value
-/// loses `step_size * exp_avg / (correction * sqrt(exp_avg_sq) + eps) + decay * value`.
-#[derive(Clone, Copy)]
-pub(super) struct Coefficients {
-    pub factor: f64,
-    pub kept: [f64; 2],
-    pub step_size: f64,
-    pub correction: f64,
-    pub eps: f64,
-    pub decay: f64,
-}
-
 fn has_cpu_kernel(tensor: &Tensor) -> bool {
     tensor.device().is_cpu() && has_kernel(tensor)
 }
@@ -162,30 +154,30 @@ pub(super) fn step(
 
     for update in updates.iter_mut().filter(|_| !after.skipped) {
         let steps = update.state.steps.to_scalar::<u32>()?.saturating_add(1);
-        let &ParamsAdamW {
-            lr,
-            beta1,
-            beta2,
-            eps,
-            weight_decay,
-        } = update.params;
-        let warmed_up = |beta: f64| 1.0 - beta.powf(steps.into());
-        let coefficients = Coefficients {
-            factor,
-            kept: [beta1, beta2],
-            step_size: lr / warmed_up(beta1),
-            correction: warmed_up(beta2).sqrt().recip(),
-            eps,
-            decay: lr * weight_decay,
-        };
-        match has_cpu_kernel(update.variable) {
-            true => cpu::update(update, coefficients)?,
-            false => reference::update(update, coefficients)?,
+        match update.method.clone() {
+            Method::AdamW(params) => apply(update, factor, adamw::Step::new(&params, steps))?,
+            Method::Sgd(step) => apply(update, factor, step)?,
+            Method::Muon(step) => {
+                update.gradient = step.direction(update, factor)?;
+                apply(update, 1.0, step.descent)?;
+            }
         }
         update.state.steps = Tensor::new(steps, status.device())?;
     }
     *status = after.to_tensor(status.device())?;
     Ok(())
+}
+
+/// Runs `formula` on `factor` times the gradient.
+fn apply<const MOMENTS: usize>(
+    update: &mut Update,
+    factor: f64,
+    formula: impl Formula<MOMENTS>,
+) -> Result<()> {
+    match has_cpu_kernel(update.variable) {
+        true => cpu::update(update, factor, formula),
+        false => reference::update(update, factor, formula),
+    }
 }
 
 /// Adds gradients of one device to their sums.

@@ -1,7 +1,6 @@
 //! Starts a backward pass from a given gradient, as the next layer of a model would.
 
 use candle_core::backend::{BackendDevice, BackendStorage};
-use candle_core::backprop::GradStore;
 use candle_core::{CpuStorage, CudaStorage, CustomOp1, DType, Layout, Result, Shape, Tensor};
 
 /// A scalar whose gradient with respect to its input is the tensor.
@@ -25,6 +24,7 @@ impl CustomOp1 for Seed {
     }
 }
 
-pub fn backward(y: &Tensor, dy: &Tensor) -> Result<GradStore> {
-    y.apply_op1(Seed(dy.clone()))?.backward()
+/// A loss that gives `y` the gradient `dy`.
+pub fn seeded(y: &Tensor, dy: &Tensor) -> Result<Tensor> {
+    y.apply_op1(Seed(dy.clone()))
 }

@@ -2,21 +2,24 @@
 //!
 //! Sublayers reach weights and adapters through this alone, so it is where their formats are known.
 
+#[cfg(hopper)]
+mod gated_gemm;
+
 use candle_core::{Context, D, Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
 use super::kind::Wanted;
-#[cfg(hopper)]
-use super::packed::Adapters;
 use super::packed::Packed;
 use super::passes::Gradients;
+use crate::autograd::autocast::Fp8Options;
+use crate::autograd::mode::Mode;
 use crate::autograd::node::carries_gradient;
 use crate::backend::check::fail;
 use crate::backend::output::Output;
 use crate::kernels::activation::op::{Gate, PackedGateGradient};
-#[cfg(hopper)]
-use crate::kernels::gated_gemm;
-use crate::kernels::linear::gemms::{GemmInputs, LinearGradInputs};
+use crate::kernels::fp8::operands::{Fp8Operands, applying};
+use crate::kernels::fp8::{Quantised, Request};
+use crate::kernels::linear::gemms::{GemmInputs, LinearGradInputs, Saved};
 use crate::kernels::matmul::Operand;
 use crate::nn::builder::really_contains;
 use crate::nn::linear::{Linear, linear_b};
@@ -25,6 +28,8 @@ use crate::nn::linear::{Linear, linear_b};
 pub(super) struct Projection {
     names: Vec<&'static str>,
     layers: Vec<Linear>,
+    /// The scope of one call, which a recompute must repeat.
+    fp8: Option<Fp8Options>,
 }
 
 /// The names of a projection's layers in a checkpoint, each with the width of its output.
@@ -96,6 +101,7 @@ impl Projection {
         Ok(Self {
             names: parts.iter().map(|part| part.0).collect(),
             layers,
+            fp8: None,
         })
     }
 
@@ -137,7 +143,24 @@ impl Projection {
         Ok(Self {
             names: self.names.clone(),
             layers,
+            fp8: Mode::current().fp8,
         })
+    }
+
+    pub fn weights(&self) -> Vec<Tensor> {
+        self.layers
+            .iter()
+            .map(|layer| layer.weight().clone())
+            .collect()
+    }
+
+    pub fn has_only_weights(&self) -> bool {
+        self.parameters().count() == self.layers.len()
+    }
+
+    /// The options, if it multiplies an input with the rows of `like` in FP8.
+    pub fn fp8_for(&self, like: &Tensor) -> Result<Option<Fp8Options>> {
+        applying(self.fp8, like, &self.weights())
     }
 
     /// The outputs of these `widths`, in the graph. They are the layers' own, or parts of the only one's.
@@ -154,39 +177,46 @@ impl Projection {
         Ok(std::array::from_fn(|i| outputs[i].clone()))
     }
 
-    /// The layers' outputs side by side, and the adapters' `x a^T`, which the backward pass takes.
-    pub fn forward(&self, x: &Tensor) -> Result<(Tensor, Option<Tensor>)> {
-        let (y, lora_hidden) = self.forward_last(x, Wanted::Alone)?;
-        Ok((y.context("there is no output")?.into_tensor(), lora_hidden))
+    /// The layers' outputs side by side, and what the backward pass takes.
+    pub fn forward(&self, x: &Tensor) -> Result<(Tensor, Saved)> {
+        let (y, saved) = self.forward_last(x, Wanted::Alone)?;
+        Ok((y.context("there is no output")?.into_tensor(), saved))
     }
 
-    /// [`Self::forward`] of a sublayer's last projection.
-    pub fn forward_last(
-        &self,
-        x: &Tensor,
-        wanted: Wanted,
-    ) -> Result<(Option<Output>, Option<Tensor>)> {
-        let packed = Packed::new(&self.layers)?;
+    /// [`Self::forward`] of a sublayer's last projection. No FP8 copy of `x` is kept, since the backward
+    /// pass has `x` itself for nothing.
+    pub fn forward_last(&self, x: &Tensor, wanted: Wanted) -> Result<(Option<Output>, Saved)> {
+        let in_fp8 = |options| {
+            let x = Quantised::new(
+                std::slice::from_ref(x),
+                Request::e4m3(wanted.is_anything(), false),
+            )?;
+            Fp8Operands::new(x, &self.weights(), options, wanted.is_anything())
+        };
+        let packed = Packed::new(&self.layers, self.fp8_for(x)?.map(in_fp8).transpose()?)?;
         let lora_hidden = packed.adapters.hidden(x)?;
         let y =
             wanted.make(|residual| packed.params().forward(x, lora_hidden.as_ref(), residual))?;
-        Ok((y, lora_hidden))
+        let fp8 = packed.fp8.map(Fp8Operands::saved);
+        Ok((y, Saved { lora_hidden, fp8 }))
     }
 
     /// `dx` if it is needed, and the rest of the pass, which needs the input.
     pub fn backward(
         &self,
         dy: &Tensor,
-        lora_hidden: Option<Tensor>,
+        Saved { lora_hidden, fp8 }: Saved,
         needs_dx: bool,
     ) -> Result<(Option<Tensor>, UnfinishedBackward<'_>)> {
-        let (packed, operand) = (Packed::new(&self.layers)?, Operand::new(dy, dy.dtype())?);
+        let needs = || self.layers.iter().map(|layer| layer.params().needs_grad());
+        let fp8 = fp8.map(|fp8| fp8.with_gradient(dy, needs_dx, needs().any(|needs| needs.weight)));
+        let (packed, operand) = (
+            Packed::new(&self.layers, fp8.transpose()?)?,
+            Operand::new(dy, dy.dtype())?,
+        );
         let needs_grad = GemmInputs {
             x: needs_dx,
-            lora_hidden: self
-                .layers
-                .iter()
-                .any(|layer| layer.params().needs_grad().lora_a),
+            lora_hidden: needs().any(|needs| needs.lora_a),
         };
         let GemmInputs {
             x: dx,
@@ -209,11 +239,11 @@ impl Projection {
         if let Some(gated) = self.gate_in_epilogue(gate, x)? {
             return Ok(gated);
         }
-        let (gate_up, lora_hidden) = self.forward(x)?;
+        let (gate_up, saved) = self.forward(x)?;
         Ok(Gated {
             inner: gate.packed_forward(&gate_up)?.into_tensor(),
             gate_up,
-            lora_hidden,
+            saved,
         })
     }
 
@@ -223,13 +253,13 @@ impl Projection {
         gate: Gate,
         dy: &Tensor,
         gate_up: &Tensor,
-        lora_hidden: Option<Tensor>,
+        saved: Saved,
     ) -> Result<(PackedGateGradient, UnfinishedBackward<'_>)> {
         #[cfg(hopper)]
-        if let Some(both) = self.gate_gradient_in_epilogue(gate, dy, gate_up, &lora_hidden)? {
+        if let Some(both) = self.gate_gradient_in_epilogue(gate, dy, gate_up, &saved)? {
             return Ok(both);
         }
-        let (dinner, rest) = self.backward(dy, lora_hidden, true)?;
+        let (dinner, rest) = self.backward(dy, saved, true)?;
         let dinner = dinner.context("a gradient is missing")?;
         Ok((
             gate.packed_backward(&dinner, gate_up, self.reads_input())?,
@@ -238,84 +268,11 @@ impl Projection {
     }
 }
 
-/// Hopper's kernels, which have the gate in their epilogue. Both give `None` where they do not apply.
-#[cfg(hopper)]
-impl Projection {
-    fn gate_in_epilogue(&self, gate: Gate, x: &Tensor) -> Result<Option<Gated>> {
-        let weights = match &self.layers[..] {
-            [fused] => fused.weight().detach().chunk(2, 0)?,
-            apart => apart.iter().map(|layer| layer.weight().clone()).collect(),
-        };
-        let rank = self
-            .layers
-            .iter()
-            .filter_map(|layer| Some(layer.lora()?.rank()))
-            .sum();
-        let has_bias = self.layers.iter().any(|layer| layer.bias().is_some());
-        if has_bias || !gated_gemm::applies(x, weights[0].dim(0)?, rank)? {
-            return Ok(None);
-        }
-        let adapters = Adapters::new(&self.layers)?;
-        let (lora_hidden, ups) = (adapters.hidden(x)?, adapters.scaled_b(x.dtype())?);
-        let ups = ups.map(|b| b.chunk(2, 0)).transpose()?;
-        let (gate_up, inner) = gated_gemm::forward(
-            gate,
-            (x, &weights),
-            lora_hidden.as_ref().zip(ups.as_deref()),
-        )?;
-        Ok(Some(Gated {
-            gate_up,
-            inner,
-            lora_hidden,
-        }))
-    }
-
-    /// A dropout mask lies between an adapter's product and the sum, so it rules the kernel out.
-    fn gate_gradient_in_epilogue(
-        &self,
-        gate: Gate,
-        dy: &Tensor,
-        gate_up: &Tensor,
-        lora_hidden: &Option<Tensor>,
-    ) -> Result<Option<(PackedGateGradient, UnfinishedBackward<'_>)>> {
-        let (weight, lora) = (self.layers[0].weight(), self.layers[0].lora());
-        let rank = lora.map_or(0, |lora| lora.rank());
-        if lora.is_some_and(|lora| lora.has_mask())
-            || !gated_gemm::applies(dy, weight.dim(1)?, rank)?
-        {
-            return Ok(None);
-        }
-        let (packed, operand) = (Packed::new(&self.layers)?, Operand::new(dy, dy.dtype())?);
-        let only_adapter = GemmInputs {
-            x: false,
-            lora_hidden: true,
-        };
-        let dlora_hidden = packed
-            .input_gradients(&operand, dy, only_adapter)?
-            .lora_hidden;
-        let adapter = dlora_hidden
-            .as_ref()
-            .zip(lora.map(|lora| std::slice::from_ref(lora.a())));
-        let layer = (dy, std::slice::from_ref(weight));
-        let gradient = gated_gemm::backward(gate, layer, adapter, gate_up, self.reads_input())?;
-        let lora_hidden = lora_hidden.clone();
-        Ok(Some((
-            gradient,
-            UnfinishedBackward {
-                packed,
-                dy: operand,
-                lora_hidden,
-                dlora_hidden,
-            },
-        )))
-    }
-}
-
 pub(super) struct Gated {
     pub gate_up: Tensor,
     /// The gate's output.
     pub inner: Tensor,
-    pub lora_hidden: Option<Tensor>,
+    pub saved: Saved,
 }
 
 /// A projection's backward pass without its parameters' gradients. Those wait for its input, which the

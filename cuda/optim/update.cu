@@ -1,0 +1,63 @@
+// The optimizers whose step is elementwise. Each formula updates its moments by the gradient `g`,
+// and returns what the value loses. Their namesakes in src/train/optim have the same for the host.
+#include "table.cuh"
+
+// `decay` has the learning rate in it.
+struct AdamW {
+  static constexpr int MOMENTS = 2;
+
+  static DEVICE float change(const ParamState& param, float g, float value, float (&moments)[2]) {
+    moments[0] = fmaf(moments[0], param.kept[0], g * param.taken[0]);
+    moments[1] = fmaf(moments[1], param.kept[1], g * param.taken[1] * g);
+    const float direction = moments[0] / fmaf(sqrtf(moments[1]), param.correction, param.eps);
+    return fmaf(param.step_size, direction, param.decay * value);
+  }
+};
+
+struct Sgd {
+  static constexpr int MOMENTS = 1;
+
+  static DEVICE float change(const ParamState& param, float g, float value, float (&moments)[1]) {
+    g = fmaf(value, param.decay, g);
+    moments[0] = param.momentum.after(g, moments[0]);
+    return param.momentum.direction(g, moments[0]) * float(param.lr);
+  }
+};
+
+template <class Formula, class Value, class Stored>
+DEVICE void update_as(const ParamState& param, unsigned block, float factor) {
+  constexpr int MOMENTS = Formula::MOMENTS;
+  for_runs<1>(param.gradient, block, [&](auto n, size_t at) {
+    constexpr int N = n.value;
+    const Run<N> gradient = load_run<N>(static_cast<const Stored*>(param.gradient.data) + at);
+    Run<N> moments[MOMENTS];
+    repeat<MOMENTS>([&](int k) { moments[k] = load_run<N>(param.moments[k] + at); });
+    Run<N> value = load_values<Value, N>(param, at);
+    repeat<N>([&](int i) {
+      float own[MOMENTS];
+      repeat<MOMENTS>([&](int k) { own[k] = moments[k][i]; });
+      value[i] -= Formula::change(param, gradient[i] * factor, value[i], own);
+      repeat<MOMENTS>([&](int k) { moments[k][i] = own[k]; });
+    });
+    repeat<MOMENTS>([&](int k) { store_run(param.moments[k] + at, moments[k]); });
+    store_values<Value>(param, at, value);
+  });
+}
+
+template <class Formula>
+DEVICE void update_chunk(const Table<ParamState>& table, const Control& control) {
+  const Status status = take_decision(control);
+  if (status.skipped != 0.f) return;
+  const ParamState param = table.of_block();
+  with_type(param.kind, [&](auto zero) {
+    using Value = decltype(zero);
+    if (param.gradient.kind == F32) {
+      update_as<Formula, Value, float>(param, table.block(), status.factor);
+    } else if constexpr (!std::is_same_v<Value, float>) {
+      update_as<Formula, Value, Value>(param, table.block(), status.factor);
+    }
+  });
+}
+
+KERNEL(update, 1024, update_chunk<AdamW>, Table<ParamState>, Control)
+KERNEL(update_sgd, 1024, update_chunk<Sgd>, Table<ParamState>, Control)

@@ -1,0 +1,116 @@
+//! The FP8 operands of a layer's three products. Its bias and its adapter keep their precision.
+
+use candle_core::{Context, DType, Result, Tensor};
+
+use super::{ALIGNMENT, Quantised, Request, check_device};
+use crate::autograd::autocast::Fp8Options;
+use crate::autograd::node::carries_gradient;
+use crate::backend::fp8::Fp8Format;
+use crate::backend::output::Output;
+use crate::backend::rows::RowShape;
+use crate::kernels::matmul::Dest;
+
+/// `options`, if they apply to an input with the rows, dtype and device of `like`, and to the `weights`
+/// one above the other.
+pub(crate) fn applying(
+    options: Option<Fp8Options>,
+    like: &Tensor,
+    weights: &[Tensor],
+) -> Result<Option<Fp8Options>> {
+    let Some(options) = options.filter(|_| like.dtype() != DType::F64) else {
+        return Ok(None);
+    };
+    check_device(like.device())?;
+    let heights = || weights.iter().map(|weight| weight.dims()[0]);
+    let applies = options.applies(
+        RowShape::of(like, 1).rows,
+        weights[0].dim(1)?,
+        heights().sum(),
+    ) && heights().all(|height| height > 0 && height.is_multiple_of(ALIGNMENT));
+    Ok(applies.then_some(options))
+}
+
+/// The operands of one call of a layer, as far as its passes have come.
+#[derive(Clone, Debug)]
+pub(crate) struct Fp8Operands {
+    pub x: Quantised,
+    pub dy: Option<Quantised>,
+    pub weight: Quantised,
+    /// What `weight` was made of.
+    pub weights: Vec<Tensor>,
+    gradient_format: Fp8Format,
+}
+
+impl Fp8Operands {
+    /// A weight that is trained is converted once for both passes. A frozen one is converted again in the
+    /// backward pass, since its copy would add half to the memory that it takes.
+    pub fn new(
+        x: Quantised,
+        weights: &[Tensor],
+        options: Fp8Options,
+        needs_output: bool,
+    ) -> Result<Self> {
+        let request = Request::e4m3(needs_output, weights.iter().any(carries_gradient));
+        Ok(Self {
+            x,
+            dy: None,
+            weight: Quantised::new(weights, request)?,
+            weights: weights.iter().map(Tensor::detach).collect(),
+            gradient_format: options.gradient_format,
+        })
+    }
+
+    pub fn output(&self, bias: Option<&Tensor>, dest: Dest) -> Result<Output> {
+        self.x
+            .plain()?
+            .times_transposed(self.weight.plain()?, bias, dest)
+    }
+
+    /// What the backward pass reads.
+    #[must_use]
+    pub fn saved(self) -> Self {
+        Self {
+            x: self.x.without_plain(),
+            weight: self.weight.without_plain(),
+            ..self
+        }
+    }
+
+    /// How to convert `dy` for the gradients that are needed.
+    pub fn gradient_request(&self, needs_dx: bool, needs_dweight: bool) -> Request {
+        Request {
+            format: self.gradient_format,
+            groups: self.x.groups.clone(),
+            ..Request::e4m3(needs_dx, needs_dweight)
+        }
+    }
+
+    pub fn with_gradient(self, dy: &Tensor, needs_dx: bool, needs_dweight: bool) -> Result<Self> {
+        let request = self.gradient_request(needs_dx, needs_dweight);
+        let dy =
+            (needs_dx || needs_dweight).then(|| Quantised::new(std::slice::from_ref(dy), request));
+        Ok(Self {
+            dy: dy.transpose()?,
+            ..self
+        })
+    }
+
+    pub fn input_gradient(&self, dest: Dest) -> Result<Output> {
+        let weight = self.weight.or_transposed_from(&self.weights)?;
+        self.dy()?
+            .plain()?
+            .times_transposed(weight.transposed()?, None, dest)
+    }
+
+    /// It reads `x` unless the transposed copy of that was kept.
+    pub fn weight_gradient(&self, x: Option<&Tensor>, dest: Dest) -> Result<Output> {
+        let x = self.x.or_transposed_from(x.cloned().as_slice())?;
+        self.dy()?
+            .transposed()?
+            .times_transposed(x.transposed()?, None, dest)
+    }
+
+    pub fn dy(&self) -> Result<&Quantised> {
+        self.dy.as_ref().context("a gradient is missing")
+    }
+}

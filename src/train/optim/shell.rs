@@ -1,0 +1,372 @@
+//! What all optimizers share: their variables, and what happens around a step.
+
+use std::collections::{HashMap, HashSet};
+
+use candle_core::backprop::GradStore;
+use candle_core::{Device, Result, Tensor, Var};
+use candle_nn::Optimizer;
+
+use super::algorithm::{Algorithm, Method};
+use super::scaling::Scaler;
+use super::step::{self, State, Status, Term, Update};
+use super::{AdamWOptions, DeferredReport, ParamGroup, StepReport};
+use crate::autograd::leaf_grads::gradients;
+use crate::autograd::versions::mark_updated;
+use crate::backend::check::{Check, fail};
+use crate::backend::in_place::storage_address;
+use crate::train::unclaimed;
+
+/// An optimizer that updates in place: [`AdamW`](super::AdamW), [`Muon`](super::Muon) or
+/// [`MomentumSGD`](super::MomentumSGD), as its settings' type says.
+///
+/// All have groups, accumulation, clipping, loss scaling, f32 state, f32 master weights for
+/// half-precision variables, and a file to resume from.
+///
+/// ```
+/// use candle_core::{Device, Result, Var};
+/// use candle_fused::Optimizer;
+/// use candle_fused::optim::{Algorithm, FusedOptimizer, ParamsSGD};
+///
+/// fn after_a_step<P: Algorithm>(params: P) -> Result<f32> {
+///     let weight = Var::new(3f32, &Device::Cpu)?;
+///     FusedOptimizer::new(vec![weight.clone()], params)?.backward_step(&weight.sqr()?)?;
+///     weight.to_vec0()
+/// }
+/// assert_eq!(after_a_step(ParamsSGD::new(0.25))?, 1.5);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct FusedOptimizer<P> {
+    pub(super) device_states: Vec<DeviceState>,
+    pub(super) groups: Vec<ParamGroup>,
+    pub(super) params: P,
+    pub(super) options: AdamWOptions,
+    pub(super) steps: u64,
+    /// Whether the last step had any gradient.
+    pub(super) has_report: bool,
+    /// The scaler exists with a loss scale, once there are variables.
+    scaler: Option<Scaler>,
+}
+
+/// The variables of one device.
+#[derive(Debug)]
+pub(super) struct DeviceState {
+    pub param_states: Vec<ParamState>,
+    /// A [`Status`].
+    pub status: Tensor,
+}
+
+#[derive(Debug)]
+pub(super) struct ParamState {
+    pub variable: Var,
+    pub group: usize,
+    /// It exists from the variable's first gradient on.
+    pub state: Option<State>,
+    /// The sum of the gradients that wait for a step.
+    pub sum: Option<Tensor>,
+}
+
+/// One entry for each variable of each device.
+type Gradients = Vec<Vec<Option<Tensor>>>;
+
+impl<P: Algorithm> Optimizer for FusedOptimizer<P> {
+    type Config = P;
+
+    fn new(vars: Vec<Var>, params: P) -> Result<Self> {
+        Self::new_with(vars, params, AdamWOptions::new())
+    }
+
+    /// Updates the variables that have a gradient in `grads`, or from [`Self::accumulate`], which is
+    /// added. Under loss scaling, gradients that are not those of [`Self::scale_loss`] are an error.
+    fn step(&mut self, grads: &GradStore) -> Result<()> {
+        for &group in &self.groups {
+            self.params.check(group)?;
+        }
+        let methods: Vec<Method> = self
+            .param_states()
+            .map(|param| self.method(param))
+            .collect();
+        unclaimed::check(
+            P::NAME,
+            self.param_states().map(|param| param.variable.as_tensor()),
+        )?;
+        let mut gradients = self.gradients(grads)?;
+        // The large allocations come first, so that running out of memory changes nothing.
+        let all = self.param_states_mut().zip(gradients.iter().flatten());
+        for ((param, gradient), method) in all.zip(&methods) {
+            if param.state.is_none() && (gradient.is_some() || param.sum.is_some()) {
+                param.state = Some(State::new(
+                    &param.variable,
+                    method,
+                    param.variable.device(),
+                )?);
+            }
+        }
+        if self.is_accumulating() {
+            self.accumulate(grads, 1.0)?;
+            let sums = |device_state: &DeviceState| {
+                device_state
+                    .param_states
+                    .iter()
+                    .map(|param| param.sum.clone())
+                    .collect()
+            };
+            gradients = self.device_states.iter().map(sums).collect();
+        }
+        self.has_report = false;
+        let mut methods = methods.into_iter();
+        for (
+            DeviceState {
+                param_states,
+                status,
+            },
+            gradients,
+        ) in self.device_states.iter_mut().zip(gradients)
+        {
+            let updates = param_states
+                .iter_mut()
+                .zip(gradients)
+                .zip(&mut methods)
+                .filter_map(|((param, gradient), method)| {
+                    Some(Update {
+                        variable: &param.variable,
+                        gradient: gradient?,
+                        state: param.state.as_mut()?,
+                        method,
+                    })
+                });
+            let mut updates: Vec<_> = updates.collect();
+            if !updates.is_empty() {
+                step::step(&mut updates, status, self.options)?;
+                mark_updated(P::STEP, updates.iter().map(|u| u.variable.as_tensor()));
+                self.has_report = true;
+            }
+            param_states.iter_mut().for_each(|param| param.sum = None);
+        }
+        self.scaler.iter().for_each(Scaler::use_all_passes);
+        self.steps += 1;
+        Ok(())
+    }
+
+    /// Takes [`gradients`](crate::gradients) of the loss, which is scaled if the options ask for it.
+    fn backward_step(&mut self, loss: &Tensor) -> Result<()> {
+        self.step(&gradients(&self.scale_loss(loss)?)?)
+    }
+
+    fn learning_rate(&self) -> f64 {
+        self.params.learning_rate()
+    }
+
+    fn set_learning_rate(&mut self, lr: f64) {
+        self.params.set_learning_rate(lr);
+    }
+}
+
+impl<P: Algorithm> FusedOptimizer<P> {
+    /// [`Optimizer::new`] with options. Any of them needs all variables on one device.
+    pub fn new_with(vars: Vec<Var>, params: P, options: AdamWOptions) -> Result<Self> {
+        options.check(P::NAME)?;
+        let mut optimizer = Self {
+            device_states: Vec::new(),
+            groups: Vec::new(),
+            params,
+            options,
+            steps: 0,
+            has_report: false,
+            scaler: None,
+        };
+        optimizer.add_group(vars, ParamGroup::new())?;
+        Ok(optimizer)
+    }
+
+    /// Adds variables with settings of their own. One that is listed twice counts once, and one that
+    /// is already in a group is an error. Those of no float dtype are left out.
+    pub fn add_group(&mut self, mut vars: Vec<Var>, group: ParamGroup) -> Result<()> {
+        self.params.check(group)?;
+        let mut seen = HashSet::new();
+        vars.retain(|variable| variable.dtype().is_float() && seen.insert(variable.id()));
+        if let Some(param) = self
+            .param_states()
+            .find(|param| seen.contains(&param.variable.id()))
+        {
+            let got = format!("one of shape {:?} again", param.variable.dims());
+            return fail(P::NAME, "a variable", "be in one group only", got);
+        }
+        let mut devices: Vec<&Device> = self
+            .device_states
+            .iter()
+            .map(|device_state| device_state.status.device())
+            .collect();
+        let mut homes = HashMap::new();
+        for variable in &vars {
+            let home = devices
+                .iter()
+                .position(|device| device.same_device(variable.device()));
+            homes.insert(variable.id(), home.unwrap_or(devices.len()));
+            devices.extend(home.is_none().then(|| variable.device()));
+        }
+        if devices.len() > 1 && self.options.needs_norm() {
+            let expected = "be on one device for clipping, skipping or loss scaling";
+            return fail(P::NAME, "the variables", expected, format!("{devices:?}"));
+        }
+        let device_state = |device: &&Device| {
+            Ok(DeviceState {
+                param_states: Vec::new(),
+                status: Status::initial(self.options).to_tensor(device)?,
+            })
+        };
+        let added = devices[self.device_states.len()..]
+            .iter()
+            .map(device_state)
+            .collect::<Result<Vec<_>>>()?;
+        if let Some(device_state) = added.first().filter(|_| self.options.loss_scale.is_some()) {
+            self.scaler = Some(Scaler::new(P::NAME, device_state.status.device())?);
+        }
+        self.device_states.extend(added);
+        for variable in vars {
+            let param_states = &mut self.device_states[homes[&variable.id()]].param_states;
+            param_states.push(ParamState {
+                variable,
+                group: self.groups.len(),
+                state: None,
+                sum: None,
+            });
+        }
+        self.groups.push(group);
+        Ok(())
+    }
+
+    /// The settings, from which each [`ParamGroup`] may differ.
+    pub fn params(&self) -> &P {
+        &self.params
+    }
+
+    /// Replaces the settings. The next step checks them.
+    pub fn set_params(&mut self, params: P) {
+        self.params = params;
+    }
+
+    /// How many steps have been asked for, whether they were taken or left out.
+    pub fn steps(&self) -> u64 {
+        self.steps
+    }
+
+    /// `loss` times the loss scale, in f32 for half precision. Without loss scaling it is `loss`.
+    pub fn scale_loss(&self, loss: &Tensor) -> Result<Tensor> {
+        match self.scaler_and_scale()? {
+            Some((scaler, scale)) => scaler.scale(loss, &scale),
+            None => Ok(loss.clone()),
+        }
+    }
+
+    pub(crate) fn scaler_and_scale(&self) -> Result<Option<(&Scaler, Tensor)>> {
+        let both = self.scaler.as_ref().zip(self.device_states.first());
+        both.map(|(scaler, device_state)| Ok((scaler, device_state.status.get(0)?)))
+            .transpose()
+    }
+
+    /// Adds `weight * grads` to f32 sums, which the next step uses and clears. For the mean of `n`
+    /// batches, give each a weight of `1 / n`.
+    pub fn accumulate(&mut self, grads: &GradStore, weight: f64) -> Result<()> {
+        if !weight.is_finite() {
+            return fail(P::NAME, "weight", "be finite", weight);
+        }
+        let gradients = self.gradients(grads)?;
+        for (device_state, gradients) in self.device_states.iter_mut().zip(gradients) {
+            let terms = device_state.param_states.iter_mut().zip(gradients);
+            let terms = terms.filter_map(|(param, gradient)| {
+                Some(Term {
+                    gradient: gradient?,
+                    sum: &mut param.sum,
+                })
+            });
+            let mut terms: Vec<_> = terms.collect();
+            if !terms.is_empty() {
+                step::accumulate(&mut terms, weight)?;
+                self.scaler.iter().for_each(Scaler::use_one_pass);
+            }
+        }
+        Ok(())
+    }
+
+    /// A step on what [`Self::accumulate`] has summed.
+    pub fn step_accumulated(&mut self) -> Result<()> {
+        self.step(&GradStore::default())
+    }
+
+    /// What became of the last step, if it had any gradient. This waits for the GPU.
+    pub fn last_step(&self) -> Result<Option<StepReport>> {
+        let pending = self.last_step_deferred()?;
+        pending.as_ref().map(DeferredReport::read).transpose()
+    }
+
+    /// [`Self::last_step`] without the wait, for a log that is read many steps later.
+    pub fn last_step_deferred(&self) -> Result<Option<DeferredReport>> {
+        let Some(device_state) = self.device_states.first().filter(|_| self.has_report) else {
+            return Ok(None);
+        };
+        Ok(Some(DeferredReport {
+            // The next step overwrites it.
+            status: device_state.status.copy()?,
+            has_norm: self.options.needs_norm(),
+        }))
+    }
+
+    /// The rule that updates this variable, with its group's settings.
+    pub(super) fn method(&self, param: &ParamState) -> Method {
+        self.params
+            .method(self.groups[param.group], &param.variable)
+    }
+
+    pub(super) fn param_states(&self) -> impl Iterator<Item = &ParamState> {
+        self.device_states
+            .iter()
+            .flat_map(|device_state| &device_state.param_states)
+    }
+
+    pub(super) fn param_states_mut(&mut self) -> impl Iterator<Item = &mut ParamState> {
+        self.device_states
+            .iter_mut()
+            .flat_map(|device_state| &mut device_state.param_states)
+    }
+
+    pub(super) fn is_accumulating(&self) -> bool {
+        self.param_states().any(|param| param.sum.is_some())
+    }
+
+    /// The gradients that are not empty, checked, and apart from what a step writes.
+    fn gradients(&self, grads: &GradStore) -> Result<Gradients> {
+        let written: HashSet<_> = self
+            .param_states()
+            .map(|param| storage_address(&param.variable))
+            .collect();
+        let of = |ParamState { variable, .. }: &ParamState| {
+            let Some(gradient) = grads.get(variable).filter(|_| variable.elem_count() > 0) else {
+                return Ok(None);
+            };
+            Check::any(P::NAME, "its variable", variable).parameter(
+                "a gradient",
+                Some(gradient),
+                variable.dims(),
+            )?;
+            let gradient = gradient.detach();
+            match written.contains(&storage_address(&gradient)) {
+                true => gradient.force_contiguous().map(Some),
+                false => Ok(Some(gradient)),
+            }
+        };
+        let of_device =
+            |device_state: &DeviceState| device_state.param_states.iter().map(of).collect();
+        let gradients: Gradients = self
+            .device_states
+            .iter()
+            .map(of_device)
+            .collect::<Result<_>>()?;
+        if let Some(scaler) = &self.scaler
+            && gradients.iter().flatten().any(Option::is_some)
+        {
+            scaler.check(grads)?;
+        }
+        Ok(gradients)
+    }
+}

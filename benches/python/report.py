@@ -3,6 +3,7 @@
 from attention_report import attention_tables
 from conv_report import conv_tables
 from engine_report import engine_tables
+from fp8_report import fp8_tables, plot_curves
 from grouped_report import grouped_tables
 from model_report import model_tables
 from operator_report import operator_tables, plot_operators
@@ -52,10 +53,11 @@ def kernels_table() -> str:
 def main() -> None:
     tables = operator_tables() | grouped_tables() | training_tables() | attention_tables()
     tables |= conv_tables() | step_tables() | model_tables() | engine_tables()
-    tables |= post_training_tables() | {"headline-kernels": kernels_table()}
+    tables |= post_training_tables() | fp8_tables() | {"headline-kernels": kernels_table()}
     for page in (DOCS.parent / "README.md", *DOCS.rglob("*.md")):
         fill(page, tables)
     plot_step(DOCS / "results" / "step.png")
+    plot_curves(DOCS / "results" / "curves.png")
     plot_operators(DOCS / "results" / "speed-up.png")
 
 

@@ -6,7 +6,17 @@ from pathlib import Path
 
 from measurements import save
 from step_peers import PEERS, run_peer
-from step_workloads import FAMILY_WORKLOADS, VARIANTS, WORKLOADS, run_finetune
+from step_workloads import FAMILY_WORKLOADS, VARIANTS, WIDE_WORKLOADS, WORKLOADS, run_finetune
+
+# Each has its workloads, and who takes part unless `--only` says otherwise.
+SUITES = {
+    "llama": (
+        WORKLOADS,
+        ["fused", "clipped", "no replay", "checkpointing", "eager", "compile", "graphs", "liger"],
+    ),
+    "families": (FAMILY_WORKLOADS, ["fused", "compile", "liger"]),
+    "wide": (WIDE_WORKLOADS, ["fused", "fp8", "muon", "compile", "torchao"]),
+}
 
 
 def main() -> None:
@@ -14,20 +24,18 @@ def main() -> None:
     parser.add_argument("finetune", type=Path, help="the built program")
     parser.add_argument("output", type=Path, help="the JSON file to write")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--only", nargs="+", choices=[*VARIANTS, *PEERS], help="default: all")
-    parser.add_argument("--families", action="store_true", help="the shapes that are not Llama's")
+    parser.add_argument(
+        "--only", nargs="+", choices=[*VARIANTS, *PEERS], help="default: the suite's"
+    )
+    parser.add_argument("--suite", choices=SUITES, default="llama")
     parser.add_argument("--workload", default="", help="a part of its name")
     parser.add_argument("--rounds", type=int, default=1, help="to take turns on a noisy machine")
     arguments = parser.parse_args()
 
-    usual = [*VARIANTS, *PEERS] if arguments.device == "cuda" else ["fused", "eager"]
-    usual = ["fused", "compile", "liger"] if arguments.families else usual
+    suite, usual = SUITES[arguments.suite]
+    usual = usual if arguments.device == "cuda" else ["fused", "eager"]
     chosen = [by for by in [*VARIANTS, *PEERS] if by in (arguments.only or usual)]
-    workloads = [
-        w
-        for w in (FAMILY_WORKLOADS if arguments.families else WORKLOADS)
-        if w.device == arguments.device and arguments.workload in w.name
-    ]
+    workloads = [w for w in suite if w.device == arguments.device and arguments.workload in w.name]
     if not workloads:
         parser.error(f"no workload on {arguments.device} has {arguments.workload!r} in its name")
     if arguments.rounds > 1 and "liger" in chosen:

@@ -1,4 +1,4 @@
-"""A training step in transformers: eager, compiled two ways, and with Liger-Kernel."""
+"""A training step in transformers: eager, compiled two ways, in FP8, and with Liger-Kernel."""
 
 import gc
 import importlib
@@ -30,13 +30,24 @@ def compiled_layers(model: Any) -> Loss:
     return lambda inputs, targets: loss(model.model(inputs).last_hidden_state, targets)
 
 
+def torchao_fp8(model: Any) -> Loss:
+    importlib.import_module("torchao.float8").convert_to_float8_training(model.model)
+    return compiled_layers(model)
+
+
 def cuda_graphs(model: Any) -> Loss:
     whole: Loss = torch.compile(eager(model), mode="reduce-overhead", fullgraph=True, dynamic=False)
     return whole
 
 
 # Liger-Kernel patches transformers for good, so it comes last.
-PEERS = {"eager": eager, "compile": compiled_layers, "graphs": cuda_graphs, "liger": eager}
+PEERS = {
+    "eager": eager,
+    "compile": compiled_layers,
+    "torchao": torchao_fp8,
+    "graphs": cuda_graphs,
+    "liger": eager,
+}
 
 
 def run_peer(workload: Workload, peer: str) -> Record:

@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from measurements import Record, record, save
-from step_workloads import FAMILY_WORKLOADS, UNTIMED_STEPS, WORKLOADS, run_finetune
+from step_workloads import FAMILY_WORKLOADS, UNTIMED_STEPS, WIDE_WORKLOADS, WORKLOADS, run_finetune
 from timer import device_name
 
 # The start and end in ns, and the name.
@@ -70,15 +70,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("finetune", type=Path, help="the built program")
     parser.add_argument("output", type=Path, help="the JSON file to write")
+    parser.add_argument("--wide", action="store_true", help="the 1B with FP8 and with Muon")
     arguments = parser.parse_args()
+    runs = [(w, "fused") for w in WORKLOADS + FAMILY_WORKLOADS if w.device == "cuda"]
+    if arguments.wide:
+        runs = [(WIDE_WORKLOADS[0], by) for by in ("fused", "fp8", "muon")]
     records: list[Record] = []
     with tempfile.TemporaryDirectory() as folder:
         tracer, trace = build_tracer(Path(folder)), Path(folder, "trace.txt")
         environment = {**os.environ, "CUDA_INJECTION64_PATH": str(tracer), "TRACE_FILE": str(trace)}
-        for workload in (w for w in WORKLOADS + FAMILY_WORKLOADS if w.device == "cuda"):
+        for workload, by in runs:
             shorter = replace(workload, steps=workload.steps // 2)
-            run_finetune(arguments.finetune, shorter, "fused", environment)
-            records += summarize(workload.name, "fused", read_steps(trace))
+            run_finetune(arguments.finetune, shorter, by, environment)
+            records += summarize(workload.name, by, read_steps(trace))
     save(records, arguments.output)
 
 

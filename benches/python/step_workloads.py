@@ -55,6 +55,12 @@ FAMILY_WORKLOADS = [
     Workload("gemma-3-1b", 16, 1024, steps=10),
     Workload("qwen3-30b-a3b-4-layers", 4, 1024, steps=20),
 ]
+# These are wide enough for FP8.
+WIDE_WORKLOADS = [
+    Workload("llama-3.2-1b", 16, 1024, steps=10),
+    Workload("llama-3.1-8b-8-layers", 16, 1024, steps=6),
+    Workload("llama-3.1-8b-8-layers", 2, 2048, steps=12),
+]
 
 # The peers do not clip.
 VARIANTS = {
@@ -62,6 +68,8 @@ VARIANTS = {
     "clipped": ["--clip=1"],
     "no replay": ["--clip=0", "--no-replay"],
     "checkpointing": ["--clip=0", "--checkpointing"],
+    "fp8": ["--clip=0", "--fp8"],
+    "muon": ["--clip=0", "--optimizer=muon"],
 }
 
 

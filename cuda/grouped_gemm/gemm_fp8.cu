@@ -22,7 +22,7 @@ DEVICE void start_fp8_wgmma(float (&d)[64], uint64_t a, uint64_t b, bool adds) {
 }
 
 // FP8 tensor cores keep only about 14 bits of a sum. So each box's product starts afresh, and is
-// added to the f32 sums apart. The registers hold that for half of the columns at a time, and the
+// then promoted to the f32 sums. The registers hold that for half of the columns at a time, and the
 // other warpgroup has the tensor cores meanwhile.
 template <bool A_IS_E5M2>
 DEVICE void add_box(float (&sums)[128], float (&terms)[64], const char* a, const char* b,

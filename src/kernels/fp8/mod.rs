@@ -1,4 +1,4 @@
-//! Matrices in FP8 with one scale each, and their products.
+//! Matrices in FP8 with per-tensor current scaling, and their products.
 //!
 //! FP8 tensor cores take both operands along K alone. So a matrix that is multiplied both ways has a
 //! transposed copy, which the pass that converts it writes too.

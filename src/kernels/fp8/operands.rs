@@ -2,13 +2,23 @@
 
 use candle_core::{Context, DType, Result, Tensor};
 
-use super::{ALIGNMENT, Quantised, Request, check_device};
+use super::{ALIGNMENT, Factor, Quantised, Request, check_device};
 use crate::autograd::autocast::Fp8Options;
 use crate::autograd::node::carries_gradient;
 use crate::backend::fp8::Fp8Format;
 use crate::backend::output::Output;
 use crate::backend::rows::RowShape;
+use crate::kernels::grouped_gemm::GemmLayout;
 use crate::kernels::matmul::Dest;
+
+/// `options`, unless `x` is f64. A device without FP8 is an error, whatever the sizes.
+pub(crate) fn enabled(options: Option<Fp8Options>, x: &Tensor) -> Result<Option<Fp8Options>> {
+    let options = options.filter(|_| x.dtype() != DType::F64);
+    if options.is_some() {
+        check_device(x.device())?;
+    }
+    Ok(options)
+}
 
 /// `options`, if they apply to an input with the rows, dtype and device of `like`, and to the `weights`
 /// one above the other.
@@ -17,10 +27,9 @@ pub(crate) fn applying(
     like: &Tensor,
     weights: &[Tensor],
 ) -> Result<Option<Fp8Options>> {
-    let Some(options) = options.filter(|_| like.dtype() != DType::F64) else {
+    let Some(options) = enabled(options, like)? else {
         return Ok(None);
     };
-    check_device(like.device())?;
     let heights = || weights.iter().map(|weight| weight.dims()[0]);
     let applies = options.applies(
         RowShape::of(like, 1).rows,
@@ -37,7 +46,7 @@ pub(crate) struct Fp8Operands {
     pub dy: Option<Quantised>,
     pub weight: Quantised,
     /// What `weight` was made of.
-    pub weights: Vec<Tensor>,
+    weights: Vec<Tensor>,
     gradient_format: Fp8Format,
 }
 
@@ -60,10 +69,37 @@ impl Fp8Operands {
         })
     }
 
+    /// Calls `multiply` with the two copies that the product of this `layout` reads. For a weight's
+    /// gradient it converts the parts of `x`, unless the transposed copy of that was kept.
+    pub fn product<R>(
+        &self,
+        layout: GemmLayout,
+        x: &[Tensor],
+        multiply: impl FnOnce([Factor; 2]) -> Result<R>,
+    ) -> Result<R> {
+        match layout {
+            GemmLayout::Forward => multiply([self.x.plain()?, self.weight.plain()?]),
+            GemmLayout::InputGradient => {
+                let weight = self.weight.or_transposed_from(&self.weights)?;
+                multiply([self.dy()?.plain()?, weight.transposed()?])
+            }
+            GemmLayout::WeightGradient => {
+                let x = self.x.or_transposed_from(x)?;
+                multiply([self.dy()?.transposed()?, x.transposed()?])
+            }
+        }
+    }
+
     pub fn output(&self, bias: Option<&Tensor>, dest: Dest) -> Result<Output> {
-        self.x
-            .plain()?
-            .times_transposed(self.weight.plain()?, bias, dest)
+        self.product(GemmLayout::Forward, &[], |[a, b]| {
+            a.times_transposed(b, bias, dest)
+        })
+    }
+
+    /// With another conversion of the same input.
+    #[must_use]
+    pub fn with_input(self, x: Quantised) -> Self {
+        Self { x, ..self }
     }
 
     /// What the backward pass reads.
@@ -96,21 +132,20 @@ impl Fp8Operands {
     }
 
     pub fn input_gradient(&self, dest: Dest) -> Result<Output> {
-        let weight = self.weight.or_transposed_from(&self.weights)?;
-        self.dy()?
-            .plain()?
-            .times_transposed(weight.transposed()?, None, dest)
+        self.product(GemmLayout::InputGradient, &[], |[a, b]| {
+            a.times_transposed(b, None, dest)
+        })
     }
 
-    /// It reads `x` unless the transposed copy of that was kept.
     pub fn weight_gradient(&self, x: Option<&Tensor>, dest: Dest) -> Result<Output> {
-        let x = self.x.or_transposed_from(x.cloned().as_slice())?;
-        self.dy()?
-            .transposed()?
-            .times_transposed(x.transposed()?, None, dest)
+        self.product(
+            GemmLayout::WeightGradient,
+            x.cloned().as_slice(),
+            |[a, b]| a.times_transposed(b, None, dest),
+        )
     }
 
-    pub fn dy(&self) -> Result<&Quantised> {
+    fn dy(&self) -> Result<&Quantised> {
         self.dy.as_ref().context("a gradient is missing")
     }
 }

@@ -1,12 +1,12 @@
 //! A grouped layer's three products in FP8. All groups share each operand's scale.
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{Result, Tensor};
 
+use super::Groups;
 use super::call::{GroupedGemm, Results};
-use super::{GemmLayout, Groups};
 use crate::autograd::autocast::Fp8Options;
-use crate::kernels::fp8::operands::Fp8Operands;
-use crate::kernels::fp8::{Quantised, Request, RowGroups, check_device};
+use crate::kernels::fp8::operands::{Fp8Operands, enabled};
+use crate::kernels::fp8::{Factor, Quantised, Request, RowGroups};
 
 /// `options`, if they apply to the rows `x` and to so many matrices of `[outputs, inputs]`. Each matrix
 /// must be converted, so it is the mean rows of a group that count.
@@ -15,10 +15,9 @@ pub(crate) fn applying(
     x: &Tensor,
     [groups, outputs, inputs]: [usize; 3],
 ) -> Result<Option<Fp8Options>> {
-    let Some(options) = options.filter(|_| x.dtype() != DType::F64) else {
+    let Some(options) = enabled(options, x)? else {
         return Ok(None);
     };
-    check_device(x.device())?;
     // The padded rows, and the lines of the transposed weights, must fit the kernel's 32 bits.
     let fits = x.dim(0)?.max(groups * outputs) < 1 << 30;
     let applies = options.applies(x.dim(0)?.div_ceil(groups.max(1)), inputs, outputs);
@@ -49,21 +48,15 @@ impl GroupedGemm<'_> {
     /// [`Self::run`] on `operands`, which were made of this call's own, if there are any. It must have no
     /// bias gradient then.
     pub(crate) fn run_on(self, operands: Option<&Fp8Operands>) -> Result<Results> {
-        let Some(operands) = operands else {
-            return self.run();
-        };
-        let transposed;
-        let [a, b] = match self.layout {
-            GemmLayout::Forward => [operands.x.plain()?, operands.weight.plain()?],
-            GemmLayout::InputGradient => {
-                transposed = operands.weight.or_transposed_from(&operands.weights)?;
-                [operands.dy()?.plain()?, transposed.transposed()?]
-            }
-            GemmLayout::WeightGradient => {
-                transposed = operands.x.or_transposed_from(self.b.tensors())?;
-                [operands.dy()?.transposed()?, transposed.transposed()?]
-            }
-        };
+        match operands {
+            Some(operands) => operands.product(self.layout, self.b.tensors(), |factors| {
+                self.run_in_fp8(factors)
+            }),
+            None => self.run(),
+        }
+    }
+
+    fn run_in_fp8(self, [a, b]: [Factor; 2]) -> Result<Results> {
         #[cfg(hopper)]
         if self.first().device().is_cuda() {
             return super::cuda::Launch::in_fp8(self, [a, b])?.run();

@@ -2,7 +2,6 @@
 
 use candle_core::{Context, DType, Result, Tensor};
 
-use crate::autograd::autocast::Fp8Options;
 use crate::autograd::dispatch::{lacks_kernel, wants_second_order};
 use crate::autograd::mode::{Mode, detach_under_no_grad};
 use crate::autograd::node::attach_many;
@@ -26,8 +25,6 @@ pub(crate) struct Experts {
     pub(super) weights: Vec<Tensor>,
     /// In place of SiLU, with a weight and bias for each expert.
     pub(super) poly_norm: Option<PolyNorm>,
-    /// The scope of one call, which a recompute must repeat.
-    pub(super) fp8: Option<Fp8Options>,
 }
 
 /// In the order of the weights.
@@ -56,14 +53,6 @@ impl Experts {
         self.weights.iter().chain(of_gate)
     }
 
-    /// The experts in the present [`fp8_autocast`](crate::fp8_autocast).
-    pub fn for_call(&self) -> Self {
-        Self {
-            fp8: Mode::current().fp8,
-            ..self.clone()
-        }
-    }
-
     /// As one node of the graph. The result has shape `dims`.
     pub(super) fn apply(
         &self,
@@ -84,9 +73,7 @@ impl Experts {
                 .reshape(dims)
                 .map(detach_under_no_grad);
         }
-        let saved = self
-            .for_call()
-            .forward(&x.detach(), &routing_weights.detach(), routing)?;
+        let saved = self.forward(&x.detach(), &routing_weights.detach(), routing)?;
         attach_many(
             "moe",
             saved.sum(None, dims)?,
@@ -115,11 +102,11 @@ impl Experts {
             poly_norm: (self.poly_norm.as_ref()).map(|poly| {
                 PolyNorm::new(poly.weight().detach(), poly.bias().detach(), poly.eps())
             }),
-            fp8: None,
         };
         let rows = index_select(x, &routing.tokens, 0)?;
         let (inner, hidden) = self.weights[0].dims2()?;
-        let fp8 = applying(self.fp8, &rows, [self.weights.len() / 3, inner, hidden])?;
+        let sizes = [self.weights.len() / 3, inner, hidden];
+        let fp8 = applying(Mode::current().fp8, &rows, sizes)?;
         let groups = fp8
             .map(|_| RowGroups::new(&routing.ends()?, rows.dim(0)?))
             .transpose()?;
@@ -308,9 +295,15 @@ impl SavedExperts {
         let (dgate, dup) = ((&dgate, fp8[0].as_ref()), (&dup, fp8[1].as_ref()));
         if needs_rows {
             let rows = index_select(&self.x, &routing.tokens, 0)?;
-            for (which, dprojected) in [(Projection::Gate, dgate), (Projection::Up, dup)] {
+            // Both projections read the same rows, so one transposed copy serves them.
+            let transposed = (fp8[0].as_ref())
+                .map(|fp8| fp8.x.or_transposed_from(std::slice::from_ref(&rows)))
+                .transpose()?;
+            for (which, (dy, fp8)) in [(Projection::Gate, dgate), (Projection::Up, dup)] {
                 if needs(which) {
-                    self.weight_gradients(which, dprojected, &rows, &mut gradients)?;
+                    let fp8 =
+                        (fp8.cloned().zip(transposed.clone())).map(|(fp8, x)| fp8.with_input(x));
+                    self.weight_gradients(which, (dy, fp8.as_ref()), &rows, &mut gradients)?;
                 }
             }
         }

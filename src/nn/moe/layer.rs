@@ -117,7 +117,6 @@ pub fn moe(config: MoeConfig, vb: VarBuilder) -> Result<Moe> {
         experts: Experts {
             weights: experts,
             poly_norm: None,
-            fp8: None,
         },
         shared_expert: config.shared_expert_size.map(shared_expert).transpose()?,
     })

@@ -90,9 +90,7 @@ impl SublayerKind for Moe {
     }
 
     fn for_call(&self) -> Result<Arc<dyn SublayerKind>> {
-        let mut moe = self.clone();
-        moe.experts = self.experts.for_call();
-        Ok(Arc::new(moe))
+        Ok(Arc::new(self.clone()))
     }
 
     fn reference(&self, normed: &Tensor, call: &mut Call) -> Result<Tensor> {

@@ -10,7 +10,9 @@ use super::balance::Balance;
 use super::kind::Call;
 use super::passes::{Gradients, Incoming, Saved, Sublayer};
 use super::sequences::Sequences;
+use crate::autograd::autocast::{Fp8Options, fp8_autocast};
 use crate::autograd::dispatch::{keeps_graph_of_gradients, lacks_kernel};
+use crate::autograd::mode::Mode;
 use crate::autograd::node::{attach_many, attach_outputs, carries_gradient};
 use crate::backend::check::fail;
 use crate::backend::lock;
@@ -49,6 +51,8 @@ struct Visits {
     all: Vec<Visit>,
     sequences: Option<Sequences>,
     hook: Option<GradientHook>,
+    /// The forward pass's scope, which a recompute must repeat.
+    fp8: Option<Fp8Options>,
     needs_dx: bool,
     /// The node's inputs after `x`.
     parameters: Vec<TensorId>,
@@ -100,6 +104,7 @@ impl Node<'_> {
             all: Vec::new(),
             sequences: self.sequences.cloned(),
             hook: self.hook.cloned(),
+            fp8: Mode::current().fp8,
             needs_dx: carries_gradient(x),
             parameters: inputs[1..].iter().map(|parameter| parameter.id()).collect(),
         };
@@ -265,7 +270,8 @@ impl Visits {
             saves: true,
             ..Call::default()
         };
-        let saved = saved.map_or_else(|| sublayer.recompute(x, &mut call), Ok)?;
+        let recompute = || fp8_autocast(self.fp8, || sublayer.recompute(x, &mut call));
+        let saved = saved.map_or_else(recompute, Ok)?;
         sublayer.backward(x, saved, incoming, needs_dx)
     }
 }

@@ -6,7 +6,7 @@ use candle_core::backprop::GradStore;
 use candle_core::{Device, Result, Tensor, Var};
 use candle_nn::Optimizer;
 
-use super::algorithm::{Algorithm, Method};
+use super::algorithm::{Algorithm, Method, check_finite};
 use super::scaling::Scaler;
 use super::step::{self, State, Status, Term, Update};
 use super::{AdamWOptions, DeferredReport, ParamGroup, StepReport};
@@ -268,9 +268,7 @@ impl<P: Algorithm> FusedOptimizer<P> {
     /// Adds `weight * grads` to f32 sums, which the next step uses and clears. For the mean of `n`
     /// batches, give each a weight of `1 / n`.
     pub fn accumulate(&mut self, grads: &GradStore, weight: f64) -> Result<()> {
-        if !weight.is_finite() {
-            return fail(P::NAME, "weight", "be finite", weight);
-        }
+        check_finite(P::NAME, "weight", weight)?;
         let gradients = self.gradients(grads)?;
         for (device_state, gradients) in self.device_states.iter_mut().zip(gradients) {
             let terms = device_state.param_states.iter_mut().zip(gradients);

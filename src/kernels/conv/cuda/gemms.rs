@@ -188,24 +188,17 @@ impl Chunk<'_> {
         } else {
             [shape.outputs, shape.inputs]
         };
-        let gemm = Gemm {
-            a: cuda::Matrix {
-                data: self.filter.padded()?,
-                stride: self.padded(shape.inputs),
-                transposed: is_dgrad,
-            },
-            b: cuda::Matrix {
-                data,
-                stride: plane,
-                transposed: false,
-            },
-            shape: [rows, plane, depth],
-            scale: 1.0,
-            bias: 0,
-            addend: 0,
-            addend_scale: 1.0,
-            fp8: None,
+        let filter = cuda::Matrix {
+            data: self.filter.padded()?,
+            stride: self.padded(shape.inputs),
+            transposed: is_dgrad,
         };
+        let planes = cuda::Matrix {
+            data,
+            stride: plane,
+            transposed: false,
+        };
+        let gemm = Gemm::new(filter, planes, [rows, plane, depth]);
         let batch = Batch {
             count: shape.batch,
             strides: [0, depth * plane, rows * plane],

@@ -28,8 +28,6 @@ use crate::nn::linear::{Linear, linear_b};
 pub(super) struct Projection {
     names: Vec<&'static str>,
     layers: Vec<Linear>,
-    /// The scope of one call, which a recompute must repeat.
-    fp8: Option<Fp8Options>,
 }
 
 /// The names of a projection's layers in a checkpoint, each with the width of its output.
@@ -101,7 +99,6 @@ impl Projection {
         Ok(Self {
             names: parts.iter().map(|part| part.0).collect(),
             layers,
-            fp8: None,
         })
     }
 
@@ -143,7 +140,6 @@ impl Projection {
         Ok(Self {
             names: self.names.clone(),
             layers,
-            fp8: Mode::current().fp8,
         })
     }
 
@@ -160,7 +156,10 @@ impl Projection {
 
     /// The options, if it multiplies an input with the rows of `like` in FP8.
     pub fn fp8_for(&self, like: &Tensor) -> Result<Option<Fp8Options>> {
-        applying(self.fp8, like, &self.weights())
+        match Mode::current().fp8 {
+            None => Ok(None),
+            options => applying(options, like, &self.weights()),
+        }
     }
 
     /// The outputs of these `widths`, in the graph. They are the layers' own, or parts of the only one's.

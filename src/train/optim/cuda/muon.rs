@@ -84,13 +84,15 @@ impl Batches {
             let most = all.iter().map(count).max();
             most.map_or(Ok(0), |most| gpu.scratch(most * dtype.size_in_bytes()))
         };
+        let blocks = |batch: &Batch| batch.range.len() * batch.stride(0).div_ceil(CHUNK);
+        let workspace = scratch(|batch| batch.offset(SLOTS), DType::F16)?;
+        let squares = scratch(blocks, DType::F32)?;
         // The products take their own workspace later, which the pool then has.
         drop(gpu.buffer_when(!all.is_empty(), &[MOST_WORKSPACE], DType::U8)?);
-        let blocks = |batch: &Batch| batch.range.len() * batch.stride(0).div_ceil(CHUNK);
         Ok(Self {
-            workspace: scratch(|batch| batch.offset(SLOTS), DType::F16)?,
-            squares: scratch(blocks, DType::F32)?,
             all,
+            workspace,
+            squares,
         })
     }
 

@@ -59,6 +59,7 @@ pub use conv::{
 pub use embedding::{Embedding, embedding, embedding_with};
 pub use gemm::GroupedGemmOptions;
 pub use group_norm::{GroupNorm, group_norm};
+pub use kernels::fp8::weights::reuse_fp8_weights;
 pub use kernels::linear::Lora;
 pub use layer_norm::{
     LayerNorm, RmsNorm, layer_norm, layer_norm_no_affine, layer_norm_no_bias, layer_norm_over,

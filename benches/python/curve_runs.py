@@ -1,5 +1,6 @@
 """One run from scratch on the bytes of a text, in examples/finetune or in PyTorch."""
 
+import functools
 import importlib
 import json
 import math
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from step_peers import compiled_layers
+from step_peers import Loss, cuda_graphs
 from step_workloads import UNTIMED_STEPS
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -18,6 +19,18 @@ WEIGHT_DECAY, CLIP, VALIDATIONS = 0.1, 1.0, 20
 
 # The time of a step in ms, and validation losses with the steps before each.
 Curve = tuple[float, list[tuple[int, float]]]
+
+
+@functools.cache
+def compiled(config_file: Path, device: str, in_fp8: bool) -> tuple[Any, Loss, dict[str, Any]]:
+    """A model, its loss and its first weights. Runs share them, since compiling takes a while."""
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(**json.loads(config_file.read_text()), use_cache=False)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="sdpa").to(device)
+    if in_fp8:
+        importlib.import_module("torchao.float8").convert_to_float8_training(model.model)
+    loss = torch.autocast(device, torch.bfloat16, device == "cuda")(cuda_graphs(model))
+    return model, loss, {name: value.clone() for name, value in model.state_dict().items()}
 
 
 @dataclass(frozen=True)
@@ -62,7 +75,7 @@ class Run:
         inputs, targets = (
             part.view(-1, self.batch, self.sequence) for part in (tokens[:-1], tokens[1:])
         )
-        return list(zip(inputs, targets, strict=True))
+        return [(x.clone(), y.clone()) for x, y in zip(inputs, targets, strict=True)]
 
     def optimizers(self, model: Any) -> list[Any]:
         hidden = (
@@ -86,14 +99,10 @@ class Run:
         return self.lr * (1 + math.cos(math.pi * (step - warmup) / (self.steps - warmup))) / 2
 
     def in_pytorch(self) -> Curve:
-        """Compiled by layer, with f32 weights under autocast for finetune's master weights."""
+        """One compiled CUDA graph, with f32 weights under autocast for finetune's master weights."""
         is_on_gpu = self.device == "cuda"
-        torch.manual_seed(0)
-        config = AutoConfig.for_model(**json.loads(self.config.read_text()), use_cache=False)
-        model = AutoModelForCausalLM.from_config(config, attn_implementation="sdpa").to(self.device)
-        if self.fp8:
-            importlib.import_module("torchao.float8").convert_to_float8_training(model.model)
-        loss = torch.autocast(self.device, torch.bfloat16, is_on_gpu)(compiled_layers(model))
+        model, loss, first_weights = compiled(self.config, self.device, self.fp8 is not None)
+        model.load_state_dict(first_weights)
         optimizers, held_out = self.optimizers(model), self.batches("validation.txt")
 
         def now() -> float:
@@ -102,12 +111,15 @@ class Run:
             return time.perf_counter()
 
         def validate() -> float:
-            return sum(float(loss(*batch).item()) for batch in held_out) / len(held_out)
+            """It runs eagerly, which spares a second compilation."""
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+                return sum(float(loss(*batch).item()) for batch in held_out) / len(held_out)
 
         losses, untimed, start = [(0, validate())], 0.0, 0.0
         for step, batch in enumerate(self.batches("training.txt")):
             if step == UNTIMED_STEPS:
                 untimed, start = 0.0, now()
+            torch.compiler.cudagraph_mark_step_begin()
             loss(*batch).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
             for optimizer in optimizers:

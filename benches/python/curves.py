@@ -1,8 +1,11 @@
-"""Trains a small model from scratch with each recipe and learning rate, and records its losses."""
+"""Trains a small model from scratch with each recipe at its best learning rate."""
 
 import argparse
+import math
 import random
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from curve_runs import Run
@@ -38,13 +41,24 @@ def split(text: Path, folder: Path, steps: int, tokens: int) -> None:
     (folder / "training.txt").write_text(whole[held_out:][: steps * tokens] + "\n")
 
 
+def best_rate(last_loss: Callable[[float], float], first: float) -> float:
+    """Doubles and halves the learning rate, until both neighbours of the best one have been tried."""
+    losses: dict[float, float] = {}
+    best = first
+    while untried := [lr for lr in (best, 2 * best, best / 2) if lr not in losses]:
+        loss = last_loss(untried[0])
+        losses[untried[0]] = loss if math.isfinite(loss) else math.inf
+        best = min(losses, key=losses.__getitem__)
+    return best
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("finetune", type=Path, help="the built program")
     parser.add_argument("text", type=Path, help="its ASCII bytes are the tokens")
     parser.add_argument("output", type=Path, help="the JSON file to write")
     parser.add_argument("--only", nargs="+", choices=[*RECIPES, *PEERS], default=[*RECIPES, *PEERS])
-    parser.add_argument("--rates", nargs="+", type=float, default=[2.5e-4, 5e-4, 1e-3, 2e-3, 4e-3])
+    parser.add_argument("--rate", type=float, default=1e-3, help="where each search starts")
     parser.add_argument("--config", type=Path, default=SHAPES / "bytes-50m.json")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--steps", type=int, default=1000)
@@ -57,19 +71,25 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         split(arguments.text, Path(folder), steps, batch * sequence)
         common = (arguments.config, Path(folder), arguments.device, steps, batch, sequence)
+
+        def last_loss(by: str, lr: float) -> float:
+            run = Run(*common, lr, *(RECIPES | PEERS)[by])
+            ms, losses = run.in_pytorch() if by in PEERS else run.in_finetune(arguments.finetune)
+            print(f"{by:14} lr {lr:<8} {ms:8.2f} ms a step, loss {losses[-1][1]:.4f}", flush=True)
+            facts = {"lr": lr, "losses": [(step, round(loss, 5)) for step, loss in losses]}
+            device = device_name(arguments.device == "cuda")
+            records.append(record(device, workload, by, "step", ms) | facts)
+            save(records, arguments.output)
+            return losses[-1][1]
+
+        # Each side tunes each optimizer once, and its FP8 recipes take that rate.
+        rates: dict[tuple[bool, bool], float] = {}
         for by in arguments.only:
-            for lr in arguments.rates:
-                run = Run(*common, lr, *(RECIPES | PEERS)[by])
-                ms, losses = (
-                    run.in_pytorch() if by in PEERS else run.in_finetune(arguments.finetune)
-                )
-                print(
-                    f"{by:14} lr {lr:<8} {ms:8.2f} ms a step, loss {losses[-1][1]:.4f}", flush=True
-                )
-                facts = {"lr": lr, "losses": [(step, round(loss, 5)) for step, loss in losses]}
-                device = device_name(arguments.device == "cuda")
-                records.append(record(device, workload, by, "step", ms) | facts)
-                save(records, arguments.output)
+            key = (by in PEERS, (RECIPES | PEERS)[by][0])
+            if key in rates:
+                last_loss(by, rates[key])
+            else:
+                rates[key] = best_rate(partial(last_loss, by), arguments.rate)
 
 
 if __name__ == "__main__":

@@ -127,7 +127,7 @@ DEVICE void round_dq(const Job& job, int) {
     tile.load(warp, sums);
   }
   const float factor = job.scale * job.validity();
-  store_strip(job.dq.at(rows.sample, rows.tokens.from + row, rows.head) + column,
+  store_strip(job, job.dq.at(rows.sample, rows.tokens.from + row, rows.head) + column,
               job.dq.token_stride, rows.tokens.length() - row, job.head_size - column, sums,
               {factor, factor});
 }
@@ -147,6 +147,9 @@ DEVICE void sum_parts(const Job& job, int) {
         pack_of_fours([&](int i) { return *reinterpret_cast<const float4*>(terms + i); });
     for_pack([&](int i) { sum[i] += term[i]; });
   }
+  Amax amax;
+  amax.add(narrow(sum));
+  amax.report(job.scaling, __activemask());
   const size_t row = first / job.head_size, token = row / job.keys.heads;
   store_bits(to.at(token / job.keys.count, token % job.keys.count, row % job.keys.heads) +
                  first % job.head_size,

@@ -1,6 +1,6 @@
 // One call of attention. src/kernels/attention/cuda/job.rs mirrors the structs.
 #pragma once
-#include "../common/element.cuh"
+#include "../fp8/amax.cuh"
 
 struct Range {
   int from, to;
@@ -98,6 +98,7 @@ struct Job {
   float* dq_sums;    // a tile for each of `stats`, if the pass by keys also makes dq
   int* dq_turns;     // for each of those: one more than the last tile of keys that it holds
   Rope rope;
+  ScaleTarget scaling;  // of a half-precision `y`, or of the three gradients together
   int batch, head_size, sequences, stats_tiles;
   int parts;          // that the query heads of one key head are split into, in the pass by keys
   int before, after;  // how far a query sees from the key that it is aligned with

@@ -16,8 +16,9 @@ DEVICE uint4 transpose_words(uint4 packed) {
 
 // Writes what lies within `rows` and `columns` of `sums`, times a factor for each row.
 template <class T, int N>
-DEVICE void store_strip(T* first, size_t stride, int rows, int columns, const float (&sums)[N],
+DEVICE void store_strip(const Job& job, T* first, size_t stride, int rows, int columns, const float (&sums)[N],
                         float2 factors) {
+  Amax amax;
   repeat<2>([&](int which) {
     T* row = first + lane_row(which) * stride;
     const int width = lane_row(which) < rows ? columns : 0, own = threadIdx.x % 4;
@@ -33,10 +34,11 @@ DEVICE void store_strip(T* first, size_t stride, int rows, int columns, const fl
       repeat<N / 16>([&](int i) {
         const uint4 bits =
             transpose_words(narrow(pack_of([&](int j) { return value(8 * i + j); })));
-        if (32 * i + 8 * own < width) store_bits(row + 32 * i + 8 * own, bits);
+        if (32 * i + 8 * own < width) store_bits(row + 32 * i + 8 * own, bits), amax.add(bits);
       });
     }
   });
+  if (sizeof(T) < sizeof(float)) amax.report(job.scaling);
 }
 
 // RoPE's backward pass on a strip of whole heads from `token` on, whose pairs lie within one lane.
@@ -62,7 +64,7 @@ DEVICE void turn_back(const Job& job, int sample, int token, int rows, float (&s
 template <int N>
 DEVICE void store_queries(const Job& job, const Heads& to, const Work& work, int head, int row,
                           const float (&sums)[N], float2 factors) {
-  store_strip(to.at(work.sample, work.queries.from + row, head), to.token_stride,
+  store_strip(job, to.at(work.sample, work.queries.from + row, head), to.token_stride,
               work.queries.length() - row, job.head_size, sums, factors);
 }
 
@@ -98,12 +100,12 @@ DEVICE void store_keys(const Job& job, const Schedule& schedule, const Work& wor
   const int key = work.keys.from + row, rows = work.keys.to - key, columns = job.head_size - column;
   if (!IS_V) turn_back(job, work.sample, key, rows, sums);
   if (job.parts == 1) {
-    store_strip(to.at(work.sample, key, work.key_head) + column, to.token_stride, rows, columns,
+    store_strip(job, to.at(work.sample, key, work.key_head) + column, to.token_stride, rows, columns,
                 sums, {factor, factor});
   } else {
     const size_t part = IS_V * job.parts + work.head / schedule.heads % job.parts;
     const size_t token = (part * job.batch + work.sample) * job.keys.count + key;
-    store_strip(job.key_parts + (token * job.keys.heads + work.key_head) * job.head_size + column,
+    store_strip(job, job.key_parts + (token * job.keys.heads + work.key_head) * job.head_size + column,
                 size_t(job.keys.heads) * job.head_size, rows, columns, sums, {factor, factor});
   }
 }

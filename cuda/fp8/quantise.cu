@@ -1,13 +1,13 @@
 // Conversion to FP8 with per-tensor current scaling, in two passes: `measure` finds the amax and so
-// the scale, and `cast` writes the codes and their transpose. A gate's results exist only in the
-// registers of both. src/kernels/fp8/cuda.rs mirrors the structs, and src/backend/fp8.rs rounds the
+// the scale, unless the kernel that wrote the tensor has, and `cast` writes the codes and their
+// transpose. A gate's results exist only in the registers of both. src/kernels/fp8/cuda.rs mirrors the structs, and src/backend/fp8.rs rounds the
 // same on the host.
 #if __CUDA_ARCH__ >= 890
 #include <cuda_fp8.h>
 
 #include "../activation/formulas.cuh"
 #include "../common/kernel.cuh"
-#include "../common/reduce.cuh"
+#include "amax.cuh"
 
 // A thread takes a pack of each of ROWS rows, so that it has a word of each column's codes.
 constexpr int ACROSS = 8, DOWN = 32, ROWS = 4, THREADS = ACROSS * DOWN;
@@ -35,8 +35,7 @@ struct Inputs {
 struct Target {
   uint8_t *codes, *transposed;
   size_t stride, transposed_stride;
-  float* scale;  // what the codes are multiplied by; 0 before `measure`
-  int is_e5m2;
+  ScaleTarget scaling;
 };
 
 struct Targets {
@@ -80,30 +79,6 @@ struct GateGradient {
   }
 };
 
-// The elements of 32 bits, which one instruction handles together.
-#if defined(DTYPE_F32)
-using Word = float;
-DEVICE Word zero_word() { return 0.f; }
-DEVICE Word larger_size(Word size, Word value) { return fmaxf(size, fabsf(value)); }
-DEVICE Word finite_or_nan(Word value) { return fmaf(value, 0.f, value); }
-DEVICE float largest_in(Word sizes) { return sizes; }
-#else
-using Word = std::conditional_t<std::is_same_v<Element, __half>, __half2, __nv_bfloat162>;
-DEVICE Word zero_word() { return {Element(0.f), Element(0.f)}; }
-DEVICE Word larger_size(Word size, Word value) { return __hmax2(size, __habs2(value)); }
-DEVICE Word finite_or_nan(Word value) { return __hfma2(value, zero_word(), value); }
-DEVICE float largest_in(Word sizes) { return fmaxf(__low2float(sizes), __high2float(sizes)); }
-#endif
-
-// An infinity becomes NaN, which a maximum ignores, and which the conversion does not saturate.
-DEVICE uint4 finite_or_nan(uint4 bits) {
-  const auto of = [](unsigned word) {
-    const Word value = finite_or_nan(reinterpret_cast<const Word&>(word));
-    return reinterpret_cast<const unsigned&>(value);
-  };
-  return make_uint4(of(bits.x), of(bits.y), of(bits.z), of(bits.w));
-}
-
 // A block's tile, and this thread's part of it.
 struct Tile {
   size_t top, left, row, column;
@@ -137,36 +112,20 @@ struct Tile {
     repeat<ROWS>([&](int r) {
       uint4 out[Source::OUTPUTS];
       Source::values(bits[r], out);
-      repeat<Source::OUTPUTS>([&](int k) { out[k] = finite_or_nan(out[k]); });
       body(r, out);
     });
   }
-};
-
-struct Largest {
-  float value;
-
-  DEVICE void merge(const Largest& other) { value = fmaxf(value, other.value); }
 };
 
 template <class Source>
 DEVICE void measure(const Inputs& inputs, const Targets& targets) {
   // From the end, which the L2 cache has from the kernel before. `cast` then finds the start there.
   const Tile tile(inputs, gridDim.x - 1 - blockIdx.x);
-  Word sizes = zero_word();
+  Amax amax;
   tile.for_rows<Source>(inputs, [&](int, const auto& out) {
-    repeat<Source::MEASURED>([&](int k) {
-      const unsigned words[] = {out[k].x, out[k].y, out[k].z, out[k].w};
-      repeat<4>(
-          [&](int i) { sizes = larger_size(sizes, reinterpret_cast<const Word&>(words[i])); });
-    });
+    repeat<Source::MEASURED>([&](int k) { amax.add(out[k]); });
   });
-  const Largest largest = reduce_row<BlockBarrier>(Largest{largest_in(sizes)});
-  if (threadIdx.x > 0) return;
-  // Both formats end at 1.75 times a power of two. Positive floats are ordered as their bits.
-  const int exponent = (__float_as_uint(largest.value) + 0x1fffff) >> 23;
-  const unsigned scale = max(exponent - (targets.of[0].is_e5m2 ? 15 : 8), 1) << 23;
-  atomicMax(reinterpret_cast<unsigned*>(targets.of[0].scale), scale);
+  BlockAmax::around(targets.of[0].scaling, [&] { BlockAmax::add(amax); });
 }
 
 // The codes of the four values from `first` on.
@@ -189,15 +148,16 @@ DEVICE void cast(const Inputs& inputs, const Targets& targets) {
   float factors[OUTPUTS];
   // The reciprocal of a power of two.
   repeat<OUTPUTS>([&](int k) {
-    factors[k] = __uint_as_float((254u << 23) - __float_as_uint(*targets.of[k].scale));
+    factors[k] = __uint_as_float((254u << 23) - __float_as_uint(*targets.of[k].scaling.scale));
   });
 
   unsigned words[OUTPUTS][WORDS][ROWS];
   tile.for_rows<Source>(inputs, [&](int r, const auto& out) {
     repeat<OUTPUTS>([&](int k) {
       const Target& target = targets.of[k];
+      const Pack values = widen(finite_or_nan(out[k]));
       repeat<WORDS>([&](int w) {
-        words[k][w][r] = encode(widen(out[k]), 4 * w, factors[k], target.is_e5m2);
+        words[k][w][r] = encode(values, 4 * w, factors[k], target.scaling.is_e5m2);
       });
       if (!target.codes || r >= tile.rows) return;
       uint8_t* to = target.codes + (above + tile.row + r) * target.stride + tile.column;

@@ -1,7 +1,7 @@
 // What becomes of a warp's 16 x 256 products in gated_gemm.cu. They are rounded first, as if they
 // had gone through memory to the kernels of activation.cu.
 #pragma once
-#include "../tile/box.cuh"
+#include "../tile/mainloop.cuh"
 
 // src/kernels/gated_gemm/mod.rs mirrors both structs. All matrices are contiguous, in whole packs.
 struct Term {
@@ -18,14 +18,6 @@ struct GatedGemm {
   int rows, width;
 };
 
-// A strip is a warp's rows of one box. Two are in shared memory at a time, which is half a tile.
-constexpr int STRIP_ROWS = 16, STRIP_BYTES = STRIP_ROWS * BOX_ROW_BYTES;
-
-DEVICE uint4 read_pack(const char* strips, int strip, int row) {
-  const char* pack = strips + strip * STRIP_BYTES + chunk_offset(row, threadIdx.x % 8);
-  return *reinterpret_cast<const uint4*>(pack);
-}
-
 // The strips alternate between gate and up. A slice takes four rows of both.
 template <class Formula>
 struct Forward {
@@ -38,13 +30,13 @@ struct Forward {
     return weight.window(column / BOX + box / 2, step);
   }
 
-  DEVICE void start(const GatedGemm&) {}
+  DEVICE void start(const GatedGemm&, Tile tile) { top = tile.top, left = tile.left; }
 
-  DEVICE void work(const GatedGemm& job, const char* strips, int slice) const {
+  DEVICE void work(const GatedGemm& job, char* strips, int slice) const {
     const int lane = threadIdx.x % WARP, row = slice % 4 * 4 + lane / 8;
     const int column = left + slice / 4 * BOX + lane % 8 * PACK;
     if (top + row >= job.rows || column >= job.width) return;
-    const uint4 gate = read_pack(strips, 0, row), up = read_pack(strips, 1, row);
+    const uint4 gate = pack_in(strips, 0, row), up = pack_in(strips, 1, row);
     const size_t start = size_t(top + row) * job.width;
     store_bits(job.gate_up + 2 * start + column, gate);
     store_bits(job.gate_up + 2 * start + job.width + column, up);
@@ -97,16 +89,17 @@ struct Backward {
     up = __ldcg(reinterpret_cast<const uint4*>(job.gate_up + place.in_gate_up + job.width));
   }
 
-  DEVICE void start(const GatedGemm& job) {
+  DEVICE void start(const GatedGemm& job, Tile tile) {
+    top = tile.top, left = tile.left;
     fetch(job, 0);
     for (int slice = 1; slice < PREFETCHED; ++slice) bring_near(job, slice);
   }
 
-  DEVICE void work(const GatedGemm& job, const char* strips, int slice) {
+  DEVICE void work(const GatedGemm& job, char* strips, int slice) {
     const Pack gates = widen(gate), ups = widen(up);
     fetch(job, slice + 1);
     const Offsets place = locate(job, slice);
-    const Pack dy = widen(read_pack(strips, threadIdx.x / 8 % 2, place.row));
+    const Pack dy = widen(pack_in(strips, threadIdx.x / 8 % 2, place.row));
     const Pack dgate = pack_of([&](int i) { return Formula().gradient(dy[i] * ups[i], gates[i]); });
     const Pack value = pack_of([&](int i) { return Formula().value(gates[i]); });
     if (!place.exists) return;
@@ -117,44 +110,4 @@ struct Backward {
     store_bits(job.dgate_up + place.in_gate_up + job.width, times_value(dy));
     if (job.inner) store_bits(job.inner + place.in_inner, times_value(ups));
   }
-};
-
-// Holds a tile's products while the tensor cores run the next: half in `strips`, half in registers.
-template <class Epilogue>
-class DeferredEpilogue {
- public:
-  DEVICE DeferredEpilogue(const GatedGemm& job, char* strips) : job(job), strips(strips) {}
-
-  // The last tile's slices must be done.
-  DEVICE void take(int top, int left, const float (&products)[128]) {
-    epilogue.top = top, epilogue.left = left, done = 0;
-    epilogue.start(job);
-    stage([&](int f) { return round_fragment(products + 8 * f); });
-    repeat<HALF>([&](int f) { held[f] = round_fragment(products + 8 * (HALF + f)); });
-  }
-
-  DEVICE void work_up_to(unsigned count) {
-#pragma unroll 1
-    for (; done < min(count, Epilogue::SLICES); ++done) {
-      if (done == Epilogue::SLICES / 2) stage([&](int f) { return held[f]; });
-      epilogue.work(job, strips, done);
-    }
-  }
-
- private:
-  static constexpr int HALF = 8;
-
-  template <class Get>
-  DEVICE void stage(Get fragment) const {
-    __syncwarp();
-    repeat<HALF>(
-        [&](int f) { store_fragment(strips + f / 4 * STRIP_BYTES, f % 4 * 16, fragment(f)); });
-    __syncwarp();
-  }
-
-  const GatedGemm& job;
-  char* strips;
-  Epilogue epilogue{};
-  Fragment held[HALF];
-  unsigned done = Epilogue::SLICES;
 };

@@ -1,91 +1,72 @@
 // The grouped GEMM on Hopper, in FP8. To all but the tensor cores two codes are one element, so a
-// box has 128 steps along K, and the results have any dtype.
+// box has 128 steps along K. Only results in bf16 may take the deferred epilogue.
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL) && defined(DTYPE_BF16)
-#include "persistent.cuh"
+#include "consumer.cuh"
 
-// Starts `d = a b^T`, or `d += a b^T`, for 64 rows, 128 columns and a K of 32 codes.
-template <bool A_IS_E5M2>
-DEVICE void start_fp8_wgmma(float (&d)[64], uint64_t a, uint64_t b, bool adds) {
-#define START(types)                                                    \
-  asm volatile(                                                         \
-      "{ .reg .pred adds; setp.ne.b32 adds, %66, 0;"                    \
-      "wgmma.mma_async.sync.aligned.m64n128k32.f32" types " {" NAMES_64 \
-      "}, %64, %65, adds, 1, 1; }"                                      \
-      : SUMS_64                                                         \
-      : "l"(a), "l"(b), "r"(int(adds)))
-  if constexpr (A_IS_E5M2) {
-    START(".e5m2.e4m3");
-  } else {
-    START(".e4m3.e4m3");
+// FP8 tensor cores keep only about 14 bits of a sum. So after this many boxes the sum is promoted.
+constexpr int RUN = 4;
+
+// There are no registers for a second set of f32 sums. Instead a sum's upper half moves out, two to
+// a register, and the tensor cores go on from the exact remainder, which is under 1% of it.
+struct UpperHalves {
+  unsigned pairs[64] = {};
+
+  DEVICE float operator[](int i) const {
+    return __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000u : pairs[i / 2] << 16);
   }
-#undef START
-}
 
-// FP8 tensor cores keep only about 14 bits of a sum. So each box's product starts afresh, and is
-// then promoted to the f32 sums. The registers hold that for half of the columns at a time, and the
-// other warpgroup has the tensor cores meanwhile.
+  DEVICE void promote(float (&sums)[128]) {
+    repeat<64>([&](int pair) {
+      const int even = 2 * pair, odd = even + 1;
+      const float first = sums[even] + (*this)[even], second = sums[odd] + (*this)[odd];
+      pairs[pair] = __byte_perm(__float_as_uint(first), __float_as_uint(second), 0x7632);
+      sums[even] = first - (*this)[even], sums[odd] = second - (*this)[odd];
+    });
+  }
+};
+
 template <bool A_IS_E5M2>
-DEVICE void add_box(float (&sums)[128], float (&terms)[64], const char* a, const char* b,
-                    float scale) {
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    fence_registers(terms);
+struct Fp8 {
+  static constexpr bool A_TRANSPOSED = false, B_TRANSPOSED = false, ALONG_K = true;
+
+  static DEVICE int first_run(int steps) { return min(steps, RUN); }
+
+  static DEVICE void start_box(float (&d)[128], const char* a, const char* b, bool adds) {
+#define START(types)                                                                       \
+  asm volatile(                                                                            \
+      "{ .reg .pred adds; setp.ne.b32 adds, %130, 0;"                                      \
+      "wgmma.mma_async.sync.aligned.m64n256k32.f32" types " {" NAMES_128                   \
+      "}, %128, %129, adds, 1, 1; }"                                                       \
+      : SUMS_128                                                                           \
+      : "l"(smem_descriptor<false>(a, k)), "l"(smem_descriptor<false>(b, k)), "r"(int(adds || k > 0)))
+    fence_registers(d);
     wgmma_fence();
 #pragma unroll
     for (int k = 0; k < BOX; k += 16) {
-      start_fp8_wgmma<A_IS_E5M2>(terms, smem_descriptor<false>(a, k),
-                                 smem_descriptor<false>(b + 2 * half * BOX_BYTES, k), k > 0);
+      if constexpr (A_IS_E5M2) {
+        START(".e5m2.e4m3");
+      } else {
+        START(".e4m3.e4m3");
+      }
     }
     wgmma_commit();
-    wgmma_wait_for(terms);
-    repeat<64>([&](int i) { sums[64 * half + i] = fmaf(terms[i], scale, sums[64 * half + i]); });
+#undef START
   }
-}
 
-template <bool A_IS_E5M2>
-DEVICE void multiply(const Job& job, Shared& shared, int warp) {
-  const int lane = threadIdx.x % WARP, row = warp * STRIP_ROWS, half = warp / 4;
-  const float scale = *job.scales[0] * *job.scales[1];
-  const auto release = [&](Stages::Turn stage) {
-    __syncwarp();
-    if (lane < BLOCKS) shared.stages.free[stage.slot()].arrive_in(lane);
-  };
-  Stages::Turn stage;
-  for (Queue::Turn turn;; ++turn) {
-    if (turn.count > 0) shared.release_tile(turn.previous());
-    const Tile& tile = shared.await_tile(turn);
-    // Votes and shuffles tell the compiler that all lanes agree.
-    if (__any_sync(~0u, tile.rows == 0)) return;
-    const int steps = __shfl_sync(~0u, tiles_over(tile.k, BOX), 0);
-    if (__any_sync(~0u, tile.rows <= half * BOX || tile.columns <= 0)) {
+  template <class AddBox>
+  static DEVICE void finish(const Job& job, float (&sums)[128], int steps, AddBox add_box) {
+    const float scale = *job.scales[0] * *job.scales[1];
+    UpperHalves upper;
 #pragma unroll 1
-      for (int step = 0; step < steps; ++step, ++stage) {
-        shared.stages.await_full(stage);
-        release(stage);
-      }
-      continue;
-    }
-    float sums[128], terms[64] = {};
-    const float empty = job.empty_product(tile);
-    repeat<128>([&](int i) { sums[i] = empty; });
+    for (; steps > 0; steps -= RUN) {
+      upper.promote(sums);
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, ++stage) {
-      shared.stages.await_full(stage);
-      const auto& boxes = shared.boxes[stage.slot()];
-      add_box<A_IS_E5M2>(sums, terms, boxes[half], boxes[A_BOXES], scale);
-      release(stage);
+      for (int step = 0; step < min(steps, RUN); ++step) add_box();
     }
-    finish_fragments<4>(job, tile, sums, shared.scratch[warp],
-                        [&](int strip) { return make_int2(row, strip * STRIP_COLUMNS); });
+    repeat<128>([&](int i) { sums[i] = (sums[i] + upper[i]) * scale; });
   }
-}
+};
 
-template <bool A_IS_E5M2>
-DEVICE void run(const Job& job, const Maps& maps) {
-  run_roles<false, false, true>(
-      job, maps, [&](Shared& shared, int warp) { multiply<A_IS_E5M2>(job, shared, warp); });
-}
-
-CLUSTER_KERNEL(grouped_e4m3, THREADS, BLOCKS, prepare, run<false>, Job, Maps)
-CLUSTER_KERNEL(grouped_e5m2, THREADS, BLOCKS, prepare, run<true>, Job, Maps)
+GROUPED_KERNELS(grouped_e4m3, Fp8<false>)
+GROUPED_KERNELS(grouped_e5m2, Fp8<true>)
 #endif

@@ -6,8 +6,14 @@
 
 #include "../common/column_reduce.cuh"
 
+// A watcher sees each pack of `y`, or in the backward pass of `dx`.
+struct NoWatcher {
+  template <class Span>
+  static DEVICE void see(const Span&, const Pack&) {}
+};
+
 // A RESIDUAL is added before the norm. With ONTO, the norm's output is added to it instead.
-template <bool CENTERED, bool RESIDUAL, bool ONTO = false>
+template <bool CENTERED, bool RESIDUAL, bool ONTO = false, class Watcher = NoWatcher>
 struct NormForward {
   Rows x, residual;        // [rows, width]
   Parameter weight, bias;  // [width]
@@ -63,17 +69,19 @@ struct NormForward {
       span.store(y + offset,
                  pack_of([&](int i) { return (x[i] - state.mean) * state.inv_std * w[i] + b[i]; }));
     } else {
-      span.store(y + offset, pack_of([&](int i) {
-                   const float normed = x[i] * state.inv_std * (w[i] + weight_offset);
-                   return ONTO ? normed + in[INPUTS - 1][i] : normed;
-                 }));
+      const Pack output = pack_of([&](int i) {
+        const float normed = x[i] * state.inv_std * (w[i] + weight_offset);
+        return ONTO ? normed + in[INPUTS - 1][i] : normed;
+      });
+      span.store(y + offset, output);
+      Watcher::see(span, output);
     }
   }
 };
 
 // With g = dy * weight and n the normalised row:
 //   dx = inv_std * (g - n * mean(g * n) - mean(g) if centred) + dsum
-template <bool CENTERED, bool RESIDUAL>
+template <bool CENTERED, bool RESIDUAL, class Watcher = NoWatcher>
 struct NormBackward {
   Rows x, dy, dsum;    // [rows, width]; dsum is the gradient of the forward's `sum`
   Parameter weight;    // [width]
@@ -141,11 +149,12 @@ struct NormBackward {
       span.store(y + offset, pack_of([&](int i) { return state.normalised(in[0][i]) * w[i]; }));
     }
     const Pack g = weighted(span, in[1]);
-    span.store(dx + offset, pack_of([&](int i) {
-                 float projected = g[i] - state.normalised(in[0][i]) * state.mean_gn;
-                 if (CENTERED) projected -= state.mean_g;
-                 return RESIDUAL ? projected * state.inv_std + in[INPUTS - 1][i]
-                                 : projected * state.inv_std;
-               }));
+    const Pack gradient = pack_of([&](int i) {
+      float projected = g[i] - state.normalised(in[0][i]) * state.mean_gn;
+      if (CENTERED) projected -= state.mean_g;
+      return RESIDUAL ? projected * state.inv_std + in[INPUTS - 1][i] : projected * state.inv_std;
+    });
+    span.store(dx + offset, gradient);
+    Watcher::see(span, gradient);
   }
 };

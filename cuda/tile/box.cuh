@@ -55,16 +55,9 @@ struct Fragment {
   unsigned words[4];
 };
 
-// `line` and `k` are multiples of 16, so a lane's own part of the address has only four values. A
-// RIGHT operand has its middle words swapped, so that those of one line are neighbours.
-template <bool TRANSPOSED, bool RIGHT = false>
-DEVICE Fragment load_fragment(const char* box, int line, int k) {
-  const unsigned lane = threadIdx.x % WARP, row = TRANSPOSED ? k : line,
-                 column = TRANSPOSED ? line : k;
-  const unsigned own = TRANSPOSED != RIGHT ? chunk_offset(lane / 16 * 8 + lane % 8, lane / 8 % 2)
-                                           : chunk_offset(lane % 16, lane / 16);
-  const unsigned address =
-      shared_address(box) + (own ^ column * sizeof(Element)) + row * BOX_ROW_BYTES;
+// ldmatrix: each eight lanes give the addresses of the rows of one 8 x 8 matrix.
+template <bool TRANSPOSED>
+DEVICE Fragment load_matrices(unsigned address) {
   Fragment fragment;
   auto& w = fragment.words;
   if (TRANSPOSED) {
@@ -79,6 +72,18 @@ DEVICE Fragment load_fragment(const char* box, int line, int k) {
                  : "memory");
   }
   return fragment;
+}
+
+// `line` and `k` are multiples of 16, so a lane's own part of the address has only four values. A
+// RIGHT operand has its middle words swapped, so that those of one line are neighbours.
+template <bool TRANSPOSED, bool RIGHT = false>
+DEVICE Fragment load_fragment(const char* box, int line, int k) {
+  const unsigned lane = threadIdx.x % WARP, row = TRANSPOSED ? k : line,
+                 column = TRANSPOSED ? line : k;
+  const unsigned own = TRANSPOSED != RIGHT ? chunk_offset(lane / 16 * 8 + lane % 8, lane / 8 % 2)
+                                           : chunk_offset(lane % 16, lane / 16);
+  return load_matrices<TRANSPOSED>(shared_address(box) + (own ^ column * sizeof(Element)) +
+ row * BOX_ROW_BYTES);
 }
 
 // Writes a fragment whose lines are the box's first 16 rows. From capability 9.0 on.

@@ -116,6 +116,15 @@ pub(super) fn defers(node: &Tensor, dy: &Tensor) -> Result<bool> {
     with_collection(node, defer).unwrap_or(Ok(false))
 }
 
+/// candle's own kernel takes four times as long, which shows for a tied embedding.
+fn add(first: &Tensor, second: &Tensor) -> Result<Tensor> {
+    #[cfg(feature = "cuda")]
+    if first.device().is_cuda() && first.elem_count() > 1 && !super::dispatch::lacks_kernel(first) {
+        return crate::backend::cuda::add(first, second);
+    }
+    first.add(second)
+}
+
 /// What is left for the engine of the `gradient` that `node` has for its `input`. That of a
 /// half-precision variable may come in f32.
 pub(super) fn offer(node: &Tensor, input: &Tensor, gradient: Tensor) -> Result<Option<Tensor>> {
@@ -126,7 +135,7 @@ pub(super) fn offer(node: &Tensor, input: &Tensor, gradient: Tensor) -> Result<O
     let take = |Collection { found, .. }: &mut Collection| {
         let sum = match found.get(&input.id()) {
             None => gradient.contiguous()?,
-            Some((earlier, _)) if earlier.dtype() == gradient.dtype() => earlier.add(&gradient)?,
+            Some((earlier, _)) if earlier.dtype() == gradient.dtype() => add(earlier, &gradient)?,
             Some((earlier, _)) => deferred::add_wide(earlier, &gradient)?,
         };
         found.insert(input.id(), (sum, input.dtype()));

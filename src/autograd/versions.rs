@@ -83,7 +83,7 @@ fn address(tensor: &Tensor) -> usize {
     storage_address(tensor).addr()
 }
 
-pub(super) fn updated_at(tensor: &Tensor) -> Time {
+pub(crate) fn updated_at(tensor: &Tensor) -> Time {
     updates::get(tensor).0
 }
 

@@ -1,5 +1,9 @@
 //! The two 8-bit float formats. cuda/fp8/quantise.cu rounds the same on the GPU.
 
+use std::sync::{Arc, OnceLock};
+
+use candle_core::Tensor;
+
 /// An 8-bit float, by its bits of exponent and of mantissa.
 ///
 /// ```
@@ -13,6 +17,33 @@ pub enum Fp8Format {
     E4M3,
     /// From 2^-16 to 57344, in steps of at most 1 in 4.
     E5M2,
+}
+
+/// Asks the kernel that makes a tensor to take its amax on the way, which spares a pass. Not every
+/// kernel can, and those of the CPU do not. The default asks nothing.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct FusedAmax(Option<(Fp8Format, Arc<OnceLock<Tensor>>)>);
+
+impl FusedAmax {
+    pub fn new(format: Option<Fp8Format>) -> Self {
+        Self(format.map(|format| (format, Arc::default())))
+    }
+
+    /// The tensor's scale, if the kernel has found it.
+    pub fn scale(&self) -> Option<Tensor> {
+        self.0.as_ref()?.1.get().cloned()
+    }
+
+    #[cfg(feature = "cuda")]
+    pub fn format(&self) -> Option<Fp8Format> {
+        Some(self.0.as_ref()?.0)
+    }
+
+    #[cfg(feature = "cuda")]
+    pub fn give(&self, scale: Tensor) {
+        let is_first = self.0.as_ref().is_some_and(|own| own.1.set(scale).is_ok());
+        assert!(is_first, "an amax serves one tensor");
+    }
 }
 
 const NAN: u8 = 0x7f;

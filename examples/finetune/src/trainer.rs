@@ -7,7 +7,9 @@ use candle_core::backprop::GradStore;
 use candle_core::{DType, Tensor};
 use candle_fused::decoder::{Decoder, DecoderInputs};
 use candle_fused::optim::{Algorithm, DeferredReport, FusedOptimizer};
-use candle_fused::{Optimizer, PassGraph, fp8_autocast, no_grad, without_gradient};
+use candle_fused::{
+    Optimizer, PassGraph, fp8_autocast, no_grad, reuse_fp8_weights, without_gradient,
+};
 
 use crate::data::{Batch, Batches};
 use crate::options::Options;
@@ -29,10 +31,12 @@ pub struct Trainer<'a, P> {
     graph: PassGraph<'a, (DecoderInputs, Tensor)>,
 }
 
+/// Each batch's loss, and its share of the targets.
+type Terms = Vec<(Tensor, f64)>;
+
 /// What became of a step. Its numbers are read later, so that the host need not wait for the GPU.
 pub struct Step {
-    /// Each batch's loss, and its share of the targets.
-    terms: Vec<(Tensor, f64)>,
+    terms: Terms,
     report: Option<DeferredReport>,
     pub learning_rate: f64,
     pub tokens: usize,
@@ -87,19 +91,11 @@ impl<'a, P: Algorithm> Trainer<'a, P> {
 
     pub fn step(&mut self) -> Result<Step> {
         let batches = self.batches.take(self.options.accumulate.get());
-        let total: f64 = batches.iter().map(Batch::weight).sum();
-        let (mut terms, mut unsummed) = (Vec::new(), Arc::default());
-        for batch in &batches {
-            let (loss, gradients) = fp8_autocast(self.options.fp8(), || self.passes(batch))?;
-            self.inspect_first(&gradients)?;
-            // Each target counts the same, whichever batch it is in.
-            let share = batch.weight() / total;
-            terms.push((loss, share));
-            match batches.len() {
-                1 => unsummed = gradients,
-                _ => self.optimizer.accumulate(&gradients, share)?,
-            }
-        }
+        // The copies would undo much of what checkpointing saves.
+        let (terms, unsummed) = match batches.len() > 1 && !self.options.checkpointing {
+            true => reuse_fp8_weights(|| self.all_passes(&batches))?,
+            false => self.all_passes(&batches)?,
+        };
         let learning_rate = self.schedule.rates.after(self.optimizer.steps());
         self.optimizer.set_learning_rate(learning_rate);
         self.optimizer.step(&unsummed)?;
@@ -116,6 +112,24 @@ impl<'a, P: Algorithm> Trainer<'a, P> {
                 .map(|batch| batch.inputs.len() - batch.tokens)
                 .sum(),
         })
+    }
+
+    /// The gradients are those of a lone batch. The optimizer sums those of several.
+    fn all_passes(&mut self, batches: &[Batch]) -> Result<(Terms, Arc<GradStore>)> {
+        let total: f64 = batches.iter().map(Batch::weight).sum();
+        let (mut terms, mut unsummed) = (Vec::new(), Arc::default());
+        for batch in batches {
+            let (loss, gradients) = fp8_autocast(self.options.fp8(), || self.passes(batch))?;
+            self.inspect_first(&gradients)?;
+            // Each target counts the same, whichever batch it is in.
+            let share = batch.weight() / total;
+            terms.push((loss, share));
+            match batches.len() {
+                1 => unsummed = gradients,
+                _ => self.optimizer.accumulate(&gradients, share)?,
+            }
+        }
+        Ok((terms, unsummed))
     }
 
     /// The detached loss, and the gradients.

@@ -1,5 +1,7 @@
 //! Inputs, outputs and launches of CUDA kernels. All work goes on candle's stream.
 
+mod add;
+mod amax;
 mod cublas;
 #[cfg(feature = "cudnn")]
 pub(crate) mod cudnn;
@@ -9,6 +11,8 @@ pub(crate) mod graph;
 mod ids;
 mod instruction;
 mod launch;
+#[cfg(hopper)]
+mod mainloop;
 mod matrices;
 pub(crate) mod ptx;
 mod row_reduce;
@@ -34,6 +38,8 @@ use super::in_place::Writable;
 use super::operands::Operands;
 use super::output::Output;
 use super::rows::RowLayout;
+pub(crate) use add::add;
+pub(crate) use amax::ScaleTarget;
 pub(crate) use cublas::{Batch, Fp8Scale, Gemm, MOST_WORKSPACE, Matrix};
 pub(crate) use divisor::Divisor;
 pub(crate) use elementwise::ElementwiseGeometry;
@@ -53,6 +59,8 @@ pub(crate) use tensor_map::TensorMap;
 /// The widest access of one thread.
 const PACK_BYTES: usize = 16;
 pub(crate) const WARP: usize = 32;
+/// The kernels run only on a GPU that is at least what they were built for.
+pub(crate) const HAS_FP8: bool = CAPABILITY >= 89;
 
 /// The memory that the origin of a tensor map needs.
 pub(crate) const ORIGIN_WORDS: usize = 64;

@@ -7,6 +7,7 @@ use super::mask::{OFFSETS_NAMES, Sequence, SlidingWindow};
 use super::options::AttentionOptions;
 use crate::autograd::dispatch::has_kernel;
 use crate::backend::check::Check;
+use crate::backend::fp8::FusedAmax;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Sizes {
@@ -48,6 +49,8 @@ pub(crate) struct AttentionOp {
     pub(crate) window: SlidingWindow,
     /// Tables by which the CUDA kernels turn dq and dk back, as [`Self::can_turn_back`] accepts.
     pub(crate) rope: Option<[Tensor; 2]>,
+    /// Of the output, or in a backward pass of all the gradients.
+    pub(crate) amax: FusedAmax,
 }
 
 /// What a kernel's backward pass reads beside the inputs. `dy` and `y` are views.
@@ -87,6 +90,7 @@ impl AttentionOp {
         let (_, keys, kv_heads, _) = views[1].dims4()?;
         let mut call = Self {
             rope: None,
+            amax: FusedAmax::default(),
             name,
             layout,
             sizes: Sizes {

@@ -13,6 +13,7 @@ mod reference;
 use candle_core::{Context, Result, Tensor};
 
 use crate::autograd::operator::Operator;
+use crate::backend::fp8::FusedAmax;
 use call::AttentionOp;
 use layout::QkvLayout;
 use op::AttentionInputs;
@@ -174,8 +175,19 @@ pub fn attention_qkv_forward(
     kv_heads: usize,
     options: &AttentionOptions,
 ) -> Result<(Tensor, Tensor)> {
+    attention_qkv_forward_and_amax(qkv, [heads, kv_heads], options, FusedAmax::default())
+}
+
+/// [`attention_qkv_forward`], which takes the `amax` of its output.
+pub(crate) fn attention_qkv_forward_and_amax(
+    qkv: &Tensor,
+    [heads, kv_heads]: [usize; 2],
+    options: &AttentionOptions,
+    amax: FusedAmax,
+) -> Result<(Tensor, Tensor)> {
     let layout = QkvLayout::Packed { heads, kv_heads };
-    AttentionOp::new("attention_qkv", layout, &[qkv], options)?.forward()
+    let op = AttentionOp::new("attention_qkv", layout, &[qkv], options)?;
+    AttentionOp { amax, ..op }.forward()
 }
 
 /// `dqkv` of [`ops::attention_qkv`](crate::ops::attention_qkv).
@@ -201,7 +213,15 @@ pub fn attention_qkv_backward(
     kv_heads: usize,
     options: &AttentionOptions,
 ) -> Result<Tensor> {
-    Ok(attention_qkv_backward_and_rope(dy, qkv, [y, lse], [heads, kv_heads], options, None)?.0)
+    Ok(attention_qkv_backward_and_rope(
+        dy,
+        qkv,
+        [y, lse],
+        [heads, kv_heads],
+        options,
+        Default::default(),
+    )?
+    .0)
 }
 
 /// The same, and whether its kernels have also turned dq and dk back by the `rope` tables, which spares
@@ -212,12 +232,12 @@ pub(crate) fn attention_qkv_backward_and_rope(
     [y, lse]: [&Tensor; 2],
     [heads, kv_heads]: [usize; 2],
     options: &AttentionOptions,
-    rope: Option<&[Tensor; 2]>,
+    (rope, amax): (Option<&[Tensor; 2]>, FusedAmax),
 ) -> Result<(Tensor, bool)> {
     let layout = QkvLayout::Packed { heads, kv_heads };
     let mut op = AttentionOp::new("attention_qkv", layout, &[qkv], options)?;
     let rope = rope.filter(|tables| op.can_turn_back(tables));
-    op.rope = rope.cloned();
+    (op.rope, op.amax) = (rope.cloned(), amax);
     let needs_grad = AttentionInputs {
         q: true,
         ..Default::default()

@@ -5,9 +5,9 @@ use candle_core::{D, DType, Result, Tensor};
 use super::{ALIGNMENT, Factor, NAME, Quantised, Request};
 use crate::backend::check::fail;
 use crate::backend::cuda::{
-    Address, Buffer, CAPABILITY, Fp8Scale, Gemm, Gpu, Matrix, PtxModule, config, ptx_module,
+    Address, Buffer, CAPABILITY, Fp8Scale, Gemm, Gpu, HAS_FP8, Matrix, PtxModule, ScaleTarget,
+    config, ptx_module,
 };
-use crate::backend::fp8::Fp8Format;
 use crate::backend::output::Output;
 use crate::backend::rows::RowShape;
 use crate::kernels::activation::op::Gate;
@@ -41,8 +41,7 @@ struct Target {
     transposed: Address,
     stride: usize,
     transposed_stride: usize,
-    scale: Address,
-    is_e5m2: i32,
+    scaling: ScaleTarget,
 }
 
 #[repr(C)]
@@ -114,10 +113,8 @@ impl Padding {
     }
 }
 
-/// The kernels run only on a GPU that is at least what they were built for.
 pub(super) fn check_capability() -> Result<()> {
-    const LEAST: usize = 89;
-    if CAPABILITY >= LEAST {
+    if HAS_FP8 {
         return Ok(());
     }
     let expected = "have compute capability 8.9 or later, as Ada, Hopper and Blackwell do";
@@ -181,18 +178,16 @@ impl Unfinished {
             .is_none()
             .then(|| gpu.zeros(&[], DType::F32))
             .transpose()?;
+        let scale = match &request.scale {
+            Some(scale) => gpu.address(scale)?,
+            None => Buffer::address_of(&new_scale),
+        };
         let whole = Target {
             codes: Buffer::address_of(&copies[0]),
             transposed: Buffer::address_of(&copies[1]),
             stride: columns,
             transposed_stride: padded,
-            scale: request
-                .scale
-                .as_ref()
-                .map_or(Ok(Buffer::address_of(&new_scale)), |scale| {
-                    gpu.address(scale)
-                })?,
-            is_e5m2: (request.format == Fp8Format::E5M2).into(),
+            scaling: ScaleTarget::new(scale, request.format),
         };
         Ok(Self {
             request,

@@ -7,6 +7,9 @@ mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 pub(crate) mod operands;
+#[cfg(all(test, feature = "cuda"))]
+mod tests;
+pub(crate) mod weights;
 
 use candle_core::{Context, Device, Result, Tensor};
 
@@ -64,7 +67,8 @@ pub(crate) struct Request {
     pub format: Fp8Format,
     pub plain: bool,
     pub transposed: bool,
-    /// That of an earlier conversion of the same values, which spares the pass that finds it.
+    /// That of an earlier conversion of the same values, or from the kernel that made them. It spares
+    /// the pass that finds it.
     pub scale: Option<Tensor>,
     pub groups: Option<RowGroups>,
 }
@@ -79,6 +83,11 @@ impl Request {
             scale: None,
             groups: None,
         }
+    }
+
+    #[must_use]
+    pub fn with_scale(self, scale: Option<Tensor>) -> Self {
+        Self { scale, ..self }
     }
 }
 

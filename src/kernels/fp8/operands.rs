@@ -4,12 +4,17 @@ use candle_core::{Context, DType, Result, Tensor};
 
 use super::{ALIGNMENT, Factor, Quantised, Request, check_device};
 use crate::autograd::autocast::Fp8Options;
-use crate::autograd::node::carries_gradient;
-use crate::backend::fp8::Fp8Format;
+use crate::autograd::mode::Mode;
+use crate::backend::fp8::{Fp8Format, FusedAmax};
 use crate::backend::output::Output;
 use crate::backend::rows::RowShape;
 use crate::kernels::grouped_gemm::GemmLayout;
 use crate::kernels::matmul::Dest;
+
+/// Inside an FP8 scope, asks for the amax of a layer's input.
+pub(crate) fn input_amax() -> FusedAmax {
+    FusedAmax::new(Mode::current().fp8.map(|_| Fp8Format::E4M3))
+}
 
 /// `options`, unless `x` is f64. A device without FP8 is an error, whatever the sizes.
 pub(crate) fn enabled(options: Option<Fp8Options>, x: &Tensor) -> Result<Option<Fp8Options>> {
@@ -48,24 +53,24 @@ pub(crate) struct Fp8Operands {
     /// What `weight` was made of.
     weights: Vec<Tensor>,
     gradient_format: Fp8Format,
+    /// That of `dy`, if the kernel that made it has found it.
+    pub gradient_scale: Option<Tensor>,
 }
 
 impl Fp8Operands {
-    /// A weight that is trained is converted once for both passes. A frozen one is converted again in the
-    /// backward pass, since its copy would add half to the memory that it takes.
     pub fn new(
         x: Quantised,
         weights: &[Tensor],
         options: Fp8Options,
         needs_output: bool,
     ) -> Result<Self> {
-        let request = Request::e4m3(needs_output, weights.iter().any(carries_gradient));
         Ok(Self {
             x,
             dy: None,
-            weight: Quantised::new(weights, request)?,
+            weight: super::weights::convert(weights, needs_output)?,
             weights: weights.iter().map(Tensor::detach).collect(),
             gradient_format: options.gradient_format,
+            gradient_scale: None,
         })
     }
 
@@ -112,10 +117,16 @@ impl Fp8Operands {
         }
     }
 
+    /// Asks for the amax of `dy`.
+    pub fn gradient_amax(&self) -> FusedAmax {
+        FusedAmax::new(Some(self.gradient_format))
+    }
+
     /// How to convert `dy` for the gradients that are needed.
     pub fn gradient_request(&self, needs_dx: bool, needs_dweight: bool) -> Request {
         Request {
             format: self.gradient_format,
+            scale: self.gradient_scale.clone(),
             groups: self.x.groups.clone(),
             ..Request::e4m3(needs_dx, needs_dweight)
         }

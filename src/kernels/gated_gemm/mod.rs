@@ -2,9 +2,7 @@
 
 use candle_core::{D, DType, Result, Tensor};
 
-use crate::backend::cuda::{
-    Address, Buffer, Gpu, Instruction, PtxModule, TensorMap, config, ptx_module,
-};
+use crate::backend::cuda::{Address, Buffer, Gpu, Instruction, PtxModule, TensorMap, ptx_module};
 use crate::backend::output::Output;
 use crate::backend::rows::RowShape;
 use crate::kernels::activation::op::{Gate, PackedGateGradient};
@@ -137,8 +135,7 @@ unsafe fn launch(gpu: &Gpu, gate: Gate, job: &GatedGemm) -> Result<()> {
     };
     let maps = [layer[0], adapter[0], layer[1], adapter[1]];
     let items = rows.div_ceil(2 * TILE_ROWS) * width.div_ceil(tile_columns);
-    let mut config = config(2 * items.min(gpu.sm_count()? / 2), (384, 1))?;
-    config.shared_mem_bytes = 227 << 10;
+    let config = gpu.mainloop_config(items)?;
     // SAFETY: the structs mirror the kernel's, and the caller vouches for the memory.
     unsafe {
         gpu.launch(

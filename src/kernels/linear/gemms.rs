@@ -37,6 +37,17 @@ pub(crate) struct Saved {
     pub fp8: Option<Fp8Operands>,
 }
 
+impl Saved {
+    /// With the FP8 scale of the output's gradient, if that is known.
+    #[must_use]
+    pub fn with_gradient_scale(mut self, scale: Option<Tensor>) -> Self {
+        if let Some(fp8) = &mut self.fp8 {
+            fp8.gradient_scale = scale;
+        }
+        self
+    }
+}
+
 /// The tensors that the parameters' gradients are computed from. Each is there if a needed gradient
 /// reads it.
 #[derive(Clone, Copy)]

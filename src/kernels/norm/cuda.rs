@@ -5,7 +5,8 @@ use candle_core::{DType, Result, Tensor};
 use super::op::{NormOp, Outputs, Residual};
 use crate::autograd::operator::AffineInputs;
 use crate::backend::cuda::{
-    Address, Buffer, Gpu, Parameter, PtxModule, RowGeometry, RowReduceKernel, Rows, ptx_module,
+    Address, Buffer, Gpu, Parameter, PtxModule, RowGeometry, RowReduceKernel, Rows, ScaleTarget,
+    ptx_module,
 };
 use crate::backend::output::Output;
 use crate::backend::rows::RowShape;
@@ -18,6 +19,18 @@ static LAYER_NORM: PtxModule = ptx_module!("layer_norm", {
     "forward" => (Forward, RowGeometry),
     "backward" => (Backward, RowGeometry),
 });
+
+static WITH_AMAX: PtxModule = ptx_module!("rms_norm_amax", {
+    "forward" => (WithScale<Forward>, RowGeometry),
+    "backward" => (WithScale<Backward>, RowGeometry),
+});
+
+/// A kernel that takes no amax reads only the `op`.
+#[repr(C)]
+struct WithScale<Op> {
+    op: Op,
+    target: ScaleTarget,
+}
 
 #[repr(C)]
 struct Forward {
@@ -49,10 +62,16 @@ pub(super) fn forward(op: &NormOp, residual: Residual, keep_stats: bool) -> Resu
         eps: norm.eps as f32,
         weight_offset: norm.weight_offset,
     };
+    let mut target = None;
     let (module, name, rows_read) = match (norm.centered, residual.before) {
         (true, _) => (&LAYER_NORM, "layer_norm_forward", 1),
         (false, None) if residual.after.is_some() => (&RMS_NORM, "rms_norm_onto_forward", 2),
-        (false, None) => (&RMS_NORM, "rms_norm_forward", 1),
+        (false, None) => {
+            target = gpu.scale_target(&op.amax)?;
+            target.map_or((&RMS_NORM, "rms_norm_forward", 1), |_| {
+                (&WITH_AMAX, "rms_norm_amax_forward", 1)
+            })
+        }
         (false, Some(_)) => (&RMS_NORM, "add_rms_norm_forward", 2),
     };
     let kernel = RowReduceKernel {
@@ -60,6 +79,10 @@ pub(super) fn forward(op: &NormOp, residual: Residual, keep_stats: bool) -> Resu
         name,
         inputs: rows_read,
         shape: RowShape::of(x, norm.axes),
+    };
+    let args = WithScale {
+        op: args,
+        target: target.unwrap_or_default(),
     };
     // SAFETY: the operands were checked against `x`, and the buffers sized from it.
     unsafe { gpu.row_reduce(&kernel, &args)? };
@@ -117,9 +140,18 @@ pub(super) fn backward_and_output(
         partials: 0,
         weight_offset: norm.weight_offset,
     };
+    let target = match (norm.centered, dsum, needs_grad.x) {
+        (false, Some(_), true) => gpu.scale_target(&op.amax)?,
+        _ => None,
+    };
+    let with = |partials| WithScale {
+        op: Backward { partials, ..args },
+        target: target.unwrap_or_default(),
+    };
     let (module, name, rows_read) = match (norm.centered, dsum) {
         (true, _) => (&LAYER_NORM, "layer_norm_backward", 2),
         (false, None) => (&RMS_NORM, "rms_norm_backward", 2),
+        (false, Some(_)) if target.is_some() => (&WITH_AMAX, "add_rms_norm_amax_backward", 3),
         (false, Some(_)) => (&RMS_NORM, "add_rms_norm_backward", 3),
     };
     let kernel = RowReduceKernel {
@@ -131,7 +163,6 @@ pub(super) fn backward_and_output(
 
     let [dweight, dbias] = if needs_grad.weight || needs_grad.bias {
         let column_sums = 1 + usize::from(norm.centered);
-        let with = |partials| Backward { partials, ..args };
         // SAFETY: the operands were checked against `x`, and `dx` sized from it.
         let partials =
             unsafe { gpu.row_and_column_reduce(&kernel, column_sums, needs_grad.x, with)? };
@@ -140,7 +171,7 @@ pub(super) fn backward_and_output(
         gpu.parameter_gradients(partials, kernel.shape.width, [weight, bias])?
     } else {
         // SAFETY: as above; this template does not touch the partials.
-        unsafe { gpu.row_reduce(&kernel, &args)? };
+        unsafe { gpu.row_reduce(&kernel, &with(0))? };
         [None, None]
     };
     let gradients = AffineInputs {

@@ -13,6 +13,7 @@ use crate::autograd::mode::{detach_under_no_grad, is_tracked};
 use crate::autograd::node::attach;
 use crate::autograd::operator::{AffineInputs, Operator, saved_tensor};
 use crate::backend::check::Check;
+use crate::backend::fp8::FusedAmax;
 use crate::backend::output::Output;
 use crate::backend::rows::stats_dims;
 
@@ -35,6 +36,8 @@ pub(crate) struct NormOp {
     pub(super) x: Tensor,
     pub(super) weight: Option<Tensor>,
     pub(super) bias: Option<Tensor>,
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+    pub(super) amax: FusedAmax,
 }
 
 /// A tensor like the input, which a forward kernel adds.
@@ -101,6 +104,7 @@ impl Norm {
             x: x.clone(),
             weight: weight.cloned(),
             bias: bias.cloned(),
+            amax: FusedAmax::default(),
         })
     }
 
@@ -111,6 +115,12 @@ impl Norm {
 }
 
 impl NormOp {
+    /// An RMSNorm then takes the amax in one pass: of its output, or of `dx` if it adds a `dsum`.
+    #[must_use]
+    pub fn with_amax(self, amax: FusedAmax) -> Self {
+        Self { amax, ..self }
+    }
+
     /// [`Operator::apply`], or candle-nn's Metal kernel where it applies and no gradient is at stake.
     pub fn normalise(mut self) -> Result<Tensor> {
         let (norm, dtype) = (self.norm, self.x.dtype());

@@ -82,6 +82,8 @@ pub(super) struct Call<'a> {
     pub balance: Option<&'a mut Balance>,
     /// Whether the forward pass's own backward pass may run.
     pub saves: bool,
+    /// The FP8 scale of the normed input, if the norm has found it.
+    pub normed_scale: Option<Tensor>,
 }
 
 impl<'a> Call<'a> {

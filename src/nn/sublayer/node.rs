@@ -15,6 +15,7 @@ use crate::autograd::dispatch::{keeps_graph_of_gradients, lacks_kernel};
 use crate::autograd::mode::Mode;
 use crate::autograd::node::{attach_many, attach_outputs, carries_gradient};
 use crate::backend::check::fail;
+use crate::backend::fp8::FusedAmax;
 use crate::backend::lock;
 use crate::backend::output::Output;
 
@@ -162,7 +163,7 @@ impl Visits {
             sequences: self.sequences.as_ref(),
             balance,
             saves,
-            cache: None,
+            ..Call::default()
         };
         let (y, saved) = match x.elem_count() {
             0 => (Output::zeros_like(&x)?, None),
@@ -227,14 +228,22 @@ impl Visits {
         dprobabilities: Option<&Tensor>,
     ) -> Result<Vec<Option<Tensor>>> {
         let (mut dx, mut found) = (Some(dy.detach().contiguous()?), HashMap::<_, Vec<_>>::new());
+        let mut scale = None;
         for (index, visit) in self.all.iter().enumerate().rev() {
             let dy = &dx.context("a gradient is missing")?;
+            let format = self.fp8.map(|options| options.gradient_format);
+            let amax = FusedAmax::new(format.filter(|_| index > 0));
             let gradients;
             (dx, gradients) = self.through(
                 visit,
-                Incoming { dy, dprobabilities },
-                index > 0 || self.needs_dx,
+                Incoming {
+                    dy,
+                    dy_scale: scale.as_ref(),
+                    dprobabilities,
+                },
+                (index > 0 || self.needs_dx, amax.clone()),
             )?;
+            scale = amax.scale();
             if let Some(GradientHook(offer)) =
                 self.hook.as_ref().filter(|_| !gradients.0.is_empty())
             {
@@ -252,7 +261,7 @@ impl Visits {
         &self,
         visit: &Visit,
         incoming: Incoming,
-        needs_dx: bool,
+        of_dx: (bool, FusedAmax),
     ) -> Result<(Option<Tensor>, Gradients)> {
         let (Visit { sublayer, x, .. }, saved) = (visit, lock(&visit.saved).take());
         if x.elem_count() == 0 {
@@ -272,6 +281,6 @@ impl Visits {
         };
         let recompute = || fp8_autocast(self.fp8, || sublayer.recompute(x, &mut call));
         let saved = saved.map_or_else(recompute, Ok)?;
-        sublayer.backward(x, saved, incoming, needs_dx)
+        sublayer.backward(x, saved, incoming, of_dx)
     }
 }

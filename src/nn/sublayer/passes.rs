@@ -13,7 +13,9 @@ use crate::autograd::mode::detach_under_no_grad;
 use crate::autograd::node::carries_gradient;
 use crate::autograd::operator::{AffineInputs, Operator};
 use crate::backend::check::{Check, check_eps, fail};
+use crate::backend::fp8::FusedAmax;
 use crate::backend::output::Output;
+use crate::kernels::fp8::operands::input_amax;
 use crate::kernels::linear::gemms;
 use crate::kernels::norm::op::{Norm, NormOp};
 use crate::nn::layer_norm::RmsNorm;
@@ -153,7 +155,9 @@ impl Sublayer {
     }
 
     fn run(&self, x: &Tensor, wanted: Wanted, call: &mut Call) -> Result<(Option<Output>, Saved)> {
-        let (normed, stats) = norm_of(&self.norm, x)?.forward()?;
+        let amax = input_amax();
+        let (normed, stats) = norm_of(&self.norm, x)?.with_amax(amax.clone()).forward()?;
+        call.normed_scale = amax.scale();
         let wanted = if self.post_norm.is_some() {
             Wanted::Alone
         } else {
@@ -180,7 +184,7 @@ impl Sublayer {
         x: &Tensor,
         saved: Saved,
         incoming: Incoming,
-        needs_dx: bool,
+        (needs_dx, dx_amax): (bool, FusedAmax),
     ) -> Result<(Option<Tensor>, Gradients)> {
         let needs_grad = |x, norm: &RmsNorm| AffineInputs {
             x,
@@ -190,7 +194,12 @@ impl Sublayer {
         let mut pass = BackwardPass {
             incoming,
             gradients: Gradients::default(),
+            doutput_scale: incoming
+                .dy_scale
+                .filter(|_| self.post_norm.is_none())
+                .cloned(),
             norm: norm_of(&self.norm, x)?,
+            dx_amax,
             stats: saved.stats,
             needs_grad: needs_grad(needs_dx, &self.norm),
             of_norm: AffineInputs::default(),
@@ -218,6 +227,8 @@ impl Sublayer {
 #[derive(Clone, Copy)]
 pub(super) struct Incoming<'a> {
     pub dy: &'a Tensor,
+    /// Its FP8 scale, if the later sublayer's norm has found it.
+    pub dy_scale: Option<&'a Tensor>,
     /// What the balance loss adds to that of any router's probabilities.
     pub dprobabilities: Option<&'a Tensor>,
 }
@@ -226,7 +237,10 @@ pub(super) struct Incoming<'a> {
 pub(super) struct BackwardPass<'a> {
     pub incoming: Incoming<'a>,
     pub gradients: Gradients,
+    /// The FP8 scale of the gradient of the kind's output, if it is known.
+    pub doutput_scale: Option<Tensor>,
     norm: NormOp,
+    dx_amax: FusedAmax,
     stats: Tensor,
     needs_grad: AffineInputs<bool>,
     of_norm: AffineInputs<Option<Tensor>>,
@@ -249,7 +263,8 @@ impl BackwardPass<'_> {
                 .transpose();
         };
         let normed;
-        (self.of_norm, normed) = (self.norm).backward_and_output(
+        let norm = self.norm.clone().with_amax(self.dx_amax.clone());
+        (self.of_norm, normed) = norm.backward_and_output(
             &dnormed,
             self.incoming.dy,
             &self.stats,

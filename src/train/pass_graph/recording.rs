@@ -11,6 +11,7 @@ use crate::autograd::mode::Mode;
 use crate::backend::cuda::graph::{capture, launch};
 use crate::backend::output::Output;
 use crate::backend::rng::tape::Tape;
+use crate::kernels::fp8::weights::without_reuse;
 
 /// What a batch must share with the recorded one: its tensors' types, and any FP8 scope around the call.
 type Signature = (Vec<(Shape, DType)>, Option<Fp8Options>);
@@ -109,8 +110,9 @@ impl Recording {
         }
         let own = tensors_of(&mut inputs);
         // The results have no memory to free until the first launch.
-        let Some((graph, passes)) =
-            capture(own[0].device(), || run(&inputs).map(ManuallyDrop::new))?
+        let Some((graph, passes)) = capture(own[0].device(), || {
+            without_reuse(|| run(&inputs)).map(ManuallyDrop::new)
+        })?
         else {
             return Ok(None);
         };

@@ -25,12 +25,15 @@ fn on_kernels() -> impl Iterator<Item = (&'static Device, DType)> {
 fn all_three_products_match_f64() -> Result<()> {
     let many = Vec::from_iter((0..1024).map(|group| group * 7 % 3));
     // Each has its groups' sizes, the rows past them, K and N.
-    let cases: [(&[usize], usize, usize, usize); 5] = [
+    let cases: [(&[usize], usize, usize, usize); 7] = [
         (&[37, 0, 1, 150, 16], 5, 48, 80),
         (&[700], 0, 656, 32),
         (&[0, 130, 300, 0], 140, 272, 272),
         (&[0, 0], 3, 16, 16),
         (&many, 0, 16, 32),
+        // Sums that are promoted many times.
+        (&[20, 70], 0, 14352, 16),
+        (&[9000, 513], 0, 16, 16),
     ];
     for (case, (sizes, spare, k, n)) in cases.into_iter().enumerate() {
         for (device, dtype) in on_kernels().filter(|(_, dtype)| !is_left_out((case, *dtype))) {

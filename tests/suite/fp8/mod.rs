@@ -3,8 +3,11 @@
 mod grouped;
 mod sublayers;
 
-use candle_core::{DType, Device, Module, Result, Tensor};
-use candle_fused::{Fp8Format, Fp8Options, Linear, Lora, checkpoint, fp8_autocast};
+use candle_core::{DType, Device, Module, Result, Tensor, Var};
+use candle_fused::{
+    AdamW, Fp8Format, Fp8Options, Linear, Lora, Optimizer, PassGraph, checkpoint, fp8_autocast,
+    loss, reuse_fp8_weights,
+};
 
 use crate::harness::unit_roundoff;
 use crate::sampling::is_left_out;
@@ -349,6 +352,35 @@ fn small_or_odd_layers_and_f64_keep_their_bits() -> Result<()> {
         assert_eq!(
             fp8_autocast(at_any_size(), || layer.forward(&empty))?.dims(),
             [0, 32]
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn reused_weights_give_the_same_bits_through_steps_and_replays() -> Result<()> {
+    for (device, dtype) in on_kernels() {
+        let train = || {
+            let weight = Var::from_tensor(&random(0, (48, 32), dtype, device))?;
+            let layer = Linear::new(weight.as_tensor().clone(), None);
+            let mut optimizer = AdamW::new_lr(vec![weight.clone()], 0.1)?;
+            let target = random(9, (20, 48), dtype, device);
+            let mut graph = PassGraph::new(|x: &Tensor| loss::mse(&layer.forward(x)?, &target));
+            for batch in 1..=8 {
+                let x = random(batch, (20, 32), dtype, device);
+                let passes = fp8_autocast(at_any_size(), || graph.run(&x))?;
+                optimizer.accumulate(&passes.gradients, 0.5)?;
+                if batch % 2 == 0 {
+                    optimizer.step(&Default::default())?;
+                }
+            }
+            assert_eq!(graph.is_recorded(), device.is_cuda());
+            Result::Ok(values(&weight))
+        };
+        assert_eq!(
+            reuse_fp8_weights(train)?,
+            train()?,
+            "{dtype:?} on {device:?}"
         );
     }
     Ok(())

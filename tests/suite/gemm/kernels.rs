@@ -18,6 +18,7 @@ fn the_kernels_of_older_gpus() {
         "gemm::a_nan_stays_in_its_group",
         "gemm::accumulation_leaves_an_empty_groups_bits",
         "gemm::errors::bad_ends",
+        "optim::momentum::a_gpu_computes_half_of_a_large_symmetric_product",
     ];
     rerun_on_older_kernels(&tests);
     // Without Hopper's product, the loss takes a pass over its bf16 logits.

@@ -83,9 +83,16 @@ fn muon_orthogonalises_matrices_of_any_shape() -> Result<()> {
 }
 
 #[test]
-fn a_gpu_computes_large_symmetric_products_in_panels() -> Result<()> {
-    let shapes = [[1088, 1792], [1024, 1024], [1024, 1024], [1600, 1024]];
-    let shapes = &shapes[..by_size([4, 1, 1])];
+fn a_gpu_computes_half_of_a_large_symmetric_product() -> Result<()> {
+    let shapes = [
+        [520, 840],
+        [840, 520],
+        [1088, 1792],
+        [1024, 1024],
+        [1024, 1024],
+        [1600, 1024],
+    ];
+    let shapes = &shapes[..by_size([6, 3, 2])];
     crate::support::gpus().try_for_each(|device| assert_orthogonalises(shapes, DType::F32, device))
 }
 

@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Layout, Result, Tensor};
 
-use crate::backend::cuda::{Address, Buffer, Gpu, Ids};
+use crate::backend::cuda::{Address, Buffer, Gpu, Ids, ScaleTarget};
 use crate::kernels::attention::call::AttentionOp;
 use crate::kernels::attention::mask::OFFSETS_NAMES;
 
@@ -104,6 +104,7 @@ pub(super) struct Job {
     pub dq_sums: Address,
     pub dq_turns: Address,
     pub rope: Rope,
+    scaling: ScaleTarget,
     batch: i32,
     head_size: i32,
     sequences: i32,
@@ -153,6 +154,10 @@ impl Job {
                 tokens(query_offsets, sizes.queries, sizes.heads)?,
                 tokens(key_offsets, sizes.keys, sizes.kv_heads)?,
             ],
+            scaling: match gpu.dtype() {
+                DType::F32 => ScaleTarget::default(),
+                _ => gpu.scale_target(&call.amax)?.unwrap_or_default(),
+            },
             padding: address(options.key_mask.as_ref())?,
             batch: sizes.batch as i32,
             head_size: sizes.head_size as i32,

@@ -1,6 +1,6 @@
 //! Describes FP8 operands to cuda/grouped_gemm/gemm_fp8.cu, which counts along K in pairs of codes.
 
-use candle_core::{Context, Result};
+use candle_core::{Context, DType, Result};
 
 use super::Launch;
 use crate::backend::cuda::{Gpu, Matrices};
@@ -38,9 +38,12 @@ impl<'a> Launch<'a> {
         let scales = [gpu.address(&a.of.scale)?, gpu.address(&b.of.scale)?];
         let mut launch = Self::on(gpu, call, operands, call.is_grouped_along_k())?;
         (launch.job.k, launch.job.scales) = (a_line as i32, scales);
-        launch.kernel = Some(match a.of.format {
-            Fp8Format::E4M3 => "grouped_e4m3",
-            Fp8Format::E5M2 => "grouped_e5m2",
+        let defers = call.dtype == DType::BF16 && launch.job.can_defer();
+        launch.kernel = Some(match (a.of.format, defers) {
+            (Fp8Format::E4M3, false) => "grouped_e4m3",
+            (Fp8Format::E4M3, true) => "grouped_e4m3_deferred",
+            (Fp8Format::E5M2, false) => "grouped_e5m2",
+            (Fp8Format::E5M2, true) => "grouped_e5m2_deferred",
         });
         Ok(launch)
     }

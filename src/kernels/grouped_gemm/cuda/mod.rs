@@ -61,6 +61,14 @@ struct Job {
     scales: [Address; 2],
 }
 
+#[cfg(hopper)]
+impl Job {
+    /// The deferred epilogue reads nothing but the bias.
+    fn can_defer(&self) -> bool {
+        self.differentiates + self.accumulates == 0
+    }
+}
+
 #[repr(C)]
 struct GroupSums {
     terms: Matrices,
@@ -306,8 +314,7 @@ fn multiply(gpu: &Gpu, call: GroupedGemm, job: &Job, kernel: Option<&str>) -> Re
                 static FP8: PtxModule =
                     ptx_module!("gemm_fp8" in "bf16", { "" => (Job, [TensorMap; 3]) });
                 const BOX: u32 = 64;
-                let defers =
-                    call.dtype == call.first().dtype() && job.differentiates + job.accumulates == 0;
+                let defers = call.dtype == call.first().dtype() && job.can_defer();
                 let name = match kernel {
                     None => [name, if defers { "_deferred" } else { "" }].concat(),
                     Some(kernel) => kernel.into(),

@@ -7,11 +7,13 @@ use candle_core::{D, Module, Result, Tensor};
 use super::NAME;
 use crate::autograd::node::carries_gradient;
 use crate::backend::check::fail;
+use crate::backend::fp8::FusedAmax;
 use crate::backend::output::Output;
 use crate::kernels::attention::options::AttentionOptions;
 use crate::kernels::attention::{
-    attention_qkv_backward_and_rope, attention_qkv_forward, attention_with,
+    attention_qkv_backward_and_rope, attention_qkv_forward_and_amax, attention_with,
 };
+use crate::kernels::fp8::operands::{Fp8Operands, input_amax};
 use crate::kernels::linear::gemms;
 use crate::kernels::qk_norm::{QkNorm, Rotated};
 use crate::kernels::rope::rope_thd;
@@ -209,16 +211,17 @@ impl SublayerKind for Attention {
         call: &mut Call,
     ) -> Result<(Option<Output>, Backward)> {
         let (heads, sequences) = (self.heads, call.sequences()?);
-        let (qkv, of_qkv) = self.qkv.forward(&normed)?;
+        let (qkv, of_qkv) = self.qkv.forward(&normed, call.normed_scale.clone())?;
         drop(normed);
         let qkv = heads.split(&qkv)?;
         let rotated = self.qk_norm(&qkv, sequences)?.forward(qkv, call.saves)?;
         let options = heads.options(sequences);
+        let (amax, counts) = (input_amax(), [heads.queries, heads.keys]);
         let (attended, lse) =
-            attention_qkv_forward(&rotated.qkv, heads.queries, heads.keys, &options)?;
-        let (y, of_output) = self
-            .output
-            .forward_last(&attended.flatten_from(2)?, wanted)?;
+            attention_qkv_forward_and_amax(&rotated.qkv, counts, &options, amax.clone())?;
+        let (y, of_output) =
+            self.output
+                .forward_last(&attended.flatten_from(2)?, amax.scale(), wanted)?;
         let sequences = sequences.clone();
         let saved = Saved {
             sequences,
@@ -255,6 +258,7 @@ impl Attention {
         let needs_dqkv =
             pass.needs_dnormed() || self.qkv.is_trained() || needs_dnorms.contains(&true);
 
+        let of_output = of_output.with_gradient_scale(pass.doutput_scale.take());
         let (dattended, rest) = self.output.backward(dy, of_output, needs_dqkv)?;
         rest.finish(Some(&attended.flatten_from(2)?), &mut pass.gradients)?;
         let Some(dattended) = dattended else {
@@ -267,13 +271,17 @@ impl Attention {
             self.qk_norm(&rotated.qkv, &sequences)?,
             [heads.queries, heads.keys],
         );
+        let amax = of_qkv
+            .fp8
+            .as_ref()
+            .map_or_else(FusedAmax::default, Fp8Operands::gradient_amax);
         let (mut dqkv, is_turned_back) = attention_qkv_backward_and_rope(
             &dattended,
             &rotated.qkv,
             [&attended, &lse],
             counts,
             &options,
-            qk_norm.rope_alone(),
+            (qk_norm.rope_alone(), amax.clone()),
         )?;
         drop((dattended, attended, rotated.qkv));
 
@@ -285,6 +293,7 @@ impl Attention {
             dqkv = of_norms.qkv;
         }
         drop(rotated.raw);
+        let of_qkv = of_qkv.with_gradient_scale(amax.scale().filter(|_| is_turned_back));
         pass.through_input(&self.qkv, &dqkv.flatten_from(2)?, of_qkv)
     }
 

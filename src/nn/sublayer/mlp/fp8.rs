@@ -40,12 +40,12 @@ impl Mlp {
     pub(super) fn forward_fp8(
         self: Arc<Self>,
         (gate, options): (Gate, Fp8Options),
-        normed: Tensor,
+        (normed, scale): (Tensor, Option<Tensor>),
         wanted: Wanted,
     ) -> Result<(Option<Output>, Backward)> {
         let (dims, dtype) = (normed.dims().to_vec(), normed.dtype());
         let of_gate_up = Dest::New(dims_with(&normed, 2 * self.inner), dtype);
-        let x = Quantised::new(&[normed], Request::e4m3(true, false))?;
+        let x = Quantised::new(&[normed], Request::e4m3(true, false).with_scale(scale))?;
         let first = Fp8Operands::new(x, &self.gate_up.weights(), options, true)?;
         let gate_up = first.output(None, of_gate_up)?.into_tensor();
         let first = first.saved();
@@ -80,11 +80,12 @@ impl Mlp {
         let Saved {
             mut first,
             gate_up,
-            down,
+            mut down,
         } = saved;
         let (trains_first, trains_down) = (self.gate_up.is_trained(), self.down.is_trained());
         let needs_dnormed = pass.needs_dnormed();
 
+        down.gradient_scale = pass.doutput_scale.take();
         let mut down = down.with_gradient(dy, true, trains_down)?;
         let dinner = down.input_gradient(Dest::New(dims_with(dy, self.inner), dy.dtype()))?;
         let requests = [

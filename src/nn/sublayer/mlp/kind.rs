@@ -79,21 +79,22 @@ impl SublayerKind for Mlp {
         self: Arc<Self>,
         normed: Tensor,
         wanted: Wanted,
-        _: &mut Call,
+        call: &mut Call,
     ) -> Result<(Option<Output>, Backward)> {
+        let scale = call.normed_scale.clone();
         if let Gating::Elementwise(gate) = self.gating
             && let Some(options) = self.fuses_gate_in_fp8(&normed)?
         {
-            return self.forward_fp8((gate, options), normed, wanted);
+            return self.forward_fp8((gate, options), (normed, scale), wanted);
         }
         let Gated {
             gate_up,
             inner,
             saved: of_gate_up,
         } = match &self.gating {
-            Gating::Elementwise(gate) => self.gate_up.forward_gated(*gate, &normed)?,
+            Gating::Elementwise(gate) => self.gate_up.forward_gated(*gate, &normed, scale)?,
             Gating::PolyNorm(poly) => {
-                let (gate_up, saved) = self.gate_up.forward(&normed)?;
+                let (gate_up, saved) = self.gate_up.forward(&normed, scale)?;
                 Gated {
                     inner: poly_norm_of(poly, &gate_up)?.forward()?.0,
                     gate_up,
@@ -102,7 +103,7 @@ impl SublayerKind for Mlp {
             }
         };
         drop(normed);
-        let (y, of_down) = self.down.forward_last(&inner, wanted)?;
+        let (y, of_down) = self.down.forward_last(&inner, None, wanted)?;
         let saved = Saved {
             of_gate_up,
             gate_up,
@@ -123,6 +124,7 @@ impl Mlp {
             gate_up,
             of_down,
         } = saved;
+        let of_down = of_down.with_gradient_scale(pass.doutput_scale.take());
         let needs_dgate_up = pass.needs_dnormed() || self.gate_up.is_trained();
         let (dgate_up, inner, rest) = match &self.gating {
             Gating::Elementwise(gate) if needs_dgate_up => {

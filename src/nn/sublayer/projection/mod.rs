@@ -176,19 +176,25 @@ impl Projection {
         Ok(std::array::from_fn(|i| outputs[i].clone()))
     }
 
-    /// The layers' outputs side by side, and what the backward pass takes.
-    pub fn forward(&self, x: &Tensor) -> Result<(Tensor, Saved)> {
-        let (y, saved) = self.forward_last(x, Wanted::Alone)?;
+    /// The layers' outputs side by side, and what the backward pass takes. `scale` is that of `x` in FP8,
+    /// if it is known.
+    pub fn forward(&self, x: &Tensor, scale: Option<Tensor>) -> Result<(Tensor, Saved)> {
+        let (y, saved) = self.forward_last(x, scale, Wanted::Alone)?;
         Ok((y.context("there is no output")?.into_tensor(), saved))
     }
 
     /// [`Self::forward`] of a sublayer's last projection. No FP8 copy of `x` is kept, since the backward
     /// pass has `x` itself for nothing.
-    pub fn forward_last(&self, x: &Tensor, wanted: Wanted) -> Result<(Option<Output>, Saved)> {
+    pub fn forward_last(
+        &self,
+        x: &Tensor,
+        scale: Option<Tensor>,
+        wanted: Wanted,
+    ) -> Result<(Option<Output>, Saved)> {
         let in_fp8 = |options| {
             let x = Quantised::new(
                 std::slice::from_ref(x),
-                Request::e4m3(wanted.is_anything(), false),
+                Request::e4m3(wanted.is_anything(), false).with_scale(scale),
             )?;
             Fp8Operands::new(x, &self.weights(), options, wanted.is_anything())
         };
@@ -233,12 +239,12 @@ impl Projection {
     }
 
     /// For a gate's and an up projection: [`Self::forward`], and then the gate.
-    pub fn forward_gated(&self, gate: Gate, x: &Tensor) -> Result<Gated> {
+    pub fn forward_gated(&self, gate: Gate, x: &Tensor, scale: Option<Tensor>) -> Result<Gated> {
         #[cfg(hopper)]
         if let Some(gated) = self.gate_in_epilogue(gate, x)? {
             return Ok(gated);
         }
-        let (gate_up, saved) = self.forward(x)?;
+        let (gate_up, saved) = self.forward(x, scale)?;
         Ok(Gated {
             inner: gate.packed_forward(&gate_up)?.into_tensor(),
             gate_up,

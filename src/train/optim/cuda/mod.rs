@@ -1,6 +1,8 @@
 //! Launches the kernels of cuda/optim, whose structs this mirrors. Each takes a table of tensors.
 
 mod muon;
+#[cfg(hopper)]
+mod symmetric;
 
 use std::ops::Range;
 

@@ -7,7 +7,7 @@ use candle_core::{DType, Result};
 
 use super::{CHUNK, Control, Params, THREADS, Table};
 use crate::backend::cuda::{
-    self, Address, Gemm, Gpu, MOST_WORKSPACE, Matrix, PtxModule, config, ptx_module,
+    self, Address, Gemm, Gpu, MOST_WORKSPACE, Matrix, ORIGIN_WORDS, PtxModule, config, ptx_module,
 };
 use crate::train::optim::algorithm::Method;
 use crate::train::optim::newton_schulz::{
@@ -84,7 +84,8 @@ impl Batches {
             let most = all.iter().map(count).max();
             most.map_or(Ok(0), |most| gpu.scratch(most * dtype.size_in_bytes()))
         };
-        let blocks = |batch: &Batch| batch.range.len() * batch.stride(0).div_ceil(CHUNK);
+        let blocks =
+            |batch: &Batch| (batch.range.len() * batch.stride(0).div_ceil(CHUNK)).max(ORIGIN_WORDS);
         let workspace = scratch(|batch| batch.offset(SLOTS), DType::F16)?;
         let squares = scratch(blocks, DType::F32)?;
         // The products take their own workspace later, which the pool then has.
@@ -122,9 +123,7 @@ impl Batches {
             let (program, result) = batch.iteration.program(batch.shape);
             for instruction in program {
                 match instruction {
-                    Instruction::Product(product) => {
-                        batch.multiply(gpu, self.workspace, &product)?
-                    }
+                    Instruction::Product(product) => batch.multiply(gpu, self, &product)?,
                     Instruction::AddIdentity(slot, times) => {
                         let blocks = batch.dims(slot)[0].div_ceil(SMALL_THREADS);
                         let kernel = ("muon_add_identity", blocks);
@@ -157,10 +156,11 @@ impl Batch {
         self.range.len() * (0..slot).map(|earlier| self.stride(earlier)).sum::<usize>()
     }
 
-    /// A large symmetric result is computed in four panels of rows, each up to the diagonal, and then
-    /// mirrored. That is five eighths of the work.
-    fn multiply(&self, gpu: &Gpu, workspace: Address, product: &Product) -> Result<()> {
+    /// Without Hopper's kernel for it, a large symmetric result is computed in four panels of rows, each
+    /// up to the diagonal, and then mirrored. That is five eighths of the work.
+    fn multiply(&self, gpu: &Gpu, memory: &Batches, product: &Product) -> Result<()> {
         const LEAST_SIDE_FOR_PANELS: usize = 1024;
+        let workspace = memory.workspace;
         let ([rows, columns], [(a, a_transposed), (b, b_transposed)]) =
             (self.dims(product.result), product.factors);
         let has_panels = product.result >= RECTANGLES
@@ -183,19 +183,30 @@ impl Batch {
             count: self.range.len(),
             strides: [a, b, product.result].map(|slot| self.stride(slot)),
         };
-        for row in (0..rows).step_by(panel) {
-            let end = rows.min(row + panel);
+        let gemm_of = |row: usize, [height, width]: [usize; 2]| {
             let k = self.dims(a)[usize::from(!a_transposed)];
-            let shape = [end - row, if has_panels { end } else { columns }, k];
             let mut gemm = Gemm::new(
                 from_row(a, a_transposed, row),
                 from_row(b, b_transposed, 0),
-                shape,
+                [height, width, k],
             );
             gemm.scale = product.scale as f32;
             if let Some((slot, weight)) = product.addend {
                 (gemm.addend, gemm.addend_scale) = (from_row(slot, false, row).data, weight as f32);
             }
+            gemm
+        };
+        #[cfg(hopper)]
+        if product.result >= RECTANGLES && super::symmetric::applies(self.shape)? {
+            let (whole, result) = (gemm_of(0, [rows; 2]), from_row(product.result, false, 0));
+            // SAFETY: the program's shapes agree, and the sums of squares have the room of an origin.
+            return unsafe {
+                super::symmetric::multiply(gpu, (&whole, batch), result.data, memory.squares)
+            };
+        }
+        for row in (0..rows).step_by(panel) {
+            let end = rows.min(row + panel);
+            let gemm = gemm_of(row, [end - row, if has_panels { end } else { columns }]);
             let result = (
                 from_row(product.result, false, row).data,
                 columns,

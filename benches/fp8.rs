@@ -8,16 +8,12 @@ use testkit::seed::seeded;
 use testkit::timer::{Contender, Pace};
 
 /// The groups, or 0 for a linear layer; the rows, the inputs and the outputs.
-const SHAPES: [[usize; 4]; 10] = [
+const SHAPES: [[usize; 4]; 6] = [
     [0, 16384, 1024, 1024],
-    [0, 16384, 1024, 2048],
     [0, 16384, 1024, 4096],
     [0, 16384, 2048, 2048],
-    [0, 2048, 2048, 2048],
-    [0, 4096, 2048, 2048],
     [0, 2048, 4096, 4096],
     [0, 16384, 4096, 14336],
-    [1, 16384, 4096, 14336],
     [8, 16384, 4096, 14336],
 ];
 

@@ -47,7 +47,9 @@ pub use autograd::leaf_grads::gradients;
 pub use autograd::mode::{no_grad, without_adapters};
 pub use backend::fp8::Fp8Format;
 pub use backend::index_error::check_indices;
-pub use backend::memory::{peak_memory, reset_peak_memory, retain_freed_memory};
+pub use backend::memory::{
+    DriverMemory, driver_memory, peak_memory, reset_peak_memory, retain_freed_memory,
+};
 pub use backend::rng::{RandomKey, set_seed};
 pub use batch_norm::{BatchNorm, batch_norm, batch_norm_no_running_stats};
 #[doc(no_inline)]
@@ -79,7 +81,7 @@ pub use rnn::{GRU, LSTM, gru, lstm};
 pub use train::checkpoint::{Checkpointed, CheckpointedT, checkpoint, checkpoint_many};
 pub use train::gradient_check::{GradientCheck, check_gradients};
 pub use train::pass_graph::{GraphInputs, PassGraph, Passes};
-pub use train::pretrained::{LoraConfig, Pretrained};
+pub use train::pretrained::{LoraConfig, Nf4Options, Pretrained};
 
 /// The manual's Rust snippets are doctests.
 #[cfg(doctest)]

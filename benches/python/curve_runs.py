@@ -46,6 +46,8 @@ class Run:
     has_muon: bool
     # The format of the gradients, if products are in FP8.
     fp8: str | None
+    # The precision of the optimizer's state, which only finetune has a choice of.
+    state: str = "f32"
 
     @property
     def period(self) -> int:
@@ -61,6 +63,7 @@ class Run:
         flags += [f"--data={self.folder}/training.txt", f"--eval-data={self.folder}/validation.txt"]
         flags += [f"--weight-decay={WEIGHT_DECAY}", f"--clip={CLIP}", f"--eval-every={self.period}"]
         flags += [f"--report={report}", f"--optimizer={'muon' if self.has_muon else 'adamw'}"]
+        flags += [f"--optimizer-state={self.state}"]
         flags += ["--fp8", f"--fp8-gradients={self.fp8}"] if self.fp8 else []
         done = subprocess.run([program.resolve(), *flags], capture_output=True, text=True)
         if done.returncode:

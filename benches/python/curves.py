@@ -14,19 +14,21 @@ from step_workloads import SHAPES
 from timer import device_name
 
 VALIDATION_BATCHES = 8
-# Each has whether Muon is used, and the format of the gradients in FP8.
+# Each has whether Muon is used, the format of the gradients in FP8, and the state's precision.
 RECIPES = {
-    "fused": (False, None),
-    "fp8": (False, "e4m3"),
-    "fp8 e5m2": (False, "e5m2"),
-    "muon": (True, None),
-    "muon fp8": (True, "e4m3"),
+    "fused": (False, None, "f32"),
+    "fp8": (False, "e4m3", "f32"),
+    "fp8 e5m2": (False, "e5m2", "f32"),
+    "state bf16": (False, None, "bf16"),
+    "state 8bit": (False, None, "8bit"),
+    "muon": (True, None, "f32"),
+    "muon fp8": (True, "e4m3", "f32"),
 }
 PEERS = {
-    "compile": (False, None),
-    "torchao": (False, "e5m2"),
-    "compile muon": (True, None),
-    "torchao muon": (True, "e5m2"),
+    "compile": (False, None, "f32"),
+    "torchao": (False, "e5m2", "f32"),
+    "compile muon": (True, None, "f32"),
+    "torchao muon": (True, "e5m2", "f32"),
 }
 
 
@@ -82,7 +84,7 @@ def main() -> None:
             save(records, arguments.output)
             return losses[-1][1]
 
-        # Each side tunes each optimizer once, and its FP8 recipes take that rate.
+        # Each side tunes each optimizer once, and its other recipes take that rate.
         rates: dict[tuple[bool, bool], float] = {}
         for by in arguments.only:
             key = (by in PEERS, (RECIPES | PEERS)[by][0])

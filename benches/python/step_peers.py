@@ -64,10 +64,15 @@ def run_peer(workload: Workload, peer: str) -> Record:
     dtype = torch.bfloat16 if is_on_gpu else torch.float32
     with torch.device(workload.device):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa")
-        tokens = torch.tensor(workload.tokens())
+    return time_steps(workload, peer, model, PEERS[peer](model.train()), left_over)
+
+
+def time_steps(workload: Workload, by: str, model: Any, loss: Loss, left_over: int = 0) -> Record:
+    """`left_over` is the memory of earlier runs."""
+    is_on_gpu = workload.device == "cuda"
+    tokens = torch.tensor(workload.tokens(), device=workload.device)
     inputs, targets = (part.view(workload.batch, -1).clone() for part in (tokens[:-1], tokens[1:]))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-    loss = PEERS[peer](model.train())
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4, fused=True)
 
     def step() -> None:
         torch.compiler.cudagraph_mark_step_begin()
@@ -82,4 +87,4 @@ def run_peer(workload: Workload, peer: str) -> Record:
     repeat(step, UNTIMED_STEPS - 1)
     speed = 1e3 * inputs.numel() / repeat(step, workload.steps)
     peak = torch.cuda.max_memory_allocated() - left_over if is_on_gpu else None
-    return workload.record(peer, speed, peak)
+    return workload.record(by, speed, peak)

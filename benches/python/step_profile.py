@@ -17,6 +17,7 @@ from measurements import Record, record, save
 from step_workloads import FAMILY_WORKLOADS, UNTIMED_STEPS, WIDE_WORKLOADS, WORKLOADS, run_finetune
 from timer import device_name
 
+GROUPED = "grouped_linear/8 16384x4096x14336"
 # The start and end in ns, and the name.
 Span = tuple[int, int, str]
 
@@ -41,7 +42,7 @@ def read_steps(trace: Path) -> list[list[Span]]:
     steps: list[list[Span]] = [[]]
     was_updating = False
     for span in sorted((int(start), int(end), name) for start, end, name in lines):
-        is_updating = span[2] == "update"
+        is_updating = span[2].startswith("update")
         if was_updating and not is_updating:
             steps.append([])
         steps[-1].append(span)
@@ -66,11 +67,22 @@ def summarize(workload: str, by: str, steps: list[list[Span]]) -> list[Record]:
     ]
 
 
+def grouped_kernels(trace: Path) -> list[Record]:
+    """The mean time of a product in the trace of benches/fp8.rs on Mixtral's shape."""
+    spans = [line.split(maxsplit=2) for line in trace.read_text().splitlines()]
+    records = []
+    for by, part in (("bf16", "_transposed"), ("fp8", "grouped_e4m3")):
+        ns = [int(end) - int(start) for start, end, name in spans if part in name]
+        records.append(record(device_name(), GROUPED, by, "product", sum(ns) / len(ns) / 1e6))
+    return records
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("finetune", type=Path, help="the built program")
     parser.add_argument("output", type=Path, help="the JSON file to write")
     parser.add_argument("--wide", action="store_true", help="the 1B with FP8 and with Muon")
+    parser.add_argument("--grouped", type=Path, help="the built benches/fp8.rs, to trace it too")
     arguments = parser.parse_args()
     runs = [(w, "fused") for w in WORKLOADS + FAMILY_WORKLOADS if w.device == "cuda"]
     if arguments.wide:
@@ -83,6 +95,9 @@ def main() -> None:
             shorter = replace(workload, steps=workload.steps // 2)
             run_finetune(arguments.finetune, shorter, by, environment)
             records += summarize(workload.name, by, read_steps(trace))
+        if arguments.grouped:
+            subprocess.run([arguments.grouped, "--bench", GROUPED], check=True, env=environment)
+            records += grouped_kernels(trace)
     save(records, arguments.output)
 
 

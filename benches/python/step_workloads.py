@@ -78,19 +78,24 @@ def run_finetune(
     workload: Workload,
     variant: str,
     environment: Mapping[str, str] | None = None,
+    flags: Sequence[str] | None = None,
+    start: Path | None = None,
 ) -> Record:
+    """By default with the variant's flags, and from new weights."""
     with tempfile.TemporaryDirectory() as folder:
         data, report = Path(folder, "tokens.jsonl"), Path(folder, "report.json")
         data.write_text(json.dumps({"input_ids": workload.tokens()}))
-        flags: Sequence[str] = [
-            *(f"--model={workload.config}", "--random-init", f"--device={workload.device}"),
+        command = [
+            str(program.resolve()),
+            *([f"--model={start}"] if start else [f"--model={workload.config}", "--random-init"]),
+            f"--device={workload.device}",
             *(f"--data={data}", f"--batch={workload.batch}", f"--sequence={workload.sequence}"),
             *(f"--steps={UNTIMED_STEPS + workload.steps}", "--validation=0", "--sample=0"),
-            *(f"--report={report}", *VARIANTS[variant]),
+            *(f"--report={report}", *(flags or VARIANTS[variant])),
         ]
-        command = [str(program.resolve()), *flags]
         done = subprocess.run(command, capture_output=True, text=True, env=environment)
         if done.returncode:
             raise RuntimeError(f"{workload.name}, {variant}: {done.stderr}")
         figures = json.loads(report.read_text())
-    return workload.record(variant, figures["tokens_per_second"], figures["peak_bytes"])
+    facts = {key: figures[key] for key in ("driver_bytes", "expected_bytes")}
+    return workload.record(variant, figures["tokens_per_second"], figures["peak_bytes"]) | facts

@@ -2,7 +2,7 @@
 #include <type_traits>
 
 #include "../common/elementwise.cuh"
-#include "philox.cuh"
+#include "../common/philox.cuh"
 
 // The mask's bytes for one span.
 using MaskBits = std::conditional_t<PACK == 8, unsigned long long, unsigned>;

@@ -4,7 +4,7 @@
 #include "consumer.cuh"
 
 // FP8 tensor cores keep only about 14 bits of a sum. So after this many boxes the sum is promoted.
-constexpr int RUN = 4;
+constexpr int RUN = 8;
 
 // There are no registers for a second set of f32 sums. Instead a sum's upper half moves out, two to
 // a register, and the tensor cores go on from the exact remainder, which is under 1% of it.

@@ -1,5 +1,6 @@
 // What every optimizer does before its update: it sums gradients, takes their norm, and decides on
 // the step. src/train/optim/step.rs has the same decisions for the host.
+#include "rounding.cuh"
 #include "table.cuh"
 
 // One for each exponent of an f32.
@@ -70,28 +71,48 @@ DEVICE void decide_step(const Table<ParamState>& table, const Control& control) 
 
 struct Term {
   Gradient gradient;
-  float* sum;
+  void* sum;
   int is_first;
+  Kind kind;  // of the sum
 };
 
-DEVICE void add_chunk(const Table<Term>& table, const float& weight) {
+struct Weighing {
+  uint64_t stream;  // of the noise that rounds a sum in half precision
+  float weight;
+};
+
+template <class Stored, class Sum>
+DEVICE void add_as(const Term& term, unsigned block, const Weighing& weighing) {
+  const RandomKey key = rounding_key(weighing.stream);
+  for_runs<1>(term.gradient, block, [&](auto n, size_t at) {
+    constexpr int N = n.value;
+    Sum* to = static_cast<Sum*>(term.sum) + at;
+    const Run<N> run = load_run<N>(static_cast<const Stored*>(term.gradient.data) + at);
+    Run<N> sum = term.is_first ? Run<N>{} : load_run<N>(to);
+    Noise noise = noise_at(key, at);
+    repeat<4>([&](int i) {
+ if (N == 1 && at % 4 == i) noise.words[0] = noise.words[i];
+ });
+    repeat<N>([&](int i) {
+      sum[i] = round_randomly<Sum>(fmaf(run[i], weighing.weight, sum[i]), noise.words[i] & 0xffff);
+    });
+    store_run(to, sum);
+  });
+}
+
+DEVICE void add_chunk(const Table<Term>& table, const Weighing& weighing) {
   const Term term = table.of_block();
-  with_type(term.gradient.kind, [&](auto zero) {
-    for_runs<1>(term.gradient, table.block(), [&](auto n, size_t at) {
-      const Run<n.value> run =
-          load_run<n.value>(static_cast<const decltype(zero)*>(term.gradient.data) + at);
-      Run<n.value> sum = term.is_first ? Run<n.value>{} : load_run<n.value>(term.sum + at);
-#pragma unroll
-      for (int i = 0; i < n.value; ++i) sum[i] = fmaf(run[i], weight, sum[i]);
-      store_run(term.sum + at, sum);
+  with_type(term.gradient.kind, [&](auto stored) {
+    with_type(term.kind, [&](auto sum) {
+      add_as<decltype(stored), decltype(sum)>(term, table.block(), weighing);
     });
   });
 }
 
-MIRRORED(ParamState, 136)
+MIRRORED(ParamState, 152)
 MIRRORED(Term, 40)
 MIRRORED(Status, 20)
 
 KERNEL(squares, 1024, add_squares, Table<ParamState>, Control)
 KERNEL(decide, BINS, decide_step, Table<ParamState>, Control)
-KERNEL(accumulate, 1024, add_chunk, Table<Term>, float)
+KERNEL(accumulate, 1024, add_chunk, Table<Term>, Weighing)

@@ -1,6 +1,6 @@
 // Muon, around the products of its Newton-Schulz iteration, which are in f16.
 // src/train/optim/cuda/muon.rs mirrors the structs.
-#include "table.cuh"
+#include "state.cuh"
 
 // A batch of matrices of one shape, one for each entry of the table.
 struct Batch {
@@ -10,37 +10,38 @@ struct Batch {
   size_t stride;
 };
 
-// Calls `body(n, at, g, buffer)` on runs of the scaled gradient and of the momentum.
-template <class Body>
+// Calls `body(span, g, buffer)` on runs of the scaled gradient and of the momentum.
+template <class State, class Body>
 DEVICE void for_momentum(const ParamState& param, unsigned block, float factor, Body body) {
   with_type(param.gradient.kind, [&](auto zero) {
-    for_runs<2>(param.gradient, block, [&](auto n, size_t at) {
-      constexpr int N = n.value;
-      Run<N> g = load_run<N>(static_cast<const decltype(zero)*>(param.gradient.data) + at);
-      repeat<N>([&](int i) { g[i] *= factor; });
-      body(n, at, g, load_run<N>(param.moments[0] + at));
+    State::template for_spans<2>(param, block, [&](auto span) {
+      auto g = span.template load<decltype(zero)>(param.gradient.data);
+      repeat<span.N>([&](int i) { g[i] *= factor; });
+      body(span, g, span.moment(0));
     });
   });
 }
 
+template <class State>
 DEVICE void update_momentum(const Table<ParamState>& table, const Batch& batch) {
   const Status status = take_decision(batch.control);
   if (status.skipped != 0.f) return;
   const ParamState param = table.of_block();
   Sums<1> squares{};
-  for_momentum(param, table.block(), status.factor, [&](auto n, size_t at, auto g, auto buffer) {
-    repeat<n.value>([&](int i) {
-      buffer[i] = param.momentum.after(g[i], buffer[i]);
+  for_momentum<State>(param, table.block(), status.factor, [&](auto span, auto g, auto buffer) {
+    repeat<span.N>([&](int i) { buffer[i] = param.momentum.after(g[i], buffer[i]); });
+    span.set_moment(0, buffer);
+    repeat<span.N>([&](int i) {
       const float direction = param.momentum.direction(g[i], buffer[i]);
       squares[0] = fmaf(direction, direction, squares[0]);
     });
-    store_run(param.moments[0] + at, buffer);
   });
   squares = reduce_row<BlockBarrier>(squares);
   if (threadIdx.x == 0) batch.squares[blockIdx.x] = squares[0];
 }
 
 // Writes each direction over its norm. Only that is sure to fit f16.
+template <class State>
 DEVICE void normalise(const Table<ParamState>& table, const Batch& batch) {
   const Status status = *batch.control.after;
   if (status.skipped != 0.f) return;
@@ -54,13 +55,14 @@ DEVICE void normalise(const Table<ParamState>& table, const Batch& batch) {
   const float scale = 1.f / (norm < param.eps ? param.eps : norm);
 
   __half* matrix = batch.matrices + (&entry - table.entries) * batch.stride;
-  for_momentum(param, table.block(), status.factor, [&](auto n, size_t at, auto g, auto buffer) {
-    repeat<n.value>([&](int i) { g[i] = param.momentum.direction(g[i], buffer[i]) * scale; });
-    store_run(matrix + at, g);
+  for_momentum<State>(param, table.block(), status.factor, [&](auto span, auto g, auto buffer) {
+    repeat<span.N>([&](int i) { g[i] = param.momentum.direction(g[i], buffer[i]) * scale; });
+    span.store(matrix, g);
   });
 }
 
 // `lr` has the adjustment for the shape in it, and `decay` the learning rate.
+template <class State>
 DEVICE void descend(const Table<ParamState>& table, const Batch& batch) {
   if (batch.control.after->skipped != 0.f) return;
   const ParamState& entry = table.of_block();
@@ -69,12 +71,12 @@ DEVICE void descend(const Table<ParamState>& table, const Batch& batch) {
   const float lr = param.lr;
   with_type(param.kind, [&](auto zero) {
     using Value = decltype(zero);
-    for_runs<2>(param.gradient, table.block(), [&](auto n, size_t at) {
-      constexpr int N = n.value;
-      const Run<N> direction = load_run<N>(matrix + at);
-      Run<N> value = load_values<Value, N>(param, at);
+    State::template for_spans<2>(param, table.block(), [&](auto span) {
+      constexpr int N = span.N;
+      const Run<N> direction = span.template load<__half>(matrix);
+      Run<N> value = span.template values<Value>();
       repeat<N>([&](int i) { value[i] -= fmaf(lr, direction[i], param.decay * value[i]); });
-      store_values<Value>(param, at, value);
+      span.template set_values<Value>(value);
     });
   });
 }
@@ -123,8 +125,8 @@ DEVICE void mirror(const Squares& squares, const unsigned& panel) {
   }
 }
 
-KERNEL(muon_momentum, 512, update_momentum, Table<ParamState>, Batch)
-KERNEL(muon_normalise, 512, normalise, Table<ParamState>, Batch)
-KERNEL(muon_descend, 512, descend, Table<ParamState>, Batch)
+STATE_KERNELS(muon_momentum, 512, Batch, update_momentum)
+STATE_KERNELS(muon_normalise, 512, Batch, normalise)
+STATE_KERNELS(muon_descend, 512, Batch, descend)
 KERNEL(muon_add_identity, 256, add_identity, Squares, float)
 KERNEL(muon_mirror, MIRROR_THREADS, mirror, Squares, unsigned)

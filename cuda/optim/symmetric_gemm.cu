@@ -30,59 +30,63 @@ struct FactorMaps {
   DEVICE void prefetch() const { a.prefetch(), b.prefetch(); }
 };
 
-// A slice is a strip. Its addend is read a slice ahead.
+// A strip takes four slices that write four rows each, and four that mirror sixteen columns each.
+// Short slices never leave the tensor cores waiting. An addend is read a slice ahead.
 struct Mirroring {
-  static constexpr int SLICES = 4, PACKS = STRIP_ROWS / 4;
+  static constexpr int PER_STRIP = 8, SLICES = 4 * PER_STRIP;
   Tile tile;
-  uint4 addends[PACKS];
+  uint4 addend;
 
-  // Calls `body(i, row, offset)` for this lane's packs of a strip that exist.
-  template <class Body>
-  DEVICE void for_packs(const SymmetricGemm& job, int slice, Body body) const {
-    const int lane = threadIdx.x % WARP, column = tile.left + slice * BOX + lane % 8 * PACK;
-    repeat<PACKS>([&](int i) {
-      const int row = 4 * i + lane / 8;
-      if (slice >= SLICES || tile.top + row >= job.side || column >= job.side) return;
-      body(i, row, tile.matrix * job.batch_stride + size_t(tile.top + row) * job.side + column);
-    });
+  struct Place {
+    int row;  // in the strip
+    size_t offset;
+    bool exists;
+  };
+
+  DEVICE Place locate(const SymmetricGemm& job, int slice) const {
+    const int lane = threadIdx.x % WARP, row = slice % 4 * 4 + lane / 8;
+    const int column = tile.left + slice / PER_STRIP * BOX + lane % 8 * PACK;
+    return {row, tile.matrix * job.batch_stride + size_t(tile.top + row) * job.side + column,
+            slice < SLICES && tile.top + row < job.side && column < job.side};
   }
 
   DEVICE void fetch(const SymmetricGemm& job, int slice) {
+    const Place place = locate(job, slice), later = locate(job, slice + PER_STRIP);
     if (!job.addend) return;
-    for_packs(job, slice, [&](int i, int, size_t offset) {
-      addends[i] = __ldcg(reinterpret_cast<const uint4*>(job.addend + offset));
-    });
+    if (place.exists) addend = __ldcg(reinterpret_cast<const uint4*>(job.addend + place.offset));
+    if (later.exists) prefetch(job.addend + later.offset);
   }
 
   DEVICE void start(const SymmetricGemm& job, Tile own) { tile = own, fetch(job, 0); }
 
   DEVICE void work(const SymmetricGemm& job, char* strips, int slice) {
-    for_packs(job, slice, [&](int i, int row, size_t offset) {
-      uint4& staged = pack_in(strips, slice % 2, row);
-      const Pack products = widen(staged), addend = widen(addends[i]);
-      const uint4 bits =
-          narrow(pack_of([&](int j) { return fmaf(job.scale, products[j], job.weight * addend[j]); }));
-      store_bits(job.result + offset, bits);
-      staged = bits;
-    });
-    fetch(job, slice + 1);
+    const int strip = slice / PER_STRIP % 2;
+    if (slice % PER_STRIP >= 4) return mirror(job, strips + strip * STRIP_BYTES, slice);
+    const Place place = locate(job, slice);
+    uint4& staged = pack_in(strips, strip, place.row);
+    const Pack products = widen(staged), terms = widen(addend);
+    const uint4 bits =
+        narrow(pack_of([&](int i) { return fmaf(job.scale, products[i], job.weight * terms[i]); }));
+    fetch(job, slice % 4 < 3 ? slice + 1 : slice + 5);
+    if (place.exists) store_bits(job.result + place.offset, bits);
+    staged = bits;
     __syncwarp();
-    if (tile.left / SIDE < tile.top / SIDE) mirror(job, strips + slice % 2 * STRIP_BYTES, slice);
   }
 
   // The rows that ldmatrix is given are shuffled, so that each lane gets eight rows of one column.
   DEVICE void mirror(const SymmetricGemm& job, const char* strip, int slice) const {
-    const int lane = threadIdx.x % WARP, first_row = tile.top + lane % 2 * 8;
+    if (tile.left / SIDE == tile.top / SIDE) return;
+    const int lane = threadIdx.x % WARP, chunk = slice % 4;
     const int given_row = lane / 2 % 2 * 8 + lane / 8 * 2 + lane % 2;
-    repeat<4>([&](int i) {
-      const char* given = strip + chunk_offset(given_row, i + lane / 4 % 2 * 4);
-      const Fragment turned = load_matrices<true>(shared_address(given));
-      const auto& w = turned.words;
-      const int column = tile.left + slice * BOX + (i + lane / 2 % 2 * 4) * PACK + lane / 4;
-      if (first_row >= job.side) return;
-      store_bits(job.result + tile.matrix * job.batch_stride + size_t(column) * job.side + first_row,
-                 make_uint4(w[0], w[1], w[2], w[3]));
-    });
+    const char* given = strip + chunk_offset(given_row, chunk + lane / 4 % 2 * 4);
+    const Fragment turned = load_matrices<true>(shared_address(given));
+    const int row = tile.top + lane % 2 * 8;
+    const int column =
+        tile.left + slice / PER_STRIP * BOX + (chunk + lane / 2 % 2 * 4) * PACK + lane / 4;
+    if (row >= job.side) return;
+    const auto& w = turned.words;
+    store_bits(job.result + tile.matrix * job.batch_stride + size_t(column) * job.side + row,
+               make_uint4(w[0], w[1], w[2], w[3]));
   }
 };
 

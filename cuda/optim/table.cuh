@@ -78,7 +78,9 @@ struct Momentum {
 struct ParamState {
   Gradient gradient;  // of the variable's dtype, or f32
   void* variable;
-  float *moments[2], *master;
+  void* moments[2];
+  uint16_t* tops[2];  // of 8-bit moments
+  float* master;
   unsigned* steps;
   double lr, beta1, beta2;  // only AdamW has betas
   float decay, eps;
@@ -108,24 +110,4 @@ DEVICE Status take_decision(const Control& control) {
   const Status status = *control.after;
   if (blockIdx.x == 0 && threadIdx.x == 0) *control.before = status;
   return status;
-}
-
-// A run of the variable's values, which are those of its master copy if it has one.
-template <class Value, int N>
-DEVICE Run<N> load_values(const ParamState& param, size_t at) {
-  const Run<N> seen = load_run<N>(static_cast<const Value*>(param.variable) + at);
-  if constexpr (std::is_same_v<Value, float>) return seen;
-  Run<N> value = load_run<N>(param.master + at);
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    // Someone else has set the variable.
-    if (float(Value(value[i])) != seen[i]) value[i] = seen[i];
-  }
-  return value;
-}
-
-template <class Value, int N>
-DEVICE void store_values(const ParamState& param, size_t at, const Run<N>& value) {
-  if constexpr (!std::is_same_v<Value, float>) store_run(param.master + at, value);
-  store_run(static_cast<Value*>(param.variable) + at, value);
 }

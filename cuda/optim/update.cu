@@ -1,6 +1,6 @@
 // The optimizers whose step is elementwise. Each formula updates its moments by the gradient `g`,
 // and returns what the value loses. Their namesakes in src/train/optim have the same for the host.
-#include "table.cuh"
+#include "state.cuh"
 
 // `decay` has the learning rate in it.
 struct AdamW {
@@ -24,27 +24,27 @@ struct Sgd {
   }
 };
 
-template <class Formula, class Value, class Stored>
+template <class State, class Formula, class Value, class Stored>
 DEVICE void update_as(const ParamState& param, unsigned block, float factor) {
   constexpr int MOMENTS = Formula::MOMENTS;
-  for_runs<1>(param.gradient, block, [&](auto n, size_t at) {
-    constexpr int N = n.value;
-    const Run<N> gradient = load_run<N>(static_cast<const Stored*>(param.gradient.data) + at);
+  State::template for_spans<1>(param, block, [&](auto span) {
+    constexpr int N = span.N;
+    const Run<N> gradient = span.template load<Stored>(param.gradient.data);
     Run<N> moments[MOMENTS];
-    repeat<MOMENTS>([&](int k) { moments[k] = load_run<N>(param.moments[k] + at); });
-    Run<N> value = load_values<Value, N>(param, at);
+    repeat<MOMENTS>([&](int k) { moments[k] = span.moment(k); });
+    Run<N> value = span.template values<Value>();
     repeat<N>([&](int i) {
       float own[MOMENTS];
       repeat<MOMENTS>([&](int k) { own[k] = moments[k][i]; });
       value[i] -= Formula::change(param, gradient[i] * factor, value[i], own);
       repeat<MOMENTS>([&](int k) { moments[k][i] = own[k]; });
     });
-    repeat<MOMENTS>([&](int k) { store_run(param.moments[k] + at, moments[k]); });
-    store_values<Value>(param, at, value);
+    repeat<MOMENTS>([&](int k) { span.set_moment(k, moments[k]); });
+    span.template set_values<Value>(value);
   });
 }
 
-template <class Formula>
+template <class State, class Formula>
 DEVICE void update_chunk(const Table<ParamState>& table, const Control& control) {
   const Status status = take_decision(control);
   if (status.skipped != 0.f) return;
@@ -52,12 +52,12 @@ DEVICE void update_chunk(const Table<ParamState>& table, const Control& control)
   with_type(param.kind, [&](auto zero) {
     using Value = decltype(zero);
     if (param.gradient.kind == F32) {
-      update_as<Formula, Value, float>(param, table.block(), status.factor);
+      update_as<State, Formula, Value, float>(param, table.block(), status.factor);
     } else if constexpr (!std::is_same_v<Value, float>) {
-      update_as<Formula, Value, Value>(param, table.block(), status.factor);
+      update_as<State, Formula, Value, Value>(param, table.block(), status.factor);
     }
   });
 }
 
-KERNEL(update, 1024, update_chunk<AdamW>, Table<ParamState>, Control)
-KERNEL(update_sgd, 1024, update_chunk<Sgd>, Table<ParamState>, Control)
+STATE_KERNELS(update, 1024, Control, update_chunk, AdamW)
+STATE_KERNELS(update_sgd, 1024, Control, update_chunk, Sgd)

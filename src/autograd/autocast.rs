@@ -47,10 +47,20 @@ impl Fp8Options {
     }
 
     /// Whether a layer of this size multiplies so many rows in FP8. Its widths must also be multiples
-    /// of 16.
+    /// of 16. A [`Linear`](crate::Linear) outside a sublayer must be well past the bounds.
     pub fn applies(&self, rows: usize, inputs: usize, outputs: usize) -> bool {
         let suits = |width: usize| width >= self.min_width.max(1) && width.is_multiple_of(16);
         rows >= self.min_rows.max(1) && suits(inputs) && suits(outputs)
+    }
+
+    /// Outside a sublayer no kernel shares the conversions, whose cost beside the products' is this sum.
+    /// The bound is where an H100 breaks even.
+    pub(crate) fn pays_alone(&self, rows: usize, inputs: usize, outputs: usize) -> bool {
+        let share = |least: usize, size: usize| least as f64 / size as f64;
+        share(self.min_width, inputs)
+            + share(self.min_width, outputs)
+            + 0.75 * share(self.min_rows, rows)
+            < 1.35
     }
 }
 
@@ -67,7 +77,7 @@ impl Fp8Options {
 ///
 /// let layer = Linear::new(Tensor::eye(16, DType::F32, &Device::Cpu)?, None);
 /// let x = Tensor::full(1.1f32, (1, 16), &Device::Cpu)?;
-/// let y = fp8_autocast(Fp8Options::new().with_min_size(16, 1), || layer.forward(&x))?;
+/// let y = fp8_autocast(Fp8Options::new().with_min_size(0, 0), || layer.forward(&x))?;
 /// assert_eq!(y.to_vec2::<f32>()?, [[1.125; 16]]);
 /// # Ok::<(), candle_core::Error>(())
 /// ```

@@ -66,7 +66,7 @@ pub(crate) fn keeper(anchor: &Tensor, sums: Vec<Arc<Sum>>) -> Result<Tensor> {
     link("deferred gradients", zero, &[anchor], Box::new(hold))
 }
 
-pub(super) fn add_wide(first: &Tensor, second: &Tensor) -> Result<Tensor> {
+pub(crate) fn add_wide(first: &Tensor, second: &Tensor) -> Result<Tensor> {
     let wide = |term: &Tensor| term.detach().to_dtype(compute_dtype(term.dtype()));
     wide(first)? + wide(second)?
 }

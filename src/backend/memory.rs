@@ -71,6 +71,41 @@ pub fn reset_peak_memory(device: &Device) -> Result<()> {
     }
 }
 
+/// What [`driver_memory`] returns, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct DriverMemory {
+    /// All that is not free.
+    pub used: usize,
+    /// The GPU's size.
+    pub total: usize,
+}
+
+/// A CUDA GPU's memory as `nvidia-smi` shows it now, and `None` elsewhere. Unlike [`peak_memory`] it
+/// counts CUDA graphs, the context, what the allocator holds back, and other processes, so it decides
+/// what fits. After [`retain_freed_memory`] it falls only when a graph is recorded.
+///
+/// ```
+/// # use candle_core::Device;
+/// let memory = candle_fused::driver_memory(&Device::cuda_if_available(0)?)?;
+/// assert!(memory.is_none_or(|memory| memory.used < memory.total));
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn driver_memory(device: &Device) -> Result<Option<DriverMemory>> {
+    match device {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(device) => {
+            use candle_core::cuda::WrapErr;
+            let (free, total) = device.cuda_stream().context().mem_get_info().w()?;
+            Ok(Some(DriverMemory {
+                used: total - free,
+                total,
+            }))
+        }
+        _ => Ok(None),
+    }
+}
+
 /// The driver's pool, from which candle allocates.
 #[cfg(feature = "cuda")]
 mod pool {

@@ -11,6 +11,7 @@ pub(crate) mod fp8;
 pub(crate) mod in_place;
 pub(crate) mod index_error;
 pub(crate) mod memory;
+pub(crate) mod offload;
 pub(crate) mod operands;
 pub(crate) mod output;
 pub(crate) mod reduction;

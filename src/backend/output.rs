@@ -68,6 +68,17 @@ impl Output {
         })
     }
 
+    /// Writes `part`, which has its dtype and device, from element `start` on.
+    pub fn write(&mut self, start: usize, part: &Tensor) -> Result<()> {
+        assert!(start + part.elem_count() <= self.shape.elem_count());
+        let (storage, layout) = part.storage_and_layout();
+        match (&*storage, &mut self.storage) {
+            (Storage::Cpu(from), Storage::Cpu(to)) => from.copy_strided_src(to, start, layout),
+            (Storage::Cuda(from), Storage::Cuda(to)) => from.copy_strided_src(to, start, layout),
+            _ => candle_core::bail!("a part is on another device than its whole"),
+        }
+    }
+
     #[cfg(feature = "cuda")]
     pub fn dtype(&self) -> DType {
         self.storage.dtype()

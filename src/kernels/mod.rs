@@ -23,6 +23,7 @@ pub(crate) mod head_loss;
 pub(crate) mod index_select;
 pub(crate) mod linear;
 pub(crate) mod matmul;
+pub(crate) mod nf4;
 pub(crate) mod norm;
 pub(crate) mod pack;
 pub(crate) mod poly_norm;

@@ -1,14 +1,17 @@
 //! The Linear layer: candle-nn's, as one node of the graph, and with an optional LoRA adapter.
 
+use std::sync::Arc;
+
 use candle_core::{Module, Result, Tensor};
-use candle_nn::VarBuilder;
+use candle_nn::{Init, VarBuilder};
 
 use crate::autograd::mode::detach_under_no_grad;
 use crate::autograd::operator::Operator;
 use crate::kernels::linear::Lora;
 use crate::kernels::linear::gemms::LinearParams;
 use crate::kernels::linear::op::LinearOp;
-use crate::nn::builder::offered_adapter;
+use crate::kernels::nf4::Nf4Weight;
+use crate::nn::builder::{offered_adapter, offered_nf4};
 
 /// `x weight^T + bias` over the last axis; see [`ops::linear`](crate::ops::linear).
 ///
@@ -25,6 +28,8 @@ pub struct Linear {
     weight: Tensor,
     bias: Option<Tensor>,
     lora: Option<Lora>,
+    /// `weight` only stands in for it.
+    nf4: Option<Arc<Nf4Weight>>,
 }
 
 impl Linear {
@@ -34,11 +39,34 @@ impl Linear {
             weight,
             bias,
             lora: None,
+            nf4: None,
         }
     }
 
     /// The weight, without any adapter.
+    ///
+    /// A [quantised](Self::is_quantised) layer makes its values at the first call, and keeps them beside the
+    /// codes, which takes as much memory as an unquantised layer. It panics if that runs out.
     pub fn weight(&self) -> &Tensor {
+        match &self.nf4 {
+            Some(nf4) => nf4
+                .kept_values()
+                .expect("there is memory for a quantised weight's values"),
+            None => &self.weight,
+        }
+    }
+
+    /// Whether the weight is stored in NF4; see [`Pretrained::with_nf4`](crate::Pretrained::with_nf4).
+    pub fn is_quantised(&self) -> bool {
+        self.nf4.is_some()
+    }
+
+    pub(crate) fn nf4(&self) -> Option<&Arc<Nf4Weight>> {
+        self.nf4.as_ref()
+    }
+
+    /// It has the weight's shape, dtype and device, but if that is quantised not its values.
+    pub(crate) fn like_weight(&self) -> &Tensor {
         &self.weight
     }
 
@@ -63,9 +91,10 @@ impl Linear {
 
     /// A frozen layer without an adapter, whose weight has the adapter added, rounded once.
     pub fn merged(&self) -> Result<Self> {
+        let weight = self.params().weight_values(self.weight.dtype())?;
         let weight = match &self.lora {
-            Some(lora) => lora.merge_into(&self.weight)?,
-            None => self.weight.detach(),
+            Some(lora) => lora.merge_into(&weight)?,
+            None => weight.detach(),
         };
         Ok(Self::new(weight, self.bias.as_ref().map(Tensor::detach)))
     }
@@ -76,6 +105,7 @@ impl Linear {
             bias: self.bias(),
             lora: self.lora(),
             fp8: None,
+            nf4: self.nf4.as_slice(),
         }
     }
 
@@ -83,7 +113,7 @@ impl Linear {
     pub(crate) fn for_call(&self) -> Result<Self> {
         Ok(Self {
             lora: self.lora().map(Lora::for_call).transpose()?.flatten(),
-            ..Self::new(self.weight.clone(), self.bias.clone())
+            ..self.clone()
         })
     }
 }
@@ -92,6 +122,7 @@ impl Module for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let affine = |bias| {
             LinearOp::new(x, &self.weight, bias, self.lora())?
+                .with_nf4(self.nf4.clone())
                 .for_call()?
                 .with_autocast()?
                 .apply()
@@ -107,7 +138,7 @@ impl Module for Linear {
 }
 
 /// Loads `weight` and `bias`, or initialises them as candle-nn does. If `vb` is from a
-/// [`Pretrained`](crate::Pretrained) that has an adapter for this layer, the layer gets it.
+/// [`Pretrained`](crate::Pretrained) that has an adapter or an NF4 weight for this layer, the layer gets it.
 ///
 /// ```
 /// # use candle_core::{DType, Device};
@@ -152,10 +183,43 @@ pub fn linear_no_bias(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<L
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn linear_b(in_dim: usize, out_dim: usize, bias: bool, vb: VarBuilder) -> Result<Linear> {
+    load([out_dim, in_dim], bias, true, vb)
+}
+
+/// [`linear_no_bias`] for a caller that needs the weight's values.
+pub(crate) fn unquantised(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<Linear> {
+    load([out_dim, in_dim], false, false, vb)
+}
+
+fn load(dims: [usize; 2], bias: bool, takes_nf4: bool, vb: VarBuilder) -> Result<Linear> {
     // First, because a builder refuses the weight of a layer whose adapter has not been taken.
     let lora = offered_adapter(&vb)?;
-    let stock = candle_nn::linear_b(in_dim, out_dim, bias, vb)?;
-    let layer = Linear::new(stock.weight().clone(), stock.bias().cloned());
+    let layer = match takes_nf4
+        .then(|| offered_nf4(&vb, dims))
+        .transpose()?
+        .flatten()
+    {
+        Some(nf4) => {
+            let bound = (dims[1] as f64).sqrt().recip();
+            let start = Init::Uniform {
+                lo: -bound,
+                up: bound,
+            };
+            let bias = bias
+                .then(|| vb.get_with_hints(dims[0], "bias", start))
+                .transpose()?;
+            Linear {
+                weight: nf4.stand_in().clone(),
+                bias,
+                lora: None,
+                nf4: Some(nf4),
+            }
+        }
+        None => {
+            let stock = candle_nn::linear_b(dims[1], dims[0], bias, vb)?;
+            Linear::new(stock.weight().clone(), stock.bias().cloned())
+        }
+    };
     match lora {
         Some(lora) => layer.with_lora(lora),
         None => Ok(layer),

@@ -6,7 +6,7 @@ use std::path::Path;
 use candle_core::{DType, Device, Result, Tensor};
 use candle_fused::optim::{
     AdamWOptions, Algorithm, FusedOptimizer, LossScale, LrAdjustment, ParamsMuon, ParamsSGD,
-    SaveOptions,
+    SaveOptions, StatePrecision,
 };
 use candle_fused::{
     AdamW, Optimizer, ParamsAdamW, RandomKey, VarMap, forward, loss, ops, set_seed,
@@ -16,6 +16,11 @@ use crate::environment::rerun;
 use crate::optim::var;
 use crate::support::{assert_close, assert_error, devices, random, tensor};
 
+const STATES: [StatePrecision; 3] = [
+    StatePrecision::F32,
+    StatePrecision::BF16,
+    StatePrecision::Int8,
+];
 const FOLDER: &str = "CANDLE_FUSED_TEST_FOLDER";
 /// Version 1 of the format, after one step of [`small`] on gradients of 2.
 pub const VERSION_1: &[u8] = include_bytes!("../fixtures/adamw-v1.safetensors");
@@ -38,7 +43,7 @@ fn get(variables: &VarMap, name: &str) -> Tensor {
 struct Run<P>(VarMap, FusedOptimizer<P>);
 
 impl<P: Algorithm> Run<P> {
-    fn new(params: P, seed: u64, device: &Device) -> Result<Self> {
+    fn new((params, state): (P, StatePrecision), seed: u64, device: &Device) -> Result<Self> {
         let draw = |dims: &[usize], dtype| (random(seed, dims, dtype, device) * 0.2).unwrap();
         let variables = named([
             ("inner", draw(&[64, 16], DType::F16)),
@@ -49,6 +54,7 @@ impl<P: Algorithm> Run<P> {
         ]);
         let scale = LossScale::fixed(2f64.powi(19)).with_growth_interval(3);
         let options = AdamWOptions::new()
+            .with_state(state)
             .with_max_grad_norm(0.1)
             .with_loss_scale(scale);
         // A `VarMap` lists them in another order in each process.
@@ -100,12 +106,12 @@ fn a_run_resumed_in_another_process_matches_bit_for_bit() -> Result<()> {
     for test in ["resume::unbroken", "resume::resumed"] {
         rerun(&[test], &[(FOLDER, folder.path().to_str().unwrap())]);
     }
-    for i in 0..3 * devices().len() {
+    for i in 0..9 * devices().len() {
         let [middle, unbroken, resumed] = ["middle", "unbroken", "resumed"]
             .map(|name| contents(&folder.path().join(format!("{name}{i}"))));
         assert!(unbroken == resumed && unbroken.1 != middle.1);
     }
-    assert_eq!(std::fs::read_dir(&folder)?.count(), 9 * devices().len());
+    assert_eq!(std::fs::read_dir(&folder)?.count(), 27 * devices().len());
     Ok(())
 }
 
@@ -113,21 +119,32 @@ fn in_folder(name: &str, run: usize) -> std::path::PathBuf {
     Path::new(&std::env::var(FOLDER).unwrap()).join(format!("{name}{run}"))
 }
 
-/// Calls `$function` on a new run of each optimizer on each device, with its number.
+/// Calls `$function` on a new run of each optimizer in each precision on each device, with its number.
 macro_rules! for_runs {
     ($function:ident, $seed:literal) => {
-        devices().iter().enumerate().try_for_each(|(i, device)| {
-            let adamw = ParamsAdamW {
-                lr: 0.01,
-                ..Default::default()
-            };
-            $function(Run::new(adamw, $seed, device)?, 3 * i)?;
-            $function(Run::new(ParamsMuon::new(0.02), $seed, device)?, 3 * i + 1)?;
-            $function(
-                Run::new(ParamsSGD::new(0.5).with_momentum(0.9), $seed, device)?,
-                3 * i + 2,
-            )
-        })
+        devices()
+            .iter()
+            .flat_map(|device| STATES.map(|state| (device, state)))
+            .enumerate()
+            .try_for_each(|(i, (device, state))| {
+                let adamw = ParamsAdamW {
+                    lr: 0.01,
+                    ..Default::default()
+                };
+                $function(Run::new((adamw, state), $seed, device)?, 3 * i)?;
+                $function(
+                    Run::new((ParamsMuon::new(0.02), state), $seed, device)?,
+                    3 * i + 1,
+                )?;
+                $function(
+                    Run::new(
+                        (ParamsSGD::new(0.5).with_momentum(0.9), state),
+                        $seed,
+                        device,
+                    )?,
+                    3 * i + 2,
+                )
+            })
     };
 }
 
@@ -193,7 +210,45 @@ pub fn step(variables: &VarMap, optimizer: &mut AdamW, value: f64) -> Result<()>
 fn saved_files() {
     rerun(&["resume::version_1_opens_whole"], &[]);
     rerun(&["resume::version_1_of_muon_and_sgd_opens_whole"], &[]);
+    rerun(
+        &["resume::version_2_opens_whole_and_precisions_convert"],
+        &[],
+    );
     rerun(&["resume::unusable_files_change_nothing"], &[]);
+}
+
+#[test]
+#[ignore = "run by saved_files"]
+fn version_2_opens_whole_and_precisions_convert() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let [old, again] = ["old", "again"].map(|name| folder.path().join(name));
+    std::fs::write(&old, include_bytes!("../fixtures/adamw-v2.safetensors"))?;
+    for device in devices() {
+        let (variables, _) = small(device)?;
+        let convert = |from: &Path, state| {
+            let scale = LossScale::fixed(1.0).with_growth_interval(2);
+            let options = AdamWOptions::new().with_loss_scale(scale).with_state(state);
+            let mut optimizer = AdamW::new_with(variables.all_vars(), Default::default(), options)?;
+            optimizer.load(&variables, from)?;
+            optimizer.save_with(&variables, &again, &SaveOptions::new().with_variables(true))
+        };
+        convert(&old, STATES[2])?;
+        assert_eq!(contents(&old), contents(&again));
+        for (state, version) in [(STATES[1], "2"), (STATES[0], "1")] {
+            convert(&again, state)?;
+            let saved = candle_core::safetensors::load(&again, &Device::Cpu)?;
+            assert_close(
+                &saved["adamw/layer.weight/first_moment"],
+                &[1.5, -0.75],
+                0.0,
+            );
+            assert_close(&saved["adamw/layer.weight/second_moment"], &[4.0, 2.0], 0.0);
+            assert_eq!(contents(&again).0["candle_fused_adamw"], version);
+        }
+        convert(&again, STATES[2])?;
+        assert_eq!(contents(&old), contents(&again));
+    }
+    Ok(())
 }
 
 #[test]
@@ -336,8 +391,8 @@ fn unusable_files_change_nothing() -> Result<()> {
             "goes on after its last tensor",
         ),
         (
-            edited(r#""candle_fused_adamw":"1""#, r#""candle_fused_adamw":"2""#),
-            "has format version 2, and this release reads up to 1",
+            edited(r#""candle_fused_adamw":"1""#, r#""candle_fused_adamw":"3""#),
+            "has format version 3, and this release reads up to 2",
         ),
         (
             edited(r#""random_stream":"0""#, r#""random_stream":"x""#),

@@ -8,6 +8,7 @@ mod flags;
 mod hardware;
 #[cfg(feature = "hub")]
 mod hub;
+mod memory;
 mod optimizer;
 mod options;
 mod output;
@@ -44,9 +45,16 @@ use vocabulary::Vocabulary;
 use weights::Weights;
 
 fn main() -> ExitCode {
-    let run = |invocation: Invocation| match invocation.options.optimizer {
-        OptimizerKind::Adamw => finetune(optimizer::adamw(&invocation.options), invocation),
-        OptimizerKind::Muon => finetune(optimizer::muon(&invocation.options), invocation),
+    let run = |Invocation {
+                   options,
+                   flags,
+                   resumed,
+               }| {
+        let outcome = match options.optimizer {
+            OptimizerKind::Adamw => finetune(optimizer::adamw(&options), &options, flags, resumed),
+            OptimizerKind::Muon => finetune(optimizer::muon(&options), &options, flags, resumed),
+        };
+        outcome.map_err(|error| memory::with_advice(error, &options))
     };
     if let Err(error) = Invocation::parse().and_then(run) {
         console::log(format!("error: {error:#}"));
@@ -60,13 +68,10 @@ fn main() -> ExitCode {
 
 fn finetune(
     params: impl Algorithm,
-    Invocation {
-        options,
-        mut flags,
-        resumed,
-    }: Invocation,
+    options: &Options,
+    mut flags: Flags,
+    resumed: Option<SavedRun>,
 ) -> Result<()> {
-    let options = &options;
     let folder = options
         .output
         .as_deref()
@@ -119,7 +124,8 @@ fn finetune(
     let description = config
         .model
         .clone()
-        .with_checkpointing(options.checkpointing);
+        .with_checkpointing(options.checkpointing)
+        .with_offload(options.offload);
     let model = Decoder::new(&description, weights.builder(&source, options, device)?)?;
     let headline = format!(
         "training {} parameters in {} on {}",
@@ -127,7 +133,9 @@ fn finetune(
         dtype.as_str(),
         batches.summary
     );
+    let of_model = model.expected_memory(batches.size * batches.sequence);
     let mut trainer = Trainer::new(params, options, &model, &weights, batches, schedule)?;
+    let of_optimizer = trainer.optimizer.state_bytes(options.accumulate.get() > 1);
     if let Some(output) = output.as_ref().filter(|_| options.resume) {
         output.resume(&mut trainer.optimizer)?;
         trainer.skip_used_batches();
@@ -139,6 +147,7 @@ fn finetune(
 
     stop::catch_signals()?;
     console::say(headline);
+    console::say(memory::expectation(of_model, of_optimizer, device)?);
     announce(options, resumed.as_ref(), &trainer);
     let mut run = Run {
         options,
@@ -157,6 +166,7 @@ fn finetune(
     sample(&mut run.progress, "before")?;
     run.train()?;
     sample(&mut run.progress, "after")?;
+    run.progress.report.expected_bytes = of_model.weights + of_model.passes + of_optimizer;
     conclude(run, device)
 }
 
@@ -208,8 +218,10 @@ fn announce(options: &Options, resumed: Option<&SavedRun>, trainer: &Trainer<imp
     }
 }
 
-fn conclude(run: Run<impl Algorithm>, device: &Device) -> Result<()> {
+fn conclude(mut run: Run<impl Algorithm>, device: &Device) -> Result<()> {
+    run.trainer.note_memory()?;
     let mut report = run.progress.finish();
+    report.driver_bytes = run.trainer.driver_bytes;
     report.is_replayed = run.trainer.is_replaying();
     report.peak_bytes = candle_fused::peak_memory(device)?;
     if let Some(path) = &run.options.report {
@@ -220,9 +232,12 @@ fn conclude(run: Run<impl Algorithm>, device: &Device) -> Result<()> {
             report
                 .tokens_per_second
                 .inspect(|speed| console::log(format!("{speed:.0} tokens/s")));
-            report.peak_bytes.inspect(|&bytes| {
-                console::log(format!("{:.2} GB at the peak", bytes as f64 / 1e9))
-            });
+            if let Some((tensors, all)) = report.peak_bytes.zip(report.driver_bytes) {
+                let [tensors, all] = [tensors, all].map(memory::size);
+                console::log(format!(
+                    "{tensors} at the peak, and {all} as the driver sees it"
+                ));
+            }
         }
         Some(SIGINT | SIGTERM) => {
             let steps = run.trainer.steps();

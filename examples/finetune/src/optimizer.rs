@@ -29,7 +29,7 @@ pub fn new<P: Algorithm>(
     options: &Options,
     weights: &Weights,
 ) -> Result<FusedOptimizer<P>> {
-    let mut guards = AdamWOptions::new();
+    let mut guards = AdamWOptions::new().with_state(options.state_precision());
     guards.max_grad_norm = Some(options.clip).filter(|&most| most > 0.0);
     // This takes the norm for the metrics file, where no clipping does.
     guards.skip_non_finite = options.output.is_some() && guards.max_grad_norm.is_none();

@@ -4,7 +4,8 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use candle_fused::{Fp8Format, Fp8Options};
+use candle_fused::optim::StatePrecision;
+use candle_fused::{Fp8Format, Fp8Options, Nf4Options};
 use clap::{Parser, ValueEnum};
 
 /// As a data file, standard input.
@@ -87,6 +88,12 @@ pub struct Options {
         help_heading = "LoRA"
     )]
     pub lora_targets: Vec<String>,
+    /// Keep the frozen layers in 4 bits (QLoRA). A model that bitsandbytes has quantised needs no flag
+    #[arg(long, alias = "quantise", value_name = "FORMAT", conflicts_with_all = ["random_init", "fp8"], help_heading = "LoRA")]
+    pub quantize: Option<Quantisation>,
+    /// Keep the scales of --quantize in f32, as transformers does by default
+    #[arg(long, help_heading = "LoRA")]
+    pub no_double_quant: bool,
     /// Also save a whole model with the adapters added in, to `merged` in --output
     #[arg(long, requires = "output", help_heading = "LoRA")]
     pub merge: bool,
@@ -108,6 +115,14 @@ pub struct Options {
     pub accumulate: NonZeroUsize,
     #[arg(long, default_value = "adamw", help_heading = "Training")]
     pub optimizer: OptimizerKind,
+    /// Of the optimizer's moments. Below f32 there are no master weights, and rounding is stochastic
+    #[arg(
+        long,
+        value_name = "PRECISION",
+        default_value = "f32",
+        help_heading = "Training"
+    )]
+    pub optimizer_state: State,
     /// The highest learning rate [default: 1e-4, or 5e-4 for adapters]
     #[arg(long, help_heading = "Training")]
     pub lr: Option<f64>,
@@ -130,7 +145,7 @@ pub struct Options {
     /// [default: cuda in a build with that feature, otherwise cpu]
     #[arg(long, help_heading = "Hardware")]
     pub device: Option<DeviceKind>,
-    /// Of weights and activations; the optimizer's state is f32 [default: bf16 on a GPU that has it, f16 on others, f32 on cpu]
+    /// Of weights and activations [default: bf16 on a GPU that has it, f16 on others, f32 on cpu]
     #[arg(long, help_heading = "Hardware")]
     pub dtype: Option<Precision>,
     /// Multiply in FP8 in the layers that are large enough to gain. A GPU needs compute capability 8.9
@@ -139,9 +154,12 @@ pub struct Options {
     /// The gradients' format under --fp8 [default: e4m3]
     #[arg(long, value_name = "FORMAT", help_heading = "Hardware")]
     pub fp8_gradients: Option<GradientFormat>,
-    /// Keep only each sublayer's input, which saves memory and costs time
+    /// Keep only each layer's input, which saves memory and costs time
     #[arg(long, help_heading = "Hardware")]
     pub checkpointing: bool,
+    /// --checkpointing, with those inputs in the host's memory, for long sequences
+    #[arg(long, help_heading = "Hardware")]
+    pub offload: bool,
     /// Never record a small batch's passes as a CUDA graph, which is faster but holds its own memory
     #[arg(long, help_heading = "Hardware")]
     pub no_replay: bool,
@@ -231,6 +249,20 @@ pub enum OptimizerKind {
     Muon,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Quantisation {
+    Nf4,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum State {
+    F32,
+    Bf16,
+    /// Block-wise
+    #[value(name = "8bit")]
+    Int8,
+}
+
 #[derive(Clone, Copy, Debug, ValueEnum)]
 pub enum GradientFormat {
     E4m3,
@@ -270,6 +302,10 @@ impl Options {
         ensure!(
             self.fp8 || self.fp8_gradients.is_none(),
             "--fp8-gradients needs --fp8"
+        );
+        ensure!(
+            self.quantize.is_some() || !self.no_double_quant,
+            "--no-double-quant needs --quantize"
         );
         let [size, sequence] =
             [self.batch, self.sequence].map(|given| given.map_or(1, NonZeroUsize::get));
@@ -324,6 +360,19 @@ impl Options {
             Some(GradientFormat::E5m2) => usual.with_gradient_format(Fp8Format::E5M2),
             None => usual,
         })
+    }
+
+    pub fn nf4(&self) -> Option<Nf4Options> {
+        self.quantize
+            .map(|_| Nf4Options::new().with_double_quantisation(!self.no_double_quant))
+    }
+
+    pub fn state_precision(&self) -> StatePrecision {
+        match self.optimizer_state {
+            State::F32 => StatePrecision::F32,
+            State::Bf16 => StatePrecision::BF16,
+            State::Int8 => StatePrecision::Int8,
+        }
     }
 
     pub fn lora_alpha(&self) -> f64 {

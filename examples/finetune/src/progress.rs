@@ -28,8 +28,12 @@ pub struct Report {
     pub tokens_per_second: Option<f64>,
     /// The share of this process's training batches that was padding.
     pub padding: Option<f64>,
-    /// On a GPU.
+    /// What was announced for `peak_bytes`.
+    pub expected_bytes: usize,
+    /// Of all tensors, on a GPU.
     pub peak_bytes: Option<usize>,
+    /// The most that the driver had given out, with CUDA graphs, the context and any other processes.
+    pub driver_bytes: Option<usize>,
     /// Whether the passes ran as a CUDA graph.
     pub is_replayed: bool,
 }

@@ -23,6 +23,8 @@ const STEPS_BEFORE_RECORDING: usize = 2;
 pub struct Trainer<'a, P> {
     pub optimizer: FusedOptimizer<P>,
     pub schedule: Schedule,
+    /// The most memory in use on the GPU so far, as the driver sees it.
+    pub driver_bytes: Option<usize>,
     options: &'a Options,
     model: &'a Decoder,
     weights: &'a Weights,
@@ -68,6 +70,7 @@ impl<'a, P: Algorithm> Trainer<'a, P> {
         Ok(Self {
             optimizer: optimizer::new(params, options, weights)?,
             schedule,
+            driver_bytes: None,
             options,
             model,
             weights,
@@ -92,10 +95,11 @@ impl<'a, P: Algorithm> Trainer<'a, P> {
     pub fn step(&mut self) -> Result<Step> {
         let batches = self.batches.take(self.options.accumulate.get());
         // The copies would undo much of what checkpointing saves.
-        let (terms, unsummed) = match batches.len() > 1 && !self.options.checkpointing {
-            true => reuse_fp8_weights(|| self.all_passes(&batches))?,
-            false => self.all_passes(&batches)?,
-        };
+        let (terms, unsummed) =
+            match batches.len() > 1 && !(self.options.checkpointing || self.options.offload) {
+                true => reuse_fp8_weights(|| self.all_passes(&batches))?,
+                false => self.all_passes(&batches)?,
+            };
         let learning_rate = self.schedule.rates.after(self.optimizer.steps());
         self.optimizer.set_learning_rate(learning_rate);
         self.optimizer.step(&unsummed)?;
@@ -132,10 +136,20 @@ impl<'a, P: Algorithm> Trainer<'a, P> {
         Ok((terms, unsummed))
     }
 
+    pub fn note_memory(&mut self) -> Result<()> {
+        let now = candle_fused::driver_memory(self.model.head().device())?;
+        self.driver_bytes = self.driver_bytes.max(now.map(|memory| memory.used));
+        Ok(())
+    }
+
     /// The detached loss, and the gradients.
     fn passes(&mut self, batch: &Batch) -> Result<(Tensor, Arc<GradStore>)> {
         let uploaded = batch.upload(self.model)?;
         if self.is_worth_replaying(batch) {
+            // Recording a graph is the one thing that gives memory back.
+            if !self.graph.is_recorded() && self.has_seen_gradients {
+                self.note_memory()?;
+            }
             let passes = self.graph.run_scaled(&uploaded, &self.optimizer)?;
             return Ok((passes.loss, passes.gradients));
         }
@@ -163,7 +177,13 @@ impl<'a, P: Algorithm> Trainer<'a, P> {
             < MOST_WORK;
         // With other head sizes, attention reads the offsets on the host.
         let is_fused = !batch.is_packed() || (head_size <= 256 && head_size.is_multiple_of(8));
-        is_small && is_fused && !self.options.no_replay && !self.options.plain_backward
+        let Options {
+            no_replay,
+            plain_backward,
+            offload,
+            ..
+        } = *self.options;
+        is_small && is_fused && !(no_replay || plain_backward || offload)
     }
 
     pub fn is_replaying(&self) -> bool {

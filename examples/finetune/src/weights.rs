@@ -24,6 +24,8 @@ pub struct Weights {
     pub variables: VarMap,
     pub dtype: DType,
     pub has_adapters: bool,
+    /// Whether the frozen layers are in NF4.
+    pub is_quantised: bool,
     /// `None` for new weights.
     pretrained: Option<Pretrained>,
 }
@@ -32,13 +34,17 @@ impl Weights {
     pub fn open(source: &Source, options: &Options, dtype: DType) -> Result<Self> {
         let has_adapters = options.lora.is_some() || source.adapter.is_some();
         ensure!(
-            has_adapters || (!options.merge && options.lora_dropout.is_none()),
-            "--merge and --lora-dropout need --lora, or an adapter as --model"
+            has_adapters
+                || (!options.merge && options.lora_dropout.is_none() && options.quantize.is_none()),
+            "--quantize, --merge and --lora-dropout need --lora, or an adapter as --model"
         );
         let own_dropout = Fields(source.json(ADAPTER_CONFIG)?).take("lora_dropout")?;
         let dropout = options.lora_dropout.or(own_dropout).unwrap_or(0.0);
         let open = |folder: &Path| {
-            let all = Pretrained::open(folder)?;
+            let all = options
+                .nf4()
+                .into_iter()
+                .fold(Pretrained::open(folder)?, Pretrained::with_nf4);
             if source.config.model.tie_word_embeddings {
                 check_tied(&all)?;
             }
@@ -59,11 +65,18 @@ impl Weights {
                 None => named,
             })
         };
+        let method = source
+            .config
+            .json
+            .get("quantization_config")
+            .map(|config| &config["quant_method"]);
         let folder = source.folder.as_deref().filter(|_| !options.random_init);
         Ok(Self {
             variables: VarMap::new(),
             dtype,
             has_adapters,
+            is_quantised: has_adapters
+                && (options.quantize.is_some() || method == Some(&"bitsandbytes".into())),
             pretrained: folder.map(open).transpose()?,
         })
     }
@@ -117,10 +130,20 @@ impl Weights {
         Ok(self.pretrained.iter().try_for_each(save)?)
     }
 
-    /// The base's weights with the adapters added in.
-    pub fn save_merged(&self, file: &Path) -> Result<()> {
-        let save = |base: &Pretrained| base.save_merged(&self.variables, file);
-        Ok(self.pretrained.iter().try_for_each(save)?)
+    /// The base's weights with the adapters added in, and the dtype to load them in. Half precision would round
+    /// much of the update away, but a quantised base is one that a host could not hold in f32.
+    pub fn save_merged(&self, file: &Path) -> Result<DType> {
+        let half = if self.dtype == DType::F16 {
+            DType::F16
+        } else {
+            DType::BF16
+        };
+        let save = |base: &Pretrained| match self.is_quantised {
+            true => base.save_merged_as(&self.variables, file, half),
+            false => base.save_merged(&self.variables, file),
+        };
+        self.pretrained.iter().try_for_each(save)?;
+        Ok(if self.is_quantised { half } else { DType::F32 })
     }
 
     /// The variables alone, so that a tied weight is stored once.

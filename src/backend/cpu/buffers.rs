@@ -67,6 +67,7 @@ impl<'a> Writable<'a> {
             CpuStorage::F32(data) => data,
             CpuStorage::F16(data) => data,
             CpuStorage::BF16(data) => data,
+            CpuStorage::U8(data) => data,
             _ => bail!("no CPU kernel updates this dtype"),
         };
         let data = data

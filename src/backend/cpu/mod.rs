@@ -32,7 +32,7 @@ pub(crate) use lanes::{Element, Lanes};
 pub(crate) use math::Curve;
 pub(crate) use row::{Row, inverse_sqrt};
 pub(crate) use row_reduce::{RowReduceKernel, row_reduce};
-pub(crate) use slice::{SliceKernel, convert, lane_count, on_slice};
+pub(crate) use slice::{SliceKernel, convert, convert_slice, lane_count, on_slice};
 pub(crate) use span::Span;
 pub(crate) use strided_reduce::{ReductionGroups, StridedReduceKernel, strided_reduce};
 #[cfg(patched)]

@@ -51,6 +51,13 @@ pub(crate) unsafe fn convert<A: Element, B: Element>(from: &[A], to: *mut B) -> 
     on_slice(Convert(from, to), from.len())
 }
 
+/// [`convert`] between slices of one length.
+pub(crate) fn convert_slice<A: Element, B: Element>(from: &[A], to: &mut [B]) -> Result<()> {
+    assert_eq!(from.len(), to.len());
+    // SAFETY: `to` has as many elements.
+    unsafe { convert(from, to.as_mut_ptr()) }
+}
+
 struct Convert<'a, A, B>(&'a [A], *mut B);
 
 impl<A: Element, B: Element> SliceKernel for Convert<'_, A, B> {

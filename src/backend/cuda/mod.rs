@@ -14,6 +14,7 @@ mod launch;
 #[cfg(hopper)]
 mod mainloop;
 mod matrices;
+pub(crate) mod pinned;
 pub(crate) mod ptx;
 mod row_reduce;
 mod segment;

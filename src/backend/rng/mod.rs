@@ -96,7 +96,7 @@ impl RandomKey {
         })
     }
 
-    /// The words from `4 * first_counter` on. cuda/dropout/philox.cuh has the same for the GPU.
+    /// The words from `4 * first_counter` on. cuda/common/philox.cuh has the same for the GPU.
     #[inline(always)]
     pub(crate) fn words(self, first_counter: u64) -> [u32; BATCH_WORDS] {
         // Each word is kept in 64 bits, whose low half is what vector multipliers read.

@@ -26,7 +26,7 @@ task_local!(static CACHE: Option<Cache>);
 /// use candle_fused::{Fp8Options, Linear, fp8_autocast, gradients, reuse_fp8_weights};
 ///
 /// let weight = Var::ones((16, 16), DType::F32, &Device::Cpu)?;
-/// let (layer, options) = (Linear::new(weight.as_tensor().clone(), None), Fp8Options::new().with_min_size(16, 1));
+/// let (layer, options) = (Linear::new(weight.as_tensor().clone(), None), Fp8Options::new().with_min_size(0, 0));
 /// let batches = [1f32, 2.].map(|value| Tensor::full(value, (4, 16), &Device::Cpu).unwrap());
 /// let all = reuse_fp8_weights(|| batches.map(|x| gradients(&fp8_autocast(options, || layer.forward(&x))?)));
 /// assert_eq!(all[1].as_ref().unwrap().get(&weight).unwrap().to_vec2::<f32>()?, [[8.; 16]; 16]);

@@ -1,6 +1,6 @@
 //! The GEMMs of a linear layer's two passes, on checked arguments.
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
 use super::Lora;
 use crate::autograd::node::carries_gradient;
@@ -8,6 +8,7 @@ use crate::autograd::operator::per_input;
 use crate::backend::output::Output;
 use crate::kernels::fp8::operands::Fp8Operands;
 use crate::kernels::matmul::{Dest, Operand, bias_gradient};
+use crate::kernels::nf4::{self, Nf4Weights};
 
 per_input!(PerParameter {
     weight,
@@ -27,6 +28,8 @@ pub(crate) struct LinearParams<'a> {
     pub lora: Option<&'a Lora>,
     /// With these the weight's products are theirs, and only its shape and dtype are read.
     pub fp8: Option<&'a Fp8Operands>,
+    /// The same holds if there are any of these, which are then the weight.
+    pub nf4: Nf4Weights<'a>,
 }
 
 /// What a layer's forward pass leaves for the backward pass, beside its input.
@@ -82,6 +85,14 @@ impl<'a> LinearParams<'a> {
         }
     }
 
+    /// The weight. A quantised one is made anew, in `dtype`.
+    pub fn weight_values(self, dtype: DType) -> Result<Tensor> {
+        match self.nf4 {
+            [] => Ok(self.weight.clone()),
+            weights => nf4::dequantise(weights, dtype),
+        }
+    }
+
     /// The parameters that are present.
     pub fn tensors(self) -> impl Iterator<Item = &'a Tensor> {
         <[_; 4]>::from(self.parameters()).into_iter().flatten()
@@ -131,7 +142,11 @@ impl<'a> LinearParams<'a> {
         if let Some(fp8) = self.fp8 {
             return fp8.output(bias.as_ref(), y);
         }
-        let product = operand(x)?.times(&operand(self.weight)?.t());
+        if self.nf4.len() == 1 && nf4::suits_gemv(x, self.nf4) {
+            return nf4::gemv(x, (self.nf4, None), bias.as_ref(), y);
+        }
+        let weight = Operand::new(&self.weight_values(x.dtype())?, x.dtype())?;
+        let product = operand(x)?.times(&weight.t());
         product.plus(bias.as_ref()).run(y)
     }
 
@@ -165,9 +180,11 @@ impl<'a> LinearParams<'a> {
     pub fn times_weight(self, dy: &Operand, dest: Dest) -> Result<Output> {
         match self.fp8 {
             Some(fp8) => fp8.input_gradient(dest),
-            None => dy
-                .times(&Operand::new(self.weight, dy.tensor().dtype())?)
-                .run(dest),
+            None => {
+                let dtype = dy.tensor().dtype();
+                dy.times(&Operand::new(&self.weight_values(dtype)?, dtype)?)
+                    .run(dest)
+            }
         }
     }
 

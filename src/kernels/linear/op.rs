@@ -1,5 +1,7 @@
 //! Checks and dispatch of a linear layer, with or without an adapter.
 
+use std::sync::Arc;
+
 use candle_core::{Context, Result, Tensor};
 
 use super::gemms::{GemmInputs, LinearGradInputs, LinearParams, PerParameter, Saved, dims_with};
@@ -11,9 +13,11 @@ use crate::autograd::mode::{Mode, is_tracked};
 use crate::autograd::operator::{Operator, per_input};
 use crate::backend::check::Check;
 use crate::backend::output::Output;
+use crate::backend::rows::RowShape;
 use crate::kernels::fp8::operands::{Fp8Operands, applying};
 use crate::kernels::fp8::{Quantised, Request};
 use crate::kernels::matmul::Operand;
+use crate::kernels::nf4::Nf4Weight;
 
 per_input!(LinearInputs {
     x,
@@ -30,6 +34,8 @@ pub(crate) struct LinearOp {
     bias: Option<Tensor>,
     lora: Option<Lora>,
     fp8: Option<Fp8Options>,
+    /// `weight` only stands in for it.
+    nf4: Option<Arc<Nf4Weight>>,
 }
 
 impl LinearOp {
@@ -45,6 +51,7 @@ impl LinearOp {
             bias: bias.cloned(),
             lora: lora.cloned(),
             fp8: None,
+            nf4: None,
         };
         let check = Check::new(op.name(), "x", x, 1)?;
         let inputs = x.dims()[x.rank() - 1];
@@ -72,6 +79,11 @@ impl LinearOp {
         Ok(Self { lora, ..self })
     }
 
+    #[must_use]
+    pub fn with_nf4(self, nf4: Option<Arc<Nf4Weight>>) -> Self {
+        Self { nf4, ..self }
+    }
+
     /// Follows any [`fp8_autocast`](crate::fp8_autocast).
     pub fn with_autocast(self) -> Result<Self> {
         let fp8 = applying(
@@ -79,6 +91,9 @@ impl LinearOp {
             &self.x,
             std::slice::from_ref(&self.weight),
         )?;
+        let (rows, dims) = (RowShape::of(&self.x, 1).rows, self.weight.dims());
+        let fp8 =
+            fp8.filter(|options| self.nf4.is_none() && options.pays_alone(rows, dims[1], dims[0]));
         Ok(Self { fp8, ..self })
     }
 
@@ -186,6 +201,7 @@ impl LinearOp {
             bias: self.bias.as_ref(),
             lora: self.lora.as_ref(),
             fp8: None,
+            nf4: self.nf4.as_slice(),
         }
     }
 }

@@ -16,7 +16,8 @@ pub(super) fn forward(input: &Tensor, params: LinearParams) -> Result<Tensor> {
     let operand = |tensor: &Tensor| tensor.to_dtype(dtype)?.to_dtype(wide)?.contiguous();
     let times = |x: &Tensor, weight| x.matmul(&operand(weight)?.t()?);
     let x = operand(input)?.reshape((rows, ()))?;
-    let mut y = times(&x, params.weight)?;
+    let weight = params.weight_values(dtype)?;
+    let mut y = times(&x, &weight)?;
     if let Some(lora) = params.lora {
         y = (y + (times(&times(&lora.masked(&x)?, lora.a())?, lora.b())? * lora.scale())?)?;
     }

@@ -58,8 +58,10 @@ pub struct DecoderConfig {
     /// The factor of the routers' balance loss in [`Decoder::loss`](super::Decoder::loss). As in
     /// transformers it is `router_aux_loss_coef` if `output_router_logits` is set, and otherwise 0.
     pub balance_loss_weight: f64,
-    /// Whether each sublayer keeps only its input, and recomputes the rest.
+    /// Whether each layer keeps only its input, and recomputes the rest.
     pub checkpointing: bool,
+    /// The same, with those inputs in the host's memory.
+    pub offload: bool,
     pub(super) layers: Vec<Layer>,
     pub(super) ropes: Vec<Rope>,
     pub(super) rotary_size: usize,
@@ -137,11 +139,22 @@ impl DecoderConfig {
         fields.finish().map(|()| config)
     }
 
-    /// Turns on activation checkpointing in every sublayer.
+    /// Turns on [activation checkpointing of whole layers](crate::sublayer::Stack::set_layer_checkpointing).
     #[must_use]
     pub fn with_checkpointing(mut self, checkpointing: bool) -> Self {
         self.checkpointing = checkpointing;
         self
+    }
+
+    /// Turns that on too, and [offloads](crate::sublayer::Stack::set_offload) the layers' inputs.
+    #[must_use]
+    pub fn with_offload(mut self, offload: bool) -> Self {
+        self.offload = offload;
+        self
+    }
+
+    pub(super) fn is_checkpointed(&self) -> bool {
+        self.checkpointing || self.offload
     }
 
     /// The names of the layers that can have LoRA adapters: every projection of the decoder layers, but
@@ -199,6 +212,7 @@ impl DecoderConfig {
             logit_soft_cap: None,
             balance_loss_weight: 0.0,
             checkpointing: false,
+            offload: false,
             layers: vec![
                 Layer {
                     window: None,
@@ -218,7 +232,7 @@ impl DecoderConfig {
     }
 }
 
-/// FP8 is only how the weights are stored, and [`Pretrained`](crate::Pretrained) undoes it.
+/// FP8 and NF4 are only how the weights are stored, which [`Pretrained`](crate::Pretrained) takes care of.
 fn take_quantization(fields: &mut Fields) -> Result<()> {
     let Some(config) = fields.take::<Value>(QUANTIZATION)? else {
         return Ok(());
@@ -229,8 +243,22 @@ fn take_quantization(fields: &mut Fields) -> Result<()> {
     match (config["quant_method"].as_str(), config["format"].as_str()) {
         (Some("fp8" | "fbgemm_fp8"), _) => Ok(()),
         (Some("compressed-tensors"), Some("float-quantized")) if !is_transformed => Ok(()),
+        (Some("bitsandbytes"), _) => match (
+            config["load_in_8bit"] == true,
+            config["bnb_4bit_quant_type"].as_str(),
+        ) {
+            (false, Some("nf4")) => Ok(()),
+            (is_8_bit, other) => invalid!(
+                "the field `quantization_config` has the method \"bitsandbytes\" in {}, and only its nf4 is supported",
+                if is_8_bit {
+                    "int8"
+                } else {
+                    other.unwrap_or("fp4")
+                }
+            ),
+        },
         _ => invalid!(
-            "the field `quantization_config` has the method {}, and only plain FP8 weights are supported",
+            "the field `quantization_config` has the method {}, and only plain FP8 and bitsandbytes' NF4 are supported",
             config["quant_method"]
         ),
     }

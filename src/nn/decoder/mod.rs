@@ -28,6 +28,7 @@ mod families;
 mod fields;
 mod generation;
 mod inputs;
+mod memory;
 mod model;
 mod rope;
 mod tables;
@@ -35,6 +36,7 @@ mod tables;
 pub use config::DecoderConfig;
 pub use generation::DecoderCache;
 pub use inputs::DecoderInputs;
+pub use memory::ExpectedMemory;
 pub use model::Decoder;
 
 const NAME: &str = "Decoder";

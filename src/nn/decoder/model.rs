@@ -21,7 +21,7 @@ use crate::kernels::norm::options::RmsNormOptions;
 use crate::nn::builder::really_contains;
 use crate::nn::embedding::{Embedding, embedding};
 use crate::nn::layer_norm::{RmsNorm, rms_norm_with};
-use crate::nn::linear::linear_no_bias;
+use crate::nn::linear::unquantised;
 use crate::nn::moe::moe;
 use crate::nn::sublayer::{MixtureOfExperts, Stack, gated_mlp, self_attention};
 
@@ -46,6 +46,8 @@ impl Decoder {
         lookup.padding_idx = config.pad_token_id;
         let embedding = embedding(config.vocab_size, hidden, vb.pp("model.embed_tokens"))?;
         let mut layers = Stack::new();
+        layers.set_layer_checkpointing(config.is_checkpointed());
+        layers.set_offload(config.offload);
         for (index, layer) in config.layers.iter().enumerate() {
             push_layer(&mut layers, config, layer, vb.pp("model.layers").pp(index))?;
         }
@@ -55,7 +57,7 @@ impl Decoder {
         }
         let head = match config.tie_word_embeddings {
             true => embedding.embeddings().clone(),
-            false => match linear_no_bias(hidden, config.vocab_size, vb.pp("lm_head"))? {
+            false => match unquantised(hidden, config.vocab_size, vb.pp("lm_head"))? {
                 head if head.lora().is_none() => head.weight().clone(),
                 _ => return fail(NAME, "lm_head", "have no adapter", "one"),
             },
@@ -119,7 +121,7 @@ impl Decoder {
             self.config.balance_loss_weight,
         );
         let mut options = CrossEntropyOptions::new();
-        options.soft_cap = self.config.logit_soft_cap;
+        (options.soft_cap, options.chunk_rows) = (self.config.logit_soft_cap, self.logit_rows());
         let loss = |hidden: Tensor| {
             linear_cross_entropy_with(&hidden.flatten_to(1)?, &self.head, &targets, &options)
         };
@@ -144,6 +146,13 @@ impl Decoder {
         linear_log_probs_with(&hidden, &self.head, &flat, options)?
             .log_probs
             .reshape(targets.shape())
+    }
+
+    /// The rows whose logits exist at once, if fewer than usual. Long chunks serve the head's own gradient,
+    /// and fill the GPU where the model is narrow.
+    pub(super) fn logit_rows(&self) -> Option<usize> {
+        let is_wide = self.config.attention.hidden_size >= 3072 && self.head.device().is_cuda();
+        (self.config.is_checkpointed() && is_wide && !self.head.track_op()).then_some(1024)
     }
 
     pub(super) fn embed(&self, tokens: &Tensor) -> Result<Tensor> {
@@ -215,17 +224,17 @@ fn push_layer(
     if let Some(cap) = config.attention_soft_cap {
         attention = attention.with_soft_cap(cap)?;
     }
-    stack.push_attention(attention.with_checkpointing(config.checkpointing));
+    stack.push_attention(attention);
 
     match config.moe.filter(|_| layer.has_experts) {
         Some((experts, name)) => {
             let norm = norm(config, vb.pp("post_attention_layernorm"))?;
             let sublayer = MixtureOfExperts::new(norm, moe(experts, vb.pp(name))?)?;
-            stack.push_moe(sublayer.with_checkpointing(config.checkpointing));
+            stack.push_moe(sublayer);
         }
         None => {
             let sublayer = gated_mlp(config.mlp, vb)?.with_activation(config.activation)?;
-            stack.push_mlp(sublayer.with_checkpointing(config.checkpointing));
+            stack.push_mlp(sublayer);
         }
     }
     Ok(())

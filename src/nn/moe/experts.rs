@@ -1,5 +1,7 @@
 //! The experts' two passes: gather, three grouped GEMMs with a gate between, and the weighted sum.
 
+use std::sync::Arc;
+
 use candle_core::{Context, DType, Result, Tensor};
 
 use crate::autograd::dispatch::{lacks_kernel, wants_second_order};
@@ -15,6 +17,9 @@ use crate::kernels::grouped_gemm::fp8::{applying, quantise_rows};
 use crate::kernels::grouped_gemm::{GemmLayout, GroupedGemmOptions, grouped_gemm_on};
 use crate::kernels::grouped_linear::grouped_linear;
 use crate::kernels::index_select::index_select;
+use crate::kernels::linear::gemms::dims_with;
+use crate::kernels::matmul::Dest;
+use crate::kernels::nf4::{self, Nf4Weight};
 use crate::kernels::poly_norm::op::{PolyNormInputs, PolyNormOp};
 use crate::kernels::routing::{Routing, Terms};
 use crate::nn::poly_norm::PolyNorm;
@@ -23,6 +28,8 @@ use crate::nn::poly_norm::PolyNorm;
 pub(crate) struct Experts {
     /// Every expert's gate projection, then every up and every down.
     pub(super) weights: Vec<Tensor>,
+    /// Empty, or the same in NF4, for which those then only stand in.
+    pub nf4: Vec<Arc<Nf4Weight>>,
     /// In place of SiLU, with a weight and bias for each expert.
     pub(super) poly_norm: Option<PolyNorm>,
 }
@@ -93,12 +100,18 @@ impl Experts {
         routing_weights: &Tensor,
         routing: &Routing,
     ) -> Result<SavedExperts> {
+        let dtype = if self.nf4.is_empty() {
+            x.dtype()
+        } else {
+            self.weights[0].dtype()
+        };
         let weights = self
             .weights
             .iter()
-            .map(|weight| weight.detach().to_dtype(x.dtype()));
+            .map(|weight| weight.detach().to_dtype(dtype));
         let detached = Self {
             weights: weights.collect::<Result<_>>()?,
+            nf4: self.nf4.clone(),
             poly_norm: (self.poly_norm.as_ref()).map(|poly| {
                 PolyNorm::new(poly.weight().detach(), poly.bias().detach(), poly.eps())
             }),
@@ -106,7 +119,7 @@ impl Experts {
         let rows = index_select(x, &routing.tokens, 0)?;
         let (inner, hidden) = self.weights[0].dims2()?;
         let sizes = [self.weights.len() / 3, inner, hidden];
-        let fp8 = applying(Mode::current().fp8, &rows, sizes)?;
+        let fp8 = applying(Mode::current().fp8, &rows, sizes)?.filter(|_| self.nf4.is_empty());
         let groups = fp8
             .map(|_| RowGroups::new(&routing.ends()?, rows.dim(0)?))
             .transpose()?;
@@ -154,9 +167,32 @@ impl Experts {
     ) -> Result<Tensor> {
         let ends = routing.ends()?;
         let options = GroupedGemmOptions::new().with_ends(&ends);
-        let both = [rows.into(), projection(&self.weights, which).into()];
+        let (weights, codes) = (
+            projection(&self.weights, which),
+            projection(&self.nf4, which),
+        );
+        if layout == GemmLayout::Forward && nf4::suits_gemv(rows, codes) {
+            let dest = Dest::New(dims_with(rows, weights[0].dim(0)?), rows.dtype());
+            return Ok(nf4::gemv(rows, (codes, Some(&ends)), None, dest)?.into_tensor());
+        }
+        let values = (!codes.is_empty())
+            .then(|| self.stacked(which, rows.dtype()))
+            .transpose()?;
+        let both = [
+            rows.into(),
+            values.as_ref().map_or(weights.into(), Into::into),
+        ];
         let mut output = grouped_gemm_on(fp8, layout, both, options)?;
         output.product.pop().context("the product is missing")
+    }
+
+    /// All experts' weights of one projection, as `[experts, outputs, inputs]`.
+    fn stacked(&self, which: Projection, dtype: DType) -> Result<Tensor> {
+        let weights = projection(&self.weights, which);
+        match projection(&self.nf4, which) {
+            [] => Tensor::stack(weights, 0)?.to_dtype(dtype),
+            codes => nf4::dequantise(codes, dtype)?.reshape((codes.len(), (), weights[0].dim(1)?)),
+        }
     }
 
     fn poly_norm_of(&self, gate_up: &[Tensor; 2], routing: &Routing) -> Result<Option<PolyNormOp>> {
@@ -182,9 +218,12 @@ impl Experts {
     /// The reference, in differentiable operators.
     fn reference(&self, x: &Tensor, routing_weights: &Tensor, routing: &Routing) -> Result<Tensor> {
         let linear = |rows: &Tensor, which| {
-            let stacked =
-                Tensor::stack(projection(&self.weights, which), 0)?.to_dtype(x.dtype())?;
-            grouped_linear(rows, &stacked, None, &routing.ends()?)
+            grouped_linear(
+                rows,
+                &self.stacked(which, x.dtype())?,
+                None,
+                &routing.ends()?,
+            )
         };
         let rows = index_select(x, &routing.tokens, 0)?;
         let gate_up = [

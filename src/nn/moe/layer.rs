@@ -14,7 +14,7 @@ use crate::kernels::activation::{sigmoid, silu_mul};
 use crate::kernels::routing::Routing;
 use crate::kernels::softmax::options::SoftmaxOptions;
 use crate::kernels::softmax::softmax_with;
-use crate::nn::linear::linear_no_bias;
+use crate::nn::linear::{Linear, linear_no_bias, unquantised};
 use crate::nn::poly_norm::PolyNorm;
 
 /// Sends each token to its `top_k` most probable experts, which compute
@@ -84,25 +84,45 @@ pub struct MoeOutput {
 pub fn moe(config: MoeConfig, vb: VarBuilder) -> Result<Moe> {
     config.check()?;
     let hidden = config.hidden_size;
-    let weight =
-        |inputs, outputs, vb: VarBuilder| match linear_no_bias(inputs, outputs, vb.clone())? {
-            layer if layer.lora().is_none() => Ok(layer.weight().clone()),
-            _ => fail("moe", &vb.prefix(), "have no adapter", "one"),
-        };
-    let projection = |which: usize, inner: usize, vb: VarBuilder| match which {
-        2 => weight(inner, hidden, vb),
-        _ => weight(hidden, inner, vb),
+    let without_adapter = |layer: Linear, vb: &VarBuilder| match layer.lora() {
+        None => Ok(layer),
+        Some(_) => fail("moe", &vb.prefix(), "have no adapter", "one"),
+    };
+    let weight = |inputs, outputs, vb: VarBuilder| {
+        Result::Ok(
+            without_adapter(unquantised(inputs, outputs, vb.clone())?, &vb)?
+                .weight()
+                .clone(),
+        )
+    };
+    let widths = |which: usize, inner: usize| {
+        if which == 2 {
+            [inner, hidden]
+        } else {
+            [hidden, inner]
+        }
+    };
+    let projection = |which: usize, inner: usize, vb: VarBuilder| {
+        let [inputs, outputs] = widths(which, inner);
+        weight(inputs, outputs, vb)
     };
     let mut experts = Vec::new();
     for (which, name) in config.names.into_iter().enumerate() {
+        let [inputs, outputs] = widths(which, config.intermediate_size);
         for expert in 0..config.experts {
-            experts.push(projection(
-                which,
-                config.intermediate_size,
-                vb.pp("experts").pp(expert).pp(name),
+            let vb = vb.pp("experts").pp(expert).pp(name);
+            experts.push(without_adapter(
+                linear_no_bias(inputs, outputs, vb.clone())?,
+                &vb,
             )?);
         }
     }
+    // The grouped products take one format, so the experts stay quantised only if all are.
+    let nf4: Option<Vec<_>> = experts.iter().map(|layer| layer.nf4().cloned()).collect();
+    let weights = experts.iter().map(|layer| match nf4 {
+        Some(_) => Ok(layer.like_weight().clone()),
+        None => layer.params().weight_values(vb.dtype()),
+    });
     let shared_expert = |inner| -> Result<_> {
         let [gate, up, down] = [0, 1, 2]
             .map(|which| projection(which, inner, vb.pp("shared_expert").pp(QWEN_NAMES[which])));
@@ -115,7 +135,8 @@ pub fn moe(config: MoeConfig, vb: VarBuilder) -> Result<Moe> {
         config,
         router: weight(hidden, config.experts, vb.pp("gate"))?,
         experts: Experts {
-            weights: experts,
+            weights: weights.collect::<Result<_>>()?,
+            nf4: nf4.unwrap_or_default(),
             poly_norm: None,
         },
         shared_expert: config.shared_expert_size.map(shared_expert).transpose()?,

@@ -3,12 +3,13 @@
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use candle_core::{Context, Result, Tensor};
+use candle_core::{Context, DType, Result, Tensor};
 
 use super::balance::Balance;
 use super::passes::BackwardPass;
 use super::sequences::Sequences;
 use crate::backend::output::Output;
+use crate::kernels::nf4::Nf4Weight;
 use crate::nn::kv_cache::ConcatKvCache;
 
 pub(super) trait SublayerKind: Debug + Send + Sync {
@@ -17,6 +18,14 @@ pub(super) trait SublayerKind: Debug + Send + Sync {
 
     /// Each with what errors call it.
     fn parameters(&self) -> Vec<(&'static str, &Tensor)>;
+
+    /// The quantised weights, whose stand-ins are among the parameters.
+    fn nf4(&self) -> Vec<&Arc<Nf4Weight>>;
+
+    /// How many tokens it takes at a time when it is checkpointed, if it treats each alone.
+    fn chunk_tokens(&self, _: DType) -> Option<usize> {
+        None
+    }
 
     /// Itself, with its adapters as one call applies them.
     fn for_call(&self) -> Result<Arc<dyn SublayerKind>>;

@@ -27,6 +27,7 @@
 
 mod attention;
 mod balance;
+mod chunks;
 mod kind;
 mod mlp;
 mod moe;
@@ -36,6 +37,7 @@ mod passes;
 mod projection;
 mod sequences;
 mod stack;
+mod visits;
 
 pub use attention::{SelfAttention, SelfAttentionConfig, self_attention};
 pub use mlp::{GatedMlp, GatedMlpConfig, gated_mlp};

@@ -12,6 +12,7 @@ use crate::backend::check::fail;
 use crate::backend::output::Output;
 use crate::kernels::linear::linear;
 use crate::kernels::matmul::{Dest, Operand};
+use crate::kernels::nf4::Nf4Weight;
 use crate::kernels::routing::Choice;
 use crate::kernels::softmax::options::SoftmaxOptions;
 use crate::kernels::softmax::{softmax_backward, softmax_with};
@@ -87,6 +88,10 @@ impl SublayerKind for Moe {
             .into_iter()
             .chain(experts)
             .collect()
+    }
+
+    fn nf4(&self) -> Vec<&Arc<Nf4Weight>> {
+        self.experts.nf4.iter().collect()
     }
 
     fn for_call(&self) -> Result<Arc<dyn SublayerKind>> {

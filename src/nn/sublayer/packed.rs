@@ -3,6 +3,7 @@
 //! The copy is made again for each pass. So it is never stale, and only one exists at a time.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use candle_core::{Context, D, Device, Result, Tensor};
 
@@ -13,13 +14,16 @@ use crate::kernels::linear::gemms::{
     GemmInputs, LinearGradInputs, LinearParams, PerParameter, adapter_input_gradient,
 };
 use crate::kernels::matmul::{Dest, Operand};
+use crate::kernels::nf4::Nf4Weight;
 use crate::kernels::pack::{Placed, pack, packed_dtype};
 use crate::nn::linear::Linear;
 
 pub(super) struct Packed<'a> {
     pub adapters: Adapters<'a>,
     pub fp8: Option<Fp8Operands>,
-    /// Beside FP8 operands, which have their own, it has only a shape and a dtype.
+    /// All the layers' weights, if all are quantised.
+    nf4: Vec<Arc<Nf4Weight>>,
+    /// Beside those, or FP8 operands, it has only a shape and a dtype.
     weight: Tensor,
     bias: Option<Tensor>,
 }
@@ -45,7 +49,7 @@ impl<'a> Adapters<'a> {
     pub fn new(layers: &'a [Linear]) -> Result<Self> {
         let (mut parts, mut outputs, mut ranks) = (Vec::new(), 0..0, 0..0);
         for layer in layers {
-            outputs = outputs.end..outputs.end + layer.weight().dim(0)?;
+            outputs = outputs.end..outputs.end + layer.like_weight().dim(0)?;
             ranks = ranks.end..ranks.end + layer.lora().map_or(0, Lora::rank);
             parts.push(Part {
                 params: layer.params(),
@@ -76,7 +80,7 @@ impl<'a> Adapters<'a> {
             downs.push(at(lora.a().clone(), [part.ranks.start, 0]));
             ups.push(at(b, [part.outputs.start, part.ranks.start]));
         }
-        let a = pack(downs, [ranks.end, layers[0].weight().dim(1)?])?;
+        let a = pack(downs, [ranks.end, layers[0].like_weight().dim(1)?])?;
         let scale = if shares_scale { scales[0] } else { 1.0 };
         let whole = a
             .zip(pack(ups, [outputs.end, ranks.end])?)
@@ -122,34 +126,46 @@ impl<'a> Adapters<'a> {
 impl<'a> Packed<'a> {
     pub fn new(layers: &'a [Linear], fp8: Option<Fp8Operands>) -> Result<Self> {
         let adapters = Adapters::new(layers)?;
+        let nf4 = layers.iter().map(|layer| layer.nf4().cloned());
+        let nf4 = nf4.collect::<Option<Vec<_>>>().unwrap_or_default();
         if let [only] = layers {
             return Ok(Self {
                 adapters,
                 fp8,
-                weight: only.weight().clone(),
+                nf4,
+                weight: only.like_weight().clone(),
                 bias: only.bias().cloned(),
             });
         }
-        let (mut weights, mut biases, mut outputs) = (Vec::new(), Vec::new(), 0);
+        let (mut biases, mut outputs) = (Vec::new(), 0);
         for part in &adapters.parts {
-            weights.push(at(part.params.weight.clone(), [part.outputs.start, 0]));
             if let Some(bias) = part.params.bias {
                 biases.push(at(bias.detach().unsqueeze(0)?, [0, part.outputs.start]));
             }
             outputs = part.outputs.end;
         }
-        let shape = [outputs, layers[0].weight().dim(1)?];
-        let weight = match fp8 {
-            Some(_) => {
-                let dtype = packed_dtype(layers.iter().map(Linear::weight));
-                Tensor::zeros((), dtype, &Device::Cpu)?.broadcast_as(&shape)?
-            }
-            None => pack(weights, shape)?.context("there is no layer")?,
+        let shape = [outputs, layers[0].like_weight().dim(1)?];
+        let dtype = packed_dtype(layers.iter().map(Linear::like_weight));
+        let weight = if fp8.is_some() || !nf4.is_empty() {
+            Tensor::zeros((), dtype, &Device::Cpu)?.broadcast_as(&shape)?
+        } else {
+            let place = |part: &Part| {
+                Ok(at(
+                    part.params.weight_values(dtype)?,
+                    [part.outputs.start, 0],
+                ))
+            };
+            pack(
+                adapters.parts.iter().map(place).collect::<Result<_>>()?,
+                shape,
+            )?
+            .context("there is no layer")?
         };
         let bias = pack(biases, [1, outputs])?.map(|bias| bias.squeeze(0));
         Ok(Self {
             adapters,
             fp8,
+            nf4,
             weight,
             bias: bias.transpose()?,
         })
@@ -161,6 +177,7 @@ impl<'a> Packed<'a> {
             bias: self.bias.as_ref(),
             lora: self.adapters.whole.as_ref(),
             fp8: self.fp8.as_ref(),
+            nf4: &self.nf4,
         }
     }
 

@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
 use super::balance::Balance;
 use super::kind::Call;
 use super::node::{GradientHook, Node, refuse_hook};
 use super::passes::Sublayer;
+use super::visits::Keeping;
 use super::{GatedMlp, MixtureOfExperts, SelfAttention, Sequences};
+use crate::autograd::node::carries_gradient;
 use crate::backend::check::{Check, fail};
 use crate::nn::kv_cache::ConcatKvCache;
 
@@ -32,6 +34,7 @@ use crate::nn::kv_cache::ConcatKvCache;
 pub struct Stack {
     sublayers: Vec<Sublayer>,
     hook: Option<GradientHook>,
+    keeping: Keeping,
 }
 
 impl Stack {
@@ -53,6 +56,48 @@ impl Stack {
     /// Appends `sublayer`.
     pub fn push_moe(&mut self, sublayer: MixtureOfExperts) {
         self.sublayers.push(sublayer.0.erased());
+    }
+
+    /// Turns on activation checkpointing of whole layers. An attention sublayer and the one after it then keep
+    /// one input between them, and any other sublayer its own.
+    pub fn set_layer_checkpointing(&mut self, checkpointing: bool) {
+        self.keeping.checkpoints_layers = checkpointing;
+    }
+
+    /// On a GPU, the inputs that checkpointing keeps wait in pinned host memory. Their copies overlap the
+    /// kernels. The stack holds that memory until it is dropped.
+    pub fn set_offload(&mut self, offload: bool) {
+        self.keeping.offloader = offload.then(Arc::default);
+    }
+
+    /// The bytes that all parameters are stored in, and those of the tracked ones.
+    pub(crate) fn parameter_bytes(&self) -> [usize; 2] {
+        let bytes = |tensor: &Tensor| tensor.elem_count() * tensor.dtype().size_in_bytes();
+        let all = || {
+            self.sublayers
+                .iter()
+                .flat_map(Sublayer::parameters)
+                .map(|(_, parameter)| parameter)
+        };
+        let nf4 = self
+            .sublayers
+            .iter()
+            .flat_map(|sublayer| sublayer.kind.nf4());
+        let stored = nf4.fold(all().map(bytes).sum::<usize>(), |sum, weight| {
+            sum + weight.stored_bytes() - bytes(weight.stand_in())
+        });
+        [
+            stored,
+            all()
+                .filter(|parameter| carries_gradient(parameter))
+                .map(bytes)
+                .sum(),
+        ]
+    }
+
+    /// The tokens that its last sublayer takes at a time when it is checkpointed.
+    pub(crate) fn chunk_tokens(&self, dtype: DType) -> Option<usize> {
+        self.sublayers.last()?.kind.chunk_tokens(dtype)
     }
 
     /// The backward pass calls `hook` as soon as it has finished a sublayer, from the last to the first,
@@ -92,6 +137,7 @@ impl Stack {
             sublayers: &self.sublayers,
             sequences: Some(sequences),
             hook: self.hook.as_ref(),
+            keeping: &self.keeping,
         }
     }
 

@@ -8,7 +8,7 @@ use crate::backend::cpu::{Element, Lanes, Row, Simd, SliceKernel, on_slice, para
 use crate::backend::in_place::update_in_place;
 use crate::backend::operands::Operands;
 
-const NAME: &str = "an optimizer";
+pub(super) const NAME: &str = "an optimizer";
 /// The elements of one task.
 const PIECE: usize = 1 << 16;
 
@@ -26,6 +26,7 @@ macro_rules! by_dtype {
         }
     };
 }
+pub(super) use by_dtype;
 
 pub(super) fn sum_of_squares(gradient: &Tensor, scale: f64) -> Result<f64> {
     fn typed<T: Element>(gradient: &Tensor, scale: f32) -> Result<f64> {
@@ -148,7 +149,7 @@ fn update_as<T: Element, G: Element, const MOMENTS: usize>(
     let gradient = operands.flat::<G>(gradient)?;
     let tensors: Vec<&Tensor> = [variable.as_tensor()]
         .into_iter()
-        .chain(&state.moments[..MOMENTS])
+        .chain(state.moments[..MOMENTS].iter().map(|moment| &moment.values))
         .chain(&state.master)
         .collect();
     update_in_place(NAME, &tensors, |held| {
@@ -176,14 +177,14 @@ fn update_as<T: Element, G: Element, const MOMENTS: usize>(
     })
 }
 
-struct Step<'a, T, G, F, const MOMENTS: usize> {
-    gradient: &'a [G],
-    variable: &'a mut [T],
-    moments: [&'a mut [f32]; MOMENTS],
+pub(super) struct Step<'a, T, G, F, const MOMENTS: usize> {
+    pub gradient: &'a [G],
+    pub variable: &'a mut [T],
+    pub moments: [&'a mut [f32]; MOMENTS],
     /// Empty for an f32 variable.
-    master: &'a mut [f32],
-    factor: f32,
-    formula: F,
+    pub master: &'a mut [f32],
+    pub factor: f32,
+    pub formula: F,
 }
 
 impl<T: Element, G: Element, F: Formula<MOMENTS>, const MOMENTS: usize> SliceKernel

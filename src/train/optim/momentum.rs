@@ -143,14 +143,15 @@ pub(super) struct Momentum {
 }
 
 impl Momentum {
-    /// Updates `buffer`, and returns the direction.
-    pub fn direction(self, g: &Tensor, buffer: &mut Tensor) -> Result<Tensor> {
-        let term = (g * self.taken)?;
-        let blend = |buffer: &Tensor| (buffer * self.kept)?.add(&term);
-        *buffer = blend(buffer)?.contiguous()?;
+    /// What `buffer` becomes.
+    pub fn after(self, g: &Tensor, buffer: &Tensor) -> Result<Tensor> {
+        (buffer * self.kept)?.add(&(g * self.taken)?)?.contiguous()
+    }
+
+    pub fn direction(self, g: &Tensor, updated: &Tensor) -> Result<Tensor> {
         match self.nesterov {
-            true => blend(buffer),
-            false => Ok(buffer.clone()),
+            true => self.after(g, updated),
+            false => Ok(updated.clone()),
         }
     }
 }
@@ -184,6 +185,7 @@ impl Formula<1> for Step {
 
     fn reference(&self, g: &Tensor, value: &Tensor, moments: &mut [Tensor]) -> Result<Tensor> {
         let g = (g + (value * self.weight_decay)?)?;
-        self.momentum.direction(&g, &mut moments[0])? * self.lr
+        moments[0] = self.momentum.after(&g, &moments[0])?;
+        self.momentum.direction(&g, &moments[0])? * self.lr
     }
 }

@@ -9,7 +9,9 @@ use super::algorithm::{Algorithm, Method, Rule, check_finite, check_share};
 use super::cpu::Formula;
 use super::momentum::Momentum;
 use super::newton_schulz::NewtonSchulz;
+use super::rounding::Noise;
 use super::saved::Saved;
+use super::state::Moment;
 use super::step::Update;
 use super::{FusedOptimizer, ParamGroup, adamw};
 use crate::backend::check::fail;
@@ -265,10 +267,16 @@ pub(super) struct Step {
 
 impl Step {
     /// Updates the momentum by `factor` times the gradient, and returns its direction, orthogonalised.
-    pub fn direction(&self, update: &mut Update, factor: f64) -> Result<Tensor> {
-        let buffer = &mut update.state.moments[0];
+    pub fn direction(&self, update: &mut Update, factor: f64, noise: Noise) -> Result<Tensor> {
+        let (buffer, state) = (update.state.moments[0].widened(0)?, &mut *update.state);
         let g = (update.gradient.to_dtype(buffer.dtype())? * factor)?;
-        let direction = self.momentum.direction(&g, buffer)?;
+        state.moments[0] = Moment::rounded(
+            &self.momentum.after(&g, &buffer)?,
+            0,
+            state.precision,
+            noise,
+        )?;
+        let direction = self.momentum.direction(&g, &state.moments[0].widened(0)?)?;
         // By rows first, which keeps the rounding error of a large matrix's sum small.
         let norm = direction.sqr()?.sum(1)?.sum_all()?.sqrt()?;
         self.iteration

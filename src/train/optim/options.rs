@@ -4,8 +4,8 @@ use candle_core::Result;
 
 use crate::backend::check::fail;
 
-/// Guards on each step of [`AdamW`](super::AdamW) and of every other
-/// [`FusedOptimizer`](super::FusedOptimizer). Each computes the gradients' norm, and leaves out a step
+/// The state's precision, and guards on each step, for [`AdamW`](super::AdamW) and every other
+/// [`FusedOptimizer`](super::FusedOptimizer). Each guard computes the gradients' norm, and leaves out a step
 /// where that is not finite. On a GPU none of them waits for the host.
 ///
 /// ```
@@ -27,10 +27,12 @@ pub struct AdamWOptions {
     pub skip_non_finite: bool,
     /// What the loss is multiplied by.
     pub loss_scale: Option<LossScale>,
+    /// How the moments are stored.
+    pub state: StatePrecision,
 }
 
 impl AdamWOptions {
-    /// No guards.
+    /// No guards, and f32 state.
     pub fn new() -> Self {
         Self::default()
     }
@@ -54,6 +56,13 @@ impl AdamWOptions {
     #[must_use]
     pub fn with_loss_scale(mut self, scale: LossScale) -> Self {
         self.loss_scale = Some(scale);
+        self
+    }
+
+    /// Trades exact arithmetic for memory.
+    #[must_use]
+    pub fn with_state(mut self, precision: StatePrecision) -> Self {
+        self.state = precision;
         self
     }
 
@@ -90,6 +99,51 @@ impl AdamWOptions {
             }
             _ => Ok(()),
         }
+    }
+}
+
+/// How an optimizer stores its moments.
+///
+/// Below f32 there are no master weights either, and accumulated gradients have their variable's dtype.
+/// All are rounded stochastically, so that small updates add up, and with the same bits in every run.
+///
+/// ```
+/// # use candle_core::{DType, Device, Var};
+/// # use candle_fused::{AdamW, AdamWOptions, Optimizer, ParamsAdamW, optim::StatePrecision};
+/// let weight = Var::ones(4096, DType::BF16, &Device::Cpu)?;
+/// let options = AdamWOptions::new().with_state(StatePrecision::Int8);
+/// let mut optimizer = AdamW::new_with(vec![weight.clone()], ParamsAdamW::default(), options)?;
+/// optimizer.backward_step(&weight.sum_all()?)?;
+/// // Each loses 0.001 on average, where its next bf16 value is 0.004 away.
+/// assert!((weight.to_dtype(DType::F32)?.mean_all()?.to_scalar::<f32>()? - 0.999).abs() < 1e-4);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum StatePrecision {
+    /// With f32 master weights for half-precision variables. An f64 variable has f64 moments.
+    #[default]
+    F32,
+    /// Two bytes for each moment.
+    BF16,
+    /// Block-wise: one byte for each moment, and two more for every 128.
+    Int8,
+}
+
+impl StatePrecision {
+    pub(super) const ALL: [Self; 3] = [Self::F32, Self::BF16, Self::Int8];
+
+    /// What files and kernels call it.
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "f32",
+            Self::BF16 => "bf16",
+            Self::Int8 => "8bit",
+        }
+    }
+
+    pub(super) fn is_small(self) -> bool {
+        self != Self::F32
     }
 }
 

@@ -36,10 +36,15 @@ pub(super) fn update<const MOMENTS: usize>(
             .where_cond(master, &seen.to_dtype(wide)?)?,
         None => seen,
     };
-    let (g, mut moments) = ((gradient.to_dtype(wide)? * factor)?, state.moments.clone());
+    let g = (gradient.to_dtype(wide)? * factor)?;
+    let mut moments = Vec::from_iter(state.moments.iter().map(|moment| moment.values.clone()));
     let value = (&value - formula.reference(&g, &value, &mut moments[..MOMENTS])?)?;
     variable.set(&value.to_dtype(variable.dtype())?)?;
-    state.moments = moments;
+    state
+        .moments
+        .iter_mut()
+        .zip(moments)
+        .for_each(|(moment, values)| moment.values = values);
     state.master = state
         .master
         .as_ref()

@@ -7,19 +7,23 @@ use std::str::FromStr;
 use candle_core::{DType, Device, Result, Tensor, Var};
 use candle_nn::VarMap;
 
-use super::FusedOptimizer;
 use super::algorithm::{Algorithm, Method};
 use super::options::{ParamGroup, is_loss_scale};
-use super::step::{State, Status};
+use super::state::{Moment, State};
+use super::step::Status;
+use super::{FusedOptimizer, StatePrecision};
 use crate::autograd::versions::mark_updated;
 use crate::backend::check::fail;
-use crate::backend::dtype::compute_dtype;
 use crate::backend::lock;
 use crate::backend::rng::RandomKey;
 use crate::nn::batch_norm::is_running_statistic;
 use crate::train::safetensors_io::{TensorFile, check_finite, write_tensors};
 
-const VERSION: u32 = 1;
+/// Version 2 adds state below f32. A file without that keeps version 1, which every release reads.
+const VERSION: u32 = 2;
+const PRECISION: &str = "state";
+/// What follows a moment's name in that of its blocks' tops.
+const TOPS: &str = "_max";
 /// Metadata under this and the optimizer's key has the version.
 const VERSION_PREFIX: &str = "candle_fused_";
 const NOTE: &str = "note/";
@@ -102,7 +106,8 @@ impl<P: Algorithm> FusedOptimizer<P> {
         }
         // `load` would refuse these.
         self.params.check(ParamGroup::new())?;
-        let (variables, mut tensors) = (sorted(variables), Vec::new());
+        let (variables, precision, mut tensors) =
+            (sorted(variables), self.options.state, Vec::new());
         for (name, variable) in &variables {
             check_finite(path.as_ref(), name, variable)?;
         }
@@ -110,13 +115,22 @@ impl<P: Algorithm> FusedOptimizer<P> {
             let (method, blank) = (self.method(param), &mut None);
             let state = match &param.state {
                 Some(state) => state,
-                None => blank.insert(State::new(&param.variable, &method, &Device::Cpu)?),
+                None => blank.insert(State::new(
+                    &param.variable,
+                    &method,
+                    precision,
+                    &Device::Cpu,
+                )?),
             };
-            let parts = [(STEPS, &state.steps)]
-                .into_iter()
-                .chain(method.moments().iter().copied().zip(&state.moments))
-                .chain(state.master.iter().map(|master| (MASTER, master)));
-            tensors.extend(parts.map(|(part, tensor)| (key(P::KEY, name, part), tensor.clone())));
+            let mut add = |part: &str, tensor: Option<&Tensor>| {
+                tensors.extend(tensor.map(|tensor| (key(P::KEY, name, part), tensor.clone())));
+            };
+            add(STEPS, Some(&state.steps));
+            for (part, moment) in method.moments().iter().zip(&state.moments) {
+                add(part, Some(&moment.values));
+                add(&[part, TOPS].concat(), moment.tops.as_ref());
+            }
+            add(MASTER, state.master.as_ref());
         }
         if options.variables {
             tensors.extend(
@@ -128,11 +142,19 @@ impl<P: Algorithm> FusedOptimizer<P> {
 
         let (version_key, random) = ([VERSION_PREFIX, P::KEY].concat(), RandomKey::next());
         let mut fields: Vec<(&str, String)> = vec![
-            (&version_key, VERSION.to_string()),
+            (
+                &version_key,
+                if precision.is_small() { VERSION } else { 1 }.to_string(),
+            ),
             ("steps", self.steps.to_string()),
             ("random_seed", random.seed.to_string()),
             ("random_stream", random.stream.to_string()),
         ];
+        fields.extend(
+            precision
+                .is_small()
+                .then(|| (PRECISION, precision.name().into())),
+        );
         fields.extend(self.params.fields());
         if let Some(device_state) = self
             .device_states
@@ -156,7 +178,8 @@ impl<P: Algorithm> FusedOptimizer<P> {
     }
 
     /// Restores what [`Self::save`] wrote, with [`Self::params`] and [`Self::steps`], and the variables
-    /// if the file has them. Groups and options stay as they are. It returns the file's notes.
+    /// if the file has them. Groups and options stay as they are, so state of another precision is
+    /// converted. It returns the file's notes.
     ///
     /// After an error nothing has changed.
     pub fn load(
@@ -167,8 +190,10 @@ impl<P: Algorithm> FusedOptimizer<P> {
         let (saved, variables) = (Saved::open::<P>(path.as_ref())?, sorted(variables));
         let names = self.names(&variables)?;
         let all = self.param_states().zip(names);
-        let states =
-            saved.states(all.map(|(param, name)| (&param.variable, name, self.method(param))))?;
+        let states = saved.states(
+            all.map(|(param, name)| (&param.variable, name, self.method(param))),
+            self.options.state,
+        )?;
         let values = saved.values(&variables)?;
         let params = P::from_fields(&saved)?;
         if let Err(error) = params.check(ParamGroup::new()) {
@@ -204,7 +229,7 @@ impl<P: Algorithm> FusedOptimizer<P> {
             .iter_mut()
             .zip(statuses)
             .for_each(|(device_state, status)| device_state.status = status);
-        (self.params, self.steps, self.has_report) = (params, steps, false);
+        (self.params, self.steps, self.terms, self.has_report) = (params, steps, 0, false);
         random.make_next();
         let notes = saved.file.metadata().iter();
         Ok(notes
@@ -254,7 +279,7 @@ impl Saved {
                 .fail(format!("holds no {} state{other}", P::NAME));
         }
         match saved.field::<u64>(&version_key)? {
-            1 => Ok(saved),
+            1 | 2 => Ok(saved),
             0 => saved.file.fail("has format version 0, which never existed"),
             newer => saved.file.fail(format!(
                 "has format version {newer}, and this release reads up to {VERSION}: upgrade candle-fused"
@@ -271,15 +296,31 @@ impl Saved {
         }
     }
 
+    fn precision(&self) -> Result<StatePrecision> {
+        let Some(name) = self.file.metadata().get(PRECISION) else {
+            return Ok(StatePrecision::F32);
+        };
+        let known = StatePrecision::ALL
+            .into_iter()
+            .find(|known| known.name() == name);
+        known.map_or_else(
+            || {
+                self.file
+                    .fail(format!("is damaged: its {PRECISION} is `{name}`"))
+            },
+            Ok,
+        )
+    }
+
     fn foreign<T>(&self, cause: String) -> Result<T> {
         self.file.fail(format!("is from another model: {cause}"))
     }
 
-    fn read(&self, key: &str, dims: &[usize], dtype: DType, device: &Device) -> Result<Tensor> {
+    fn read(&self, key: &str, dims: &[usize], dtype: DType) -> Result<Tensor> {
         if self.file.dims(key).is_none() {
             return self.foreign(format!("it has no {key}"));
         }
-        let tensor = self.file.read(key, device)?;
+        let tensor = self.file.read(key, &Device::Cpu)?;
         if (tensor.dims(), tensor.dtype()) != (dims, dtype) {
             let (got, kind) = (tensor.dims(), tensor.dtype().as_str());
             return self.foreign(format!(
@@ -319,31 +360,45 @@ impl Saved {
     fn states<'a>(
         &self,
         named: impl Iterator<Item = (&'a Var, &'a str, Method)>,
+        wanted: StatePrecision,
     ) -> Result<Vec<Option<State>>> {
+        let precision = self.precision()?;
         let (mut states, mut keys) = (Vec::new(), BTreeSet::new());
         for (variable, name, method) in named {
             if self.may_lack(name, &key(self.optimizer, name, STEPS)) {
                 states.push(None);
                 continue;
             }
-            let mut read = |part, dims: &[usize], dtype| {
+            let mut read = |part: &str, dims: &[usize], dtype| {
                 let key = key(self.optimizer, name, part);
                 keys.insert(key.clone());
-                self.read(&key, dims, dtype, variable.device())
+                self.read(&key, dims, dtype)
             };
-            let steps = read(STEPS, &[], DType::U32)?;
-            let mut wide = |part| read(part, variable.dims(), compute_dtype(variable.dtype()));
-            states.push(Some(State {
+            let (steps, dims) = (read(STEPS, &[], DType::U32)?, variable.dims());
+            let mut moments = Vec::new();
+            for part in method.moments() {
+                let values = read(part, dims, precision.dtype(variable))?;
+                let tops = precision
+                    .tops(variable)
+                    .map(|count| read(&[part, TOPS].concat(), &[count], DType::BF16));
+                moments.push(Moment {
+                    values,
+                    tops: tops.transpose()?,
+                });
+            }
+            let master = precision
+                .has_master(variable)
+                .then(|| read(MASTER, dims, DType::F32));
+            let state = State {
+                precision,
                 steps,
-                moments: method
-                    .moments()
-                    .iter()
-                    .map(|&part| wide(part))
-                    .collect::<Result<_>>()?,
-                master: State::has_master(variable)
-                    .then(|| wide(MASTER))
-                    .transpose()?,
-            }));
+                moments,
+                master: master.transpose()?,
+            };
+            if precision.is_small() && variable.dtype() == DType::F64 {
+                return self.foreign(format!("its {name} is not {}", variable.dtype().as_str()));
+            }
+            states.push(Some(state.converted(variable, wanted)?));
         }
         self.check_no_other(&keys, |name| self.is_state(name))?;
         Ok(states)
@@ -358,7 +413,7 @@ impl Saved {
             !self.is_state(name)
         })?;
         let read = |(name, variable): (&String, &'a Var)| {
-            let value = self.read(name, variable.dims(), variable.dtype(), &Device::Cpu)?;
+            let value = self.read(name, variable.dims(), variable.dtype())?;
             Ok((variable, value))
         };
         let saved = variables

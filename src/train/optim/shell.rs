@@ -7,9 +7,12 @@ use candle_core::{Device, Result, Tensor, Var};
 use candle_nn::Optimizer;
 
 use super::algorithm::{Algorithm, Method, check_finite};
+use super::rounding::Noise;
 use super::scaling::Scaler;
-use super::step::{self, State, Status, Term, Update};
+use super::state::State;
+use super::step::{self, Status, Term, Update};
 use super::{AdamWOptions, DeferredReport, ParamGroup, StepReport};
+use crate::autograd::dispatch::has_kernel;
 use crate::autograd::leaf_grads::gradients;
 use crate::autograd::versions::mark_updated;
 use crate::backend::check::{Check, fail};
@@ -19,8 +22,8 @@ use crate::train::unclaimed;
 /// An optimizer that updates in place: [`AdamW`](super::AdamW), [`Muon`](super::Muon) or
 /// [`MomentumSGD`](super::MomentumSGD), as its settings' type says.
 ///
-/// All have groups, accumulation, clipping, loss scaling, f32 state, f32 master weights for
-/// half-precision variables, and a file to resume from.
+/// All have groups, accumulation, clipping, loss scaling, and a file to resume from. By default their
+/// state is f32, with master weights for half-precision variables.
 ///
 /// ```
 /// use candle_core::{Device, Result, Var};
@@ -42,6 +45,8 @@ pub struct FusedOptimizer<P> {
     pub(super) params: P,
     pub(super) options: AdamWOptions,
     pub(super) steps: u64,
+    /// How many batches have been accumulated since the last step.
+    pub(super) terms: u64,
     /// Whether the last step had any gradient.
     pub(super) has_report: bool,
     /// The scaler exists with a loss scale, once there are variables.
@@ -92,12 +97,14 @@ impl<P: Algorithm> Optimizer for FusedOptimizer<P> {
         )?;
         let mut gradients = self.gradients(grads)?;
         // The large allocations come first, so that running out of memory changes nothing.
+        let precision = self.options.state;
         let all = self.param_states_mut().zip(gradients.iter().flatten());
         for ((param, gradient), method) in all.zip(&methods) {
             if param.state.is_none() && (gradient.is_some() || param.sum.is_some()) {
                 param.state = Some(State::new(
                     &param.variable,
                     method,
+                    precision,
                     param.variable.device(),
                 )?);
             }
@@ -144,7 +151,7 @@ impl<P: Algorithm> Optimizer for FusedOptimizer<P> {
             param_states.iter_mut().for_each(|param| param.sum = None);
         }
         self.scaler.iter().for_each(Scaler::use_all_passes);
-        self.steps += 1;
+        (self.steps, self.terms) = (self.steps + 1, 0);
         Ok(())
     }
 
@@ -172,6 +179,7 @@ impl<P: Algorithm> FusedOptimizer<P> {
             params,
             options,
             steps: 0,
+            terms: 0,
             has_report: false,
             scaler: None,
         };
@@ -191,6 +199,18 @@ impl<P: Algorithm> FusedOptimizer<P> {
         {
             let got = format!("one of shape {:?} again", param.variable.dims());
             return fail(P::NAME, "a variable", "be in one group only", got);
+        }
+        if let Some(other) = vars
+            .iter()
+            .find(|variable| self.options.state.is_small() && !has_kernel(variable))
+        {
+            let expected = "be f32, f16 or bf16, on the CPU or CUDA, for state below f32";
+            let got = format!(
+                "{} on {:?}",
+                other.dtype().as_str(),
+                other.device().location()
+            );
+            return fail(P::NAME, "a variable", expected, got);
         }
         let mut devices: Vec<&Device> = self
             .device_states
@@ -251,6 +271,21 @@ impl<P: Algorithm> FusedOptimizer<P> {
         self.steps
     }
 
+    /// The bytes that its state takes once every variable has had a gradient, with or without the sums of
+    /// an accumulation.
+    pub fn state_bytes(&self, accumulates: bool) -> usize {
+        let precision = self.options.state;
+        let of = |param: &ParamState| {
+            let (variable, count) = (&param.variable, param.variable.elem_count());
+            let moment = count * precision.dtype(variable).size_in_bytes()
+                + 2 * precision.tops(variable).unwrap_or(0);
+            self.method(param).moments().len() * moment
+                + usize::from(precision.has_master(variable)) * 4 * count
+                + usize::from(accumulates) * count * precision.sum_dtype(variable).size_in_bytes()
+        };
+        self.param_states().map(of).sum()
+    }
+
     /// `loss` times the loss scale, in f32 for half precision. Without loss scaling it is `loss`.
     pub fn scale_loss(&self, loss: &Tensor) -> Result<Tensor> {
         match self.scaler_and_scale()? {
@@ -265,25 +300,28 @@ impl<P: Algorithm> FusedOptimizer<P> {
             .transpose()
     }
 
-    /// Adds `weight * grads` to f32 sums, which the next step uses and clears. For the mean of `n`
-    /// batches, give each a weight of `1 / n`.
+    /// Adds `weight * grads` to sums, which the next step uses and clears. They are f32 if the state is.
+    /// For the mean of `n` batches, give each a weight of `1 / n`.
     pub fn accumulate(&mut self, grads: &GradStore, weight: f64) -> Result<()> {
         check_finite(P::NAME, "weight", weight)?;
         let gradients = self.gradients(grads)?;
+        let noise = Noise::of_sum(self.steps, self.terms);
         for (device_state, gradients) in self.device_states.iter_mut().zip(gradients) {
             let terms = device_state.param_states.iter_mut().zip(gradients);
             let terms = terms.filter_map(|(param, gradient)| {
                 Some(Term {
                     gradient: gradient?,
+                    sum_dtype: self.options.state.sum_dtype(&param.variable),
                     sum: &mut param.sum,
                 })
             });
             let mut terms: Vec<_> = terms.collect();
             if !terms.is_empty() {
-                step::accumulate(&mut terms, weight)?;
+                step::accumulate(&mut terms, weight, noise)?;
                 self.scaler.iter().for_each(Scaler::use_one_pass);
             }
         }
+        self.terms += 1;
         Ok(())
     }
 

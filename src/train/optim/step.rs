@@ -5,40 +5,10 @@ use candle_core::{DType, Device, Result, Tensor, Var};
 
 use super::algorithm::Method;
 use super::cpu::Formula;
-use super::{AdamWOptions, adamw, cpu, reference};
+use super::rounding::Noise;
+use super::state::State;
+use super::{AdamWOptions, adamw, cpu, reference, small_state};
 use crate::autograd::dispatch::has_kernel;
-use crate::backend::dtype::compute_dtype;
-
-/// What an optimizer keeps for one variable, on its device.
-#[derive(Debug)]
-pub(super) struct State {
-    /// A u32 scalar. Only the device knows whether a step was taken.
-    pub steps: Tensor,
-    /// Those that [`Method::moments`] names.
-    pub moments: Vec<Tensor>,
-    /// The f32 master weights of a half-precision variable. An element counts only while it rounds
-    /// to the variable's, and is otherwise taken from there, so that it never undoes a `Var::set`.
-    pub master: Option<Tensor>,
-}
-
-impl State {
-    pub fn has_master(variable: &Var) -> bool {
-        variable.dtype() != compute_dtype(variable.dtype())
-    }
-
-    pub fn new(variable: &Var, method: &Method, device: &Device) -> Result<Self> {
-        let zeros = || Tensor::zeros(variable.shape(), compute_dtype(variable.dtype()), device);
-        Ok(Self {
-            steps: Tensor::zeros((), DType::U32, device)?,
-            moments: method
-                .moments()
-                .iter()
-                .map(|_| zeros())
-                .collect::<Result<_>>()?,
-            master: Self::has_master(variable).then(zeros).transpose()?,
-        })
-    }
-}
 
 /// One variable's part in a step.
 pub(super) struct Update<'a> {
@@ -53,6 +23,7 @@ pub(super) struct Update<'a> {
 pub(super) struct Term<'a> {
     pub gradient: Tensor,
     pub sum: &'a mut Option<Tensor>,
+    pub sum_dtype: DType,
 }
 
 /// The outcome of a step. It is kept as an f32 tensor, which cuda/optim/guards.cu reads and writes.
@@ -154,12 +125,15 @@ pub(super) fn step(
 
     for update in updates.iter_mut().filter(|_| !after.skipped) {
         let steps = update.state.steps.to_scalar::<u32>()?.saturating_add(1);
+        let noise = Noise::of_step(steps);
         match update.method.clone() {
-            Method::AdamW(params) => apply(update, factor, adamw::Step::new(&params, steps))?,
-            Method::Sgd(step) => apply(update, factor, step)?,
+            Method::AdamW(params) => {
+                apply(update, (factor, noise), adamw::Step::new(&params, steps))?
+            }
+            Method::Sgd(step) => apply(update, (factor, noise), step)?,
             Method::Muon(step) => {
-                update.gradient = step.direction(update, factor)?;
-                apply(update, 1.0, step.descent)?;
+                update.gradient = step.direction(update, factor, noise)?;
+                apply(update, (1.0, noise), step.descent)?;
             }
         }
         update.state.steps = Tensor::new(steps, status.device())?;
@@ -171,34 +145,45 @@ pub(super) fn step(
 /// Runs `formula` on `factor` times the gradient.
 fn apply<const MOMENTS: usize>(
     update: &mut Update,
-    factor: f64,
+    (factor, noise): (f64, Noise),
     formula: impl Formula<MOMENTS>,
 ) -> Result<()> {
     match has_cpu_kernel(update.variable) {
+        true if update.state.precision.is_small() => {
+            small_state::update(update, (factor, noise), formula)
+        }
         true => cpu::update(update, factor, formula),
         false => reference::update(update, factor, formula),
     }
 }
 
 /// Adds gradients of one device to their sums.
-pub(super) fn accumulate(terms: &mut [Term], weight: f64) -> Result<()> {
+pub(super) fn accumulate(terms: &mut [Term], weight: f64, noise: Noise) -> Result<()> {
     #[cfg(feature = "cuda")]
     if terms
         .iter()
         .all(|term| term.gradient.device().is_cuda() && has_kernel(&term.gradient))
     {
-        return super::cuda::accumulate(terms, weight);
+        return super::cuda::accumulate(terms, weight, noise);
     }
-    for Term { gradient, sum } in terms {
+    for Term {
+        gradient,
+        sum,
+        sum_dtype,
+    } in terms
+    {
         let total = match sum {
             Some(total) => total,
             None => sum.insert(Tensor::zeros(
                 gradient.shape(),
-                compute_dtype(gradient.dtype()),
+                *sum_dtype,
                 gradient.device(),
             )?),
         };
         match has_cpu_kernel(gradient) {
+            true if *sum_dtype != DType::F32 => {
+                small_state::accumulate(gradient, total, weight, noise)?
+            }
             true => cpu::accumulate(gradient, total, weight)?,
             false => *total = (gradient.to_dtype(total.dtype())? * weight)?.add(total)?,
         }

@@ -8,11 +8,11 @@ use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarMap};
 
 use super::peft::matrix_names;
-use super::{NAME, Pretrained};
+use super::{NAME, Pretrained, ends_in};
 use crate::backend::check::fail;
 use crate::backend::lock;
 use crate::nn::batch_norm::{VARIABLE_SUFFIX, is_running_statistic};
-use crate::nn::builder::SETTINGS_NAME;
+use crate::nn::builder::{NF4_NAMES, SETTINGS_NAME};
 use crate::train::unclaimed;
 
 pub(super) struct Builder {
@@ -31,6 +31,17 @@ impl Builder {
         let scale = self.source.adapters.as_ref()?.scale(layer)?;
         let dropout = self.source.dropout.unwrap_or(0.0);
         Some([scale, dropout.into(), self.changes_base.into()])
+    }
+
+    /// If `name` asks for a layer's NF4 weight, and it has one of that kind: the weight's name.
+    fn nf4_weight(&self, name: &str) -> Option<String> {
+        let (kind, own) = NF4_NAMES
+            .iter()
+            .enumerate()
+            .find(|(_, own)| ends_in(name, own))?;
+        let weight = [&name[..name.len() - own.len()], "weight"].concat();
+        (self.source.nf4_of(&weight) == Some(kind == 1) && self.variable(&weight).is_none())
+            .then_some(weight)
     }
 
     /// Whether `name` is a running statistic that is not trained, but moves when other tensors are.
@@ -147,6 +158,8 @@ impl SimpleBackend for Builder {
         dtype: DType,
         device: &Device,
     ) -> Result<Tensor> {
+        let nf4 = self.nf4_weight(name);
+        let name = nf4.as_deref().unwrap_or(name);
         let own = self.resolve(name)?;
         if self.source.is_new(own) {
             self.check_adapter_is_taken(own)?;
@@ -169,6 +182,9 @@ impl SimpleBackend for Builder {
             }
             .bt());
         }
+        if nf4.is_some() {
+            return Tensor::new(self.source.read_nf4(name, dtype)?, device);
+        }
         self.fetch(own, dtype, device)
     }
 
@@ -186,10 +202,11 @@ impl SimpleBackend for Builder {
 
     fn contains_tensor(&self, name: &str) -> bool {
         let source = &self.source;
-        (source.shards.has(name) && !source.shards.fp8.spent.contains(name))
+        (source.shards.has(name) && !source.shards.is_spent(name))
             || (source.is_untied && source.shards.dims(name).is_some())
             || source.in_adapter(name).is_some()
             || self.adapter_settings(name).is_some()
+            || self.nf4_weight(name).is_some()
             || self.statistic_behind(name).is_some()
     }
 }

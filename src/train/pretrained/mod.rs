@@ -3,24 +3,27 @@
 mod builder;
 mod config;
 mod fp8;
+mod nf4;
 mod peft;
 mod saving;
 mod shards;
 mod ties;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::{VarBuilder, VarMap};
 
 use crate::backend::check::fail;
+use crate::backend::lock;
 use crate::kernels::linear::lora::check_dropout;
 use builder::Builder;
 pub use config::LoraConfig;
 use config::{PeftConfig, has_no_lm_head, keeps_tied};
+pub use nf4::Nf4Options;
 use peft::Adapters;
 use shards::Shards;
 
@@ -55,6 +58,9 @@ pub struct Pretrained {
     is_untied: bool,
     adapters: Option<Arc<Adapters>>,
     dropout: Option<f32>,
+    nf4: Option<Nf4Options>,
+    /// The weights that layers have taken in NF4 under those options, with the dtype that each had first.
+    quantised: Arc<Mutex<BTreeMap<String, DType>>>,
     /// What the caller has said for `adapter_config.json`.
     peft_fields: PeftConfig,
 }
@@ -75,7 +81,8 @@ impl Pretrained {
     ///
     /// An output layer is tied to the embedding if the files lack it or hold equal values for it,
     /// unless a `config.json` beside them has `tie_word_embeddings` false. Both names then give one
-    /// tensor. An FP8 weight is read as its codes times their scales.
+    /// tensor. An FP8 weight is read as its codes times their scales, and bitsandbytes' NF4 weights as
+    /// in [`Self::with_nf4`].
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Self::from_files(&shards::files_at(path.as_ref())?)
     }
@@ -90,6 +97,8 @@ impl Pretrained {
             is_untied: false,
             adapters: None,
             dropout: None,
+            nf4: None,
+            quantised: Arc::default(),
             peft_fields: PeftConfig::new(),
         })
     }
@@ -144,6 +153,18 @@ impl Pretrained {
     pub fn untied(self) -> Self {
         Self {
             is_untied: true,
+            ..self
+        }
+    }
+
+    /// Quantises each frozen weight to NF4 as [`linear`](crate::linear()) or a sibling reads it, with the codes
+    /// of bitsandbytes. With adapters that is QLoRA. Tied weights keep their precision, and so do routers,
+    /// shared experts, and whatever else a model asks the builder for itself.
+    #[must_use]
+    pub fn with_nf4(self, options: Nf4Options) -> Self {
+        Self {
+            nf4: Some(options),
+            quantised: Arc::default(),
             ..self
         }
     }
@@ -256,6 +277,52 @@ impl Pretrained {
 
     fn is_new(&self, name: &str) -> bool {
         self.new.as_ref().is_some_and(|choose| choose(name)) && self.in_adapter(name).is_none()
+    }
+
+    /// If a layer gets the weight `name` in NF4, whether with double quantisation.
+    fn nf4_of(&self, name: &str) -> Option<bool> {
+        let mut ties = self.shards.ties.sources.iter();
+        if self.is_chosen(name)
+            || self.is_new(name)
+            || ties.any(|(second, own)| second == name || own == name)
+        {
+            return None;
+        }
+        if let Some(stored) = self.shards.nf4.weights.get(name) {
+            return Some(stored.is_double());
+        }
+        let is_matrix = self.shards.is_float(name)
+            && matches!(self.shards.dims(name), Some([rows, columns]) if rows * columns > 0);
+        let options = self
+            .nf4
+            .as_ref()
+            .filter(|options| is_matrix && !options.skips(layer_of(name)));
+        options.map(|options| options.double_quantisation)
+    }
+
+    /// The allocation of such a weight, for a model in `dtype`.
+    fn read_nf4(&self, name: &str, dtype: DType) -> Result<Vec<u8>> {
+        match self.shards.nf4.weights.get(name) {
+            Some(stored) => stored.read(&self.shards, name),
+            None => {
+                lock(&self.quantised).insert(name.into(), dtype);
+                self.nf4
+                    .clone()
+                    .unwrap_or_default()
+                    .quantise(&self.shards, name, dtype)
+            }
+        }
+    }
+
+    /// A frozen tensor on the host, as the model has it.
+    fn read_frozen(&self, name: &str) -> Result<Tensor> {
+        let dtype = lock(&self.quantised).get(name).copied();
+        match (dtype, self.nf4_of(name), self.shards.dims(name)) {
+            (Some(dtype), Some(is_double), Some(&[rows, columns])) => {
+                nf4::values(self.read_nf4(name, dtype)?, is_double, [rows, columns])
+            }
+            _ => self.shards.read(name, &Device::Cpu),
+        }
     }
 
     fn trains_anything(&self) -> bool {

@@ -94,7 +94,7 @@ impl Pretrained {
     /// host memory for all of it. A variable that is not finite is an error.
     ///
     /// Merged weights are f32, since half precision would round much of an update away. Variables keep
-    /// their dtype, and other tensors that of the files. FP8 weights become f32, and lose their scales.
+    /// their dtype, and other tensors that of the files. Quantised weights become their values, in f32.
     pub fn save_merged(&self, variables: &VarMap, path: impl AsRef<Path>) -> Result<()> {
         self.write_merged(variables, path.as_ref(), None)
     }
@@ -133,7 +133,7 @@ impl Pretrained {
             let (lora, is_learned) = (adapters.get(&name), tensors.contains_key(&name));
             let mut tensor = match tensors.remove(&name) {
                 Some(tensor) => tensor,
-                None => self.shards.read(&name, &Device::Cpu)?,
+                None => self.read_frozen(&name)?,
             };
             let narrowed = dtype.filter(|_| tensor.dtype().is_float());
             if lora.is_some() || narrowed.is_some() {

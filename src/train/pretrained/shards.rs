@@ -7,9 +7,11 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Error, Result, Tensor};
 use safetensors::Dtype;
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::fp8::Fp8Weights;
 use super::layer_of;
+use super::nf4::{self, Nf4Weights};
 use super::ties::Ties;
 use crate::train::safetensors_io::{TensorFile, fail_on, read_json};
 
@@ -49,6 +51,9 @@ pub(super) struct Shards {
     /// A second name that no file has reads the weight that it is tied to.
     pub ties: Ties,
     pub fp8: Fp8Weights,
+    pub nf4: Nf4Weights,
+    /// The `quant_method` of a `config.json` beside the files.
+    method: Option<String>,
 }
 
 impl Shards {
@@ -74,6 +79,8 @@ impl Shards {
             homes,
             ties: Ties::default(),
             fp8: Fp8Weights::default(),
+            nf4: Nf4Weights::default(),
+            method: None,
         };
         let config = paths.first().map(|path| path.with_file_name("config.json"));
         let config = config
@@ -81,17 +88,31 @@ impl Shards {
             .filter(|path| path.is_file())
             .map(read_json)
             .transpose()?;
+        let method = |config: &Value| {
+            Some(
+                config["quantization_config"]["quant_method"]
+                    .as_str()?
+                    .into(),
+            )
+        };
+        shards.method = config.as_ref().and_then(method);
+        shards.nf4 = Nf4Weights::find(&shards)?;
         shards.fp8 = Fp8Weights::find(&shards, config.as_ref());
         shards.ties = Ties::find(&shards, config.as_ref())?;
         Ok(shards)
     }
 
-    /// Those that the files have, in order, without the scales of FP8 weights.
+    /// Those that the files have, in order, without the scales of quantised weights.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.homes
             .keys()
             .map(String::as_str)
-            .filter(|name| !self.fp8.spent.contains(*name))
+            .filter(|name| !self.is_spent(name))
+    }
+
+    /// Whether `name` only serves to read a quantised weight.
+    pub fn is_spent(&self, name: &str) -> bool {
+        self.fp8.spent.contains(name) || self.nf4.spent.contains(name)
     }
 
     /// With the second names that no file has.
@@ -112,16 +133,38 @@ impl Shards {
     }
 
     pub fn locate(&self, name: &str) -> Result<(&TensorFile, &str)> {
-        (self.find(name)).ok_or_else(|| Error::CannotFindTensor { path: name.into() }.bt())
+        if let Some(found) = self.find(name) {
+            return Ok(found);
+        }
+        // Other formats keep a layer's codes under a name of their own.
+        let others =
+            ["qweight", "weight_packed", "W_q"].map(|codes| format!("{}.{codes}", layer_of(name)));
+        match others.iter().find_map(|codes| self.find(codes)) {
+            Some((file, codes)) => file.fail(format!(
+                "is quantised with {}, which is not supported: it has {codes} in place of {name}",
+                self.method
+                    .as_deref()
+                    .unwrap_or("another method than NF4 or FP8")
+            )),
+            None => Err(Error::CannotFindTensor { path: name.into() }.bt()),
+        }
     }
 
     pub fn dims(&self, name: &str) -> Option<&[usize]> {
         let (file, name) = self.find(name)?;
-        file.dims(name)
+        self.nf4
+            .weights
+            .get(name)
+            .map(|stored| &stored.shape[..])
+            .or(file.dims(name))
     }
 
-    /// An FP8 weight comes as its values, in f32.
+    /// A quantised weight comes as its values, in f32.
     pub fn read(&self, name: &str, device: &Device) -> Result<Tensor> {
+        if let Some((name, stored)) = self.nf4.weights.get_key_value(self.locate(name)?.1) {
+            return nf4::values(stored.read(self, name)?, stored.is_double(), stored.shape)?
+                .to_device(device);
+        }
         match self.fp8.dequantise(self, self.locate(name)?.1)? {
             Some(values) => values.to_device(device),
             None => self.read_stored(name, device),
@@ -147,7 +190,15 @@ impl Shards {
         let dtype = self
             .dtype(name)
             .and_then(|dtype| DType::try_from(dtype).ok());
-        dtype.is_some_and(|dtype| dtype.is_float()) || self.scale_of(name).is_some()
+        dtype.is_some_and(|dtype| dtype.is_float()) || self.is_quantised(name)
+    }
+
+    /// In FP8 or NF4.
+    fn is_quantised(&self, name: &str) -> bool {
+        self.scale_of(name).is_some()
+            || self
+                .find(name)
+                .is_some_and(|(_, name)| self.nf4.weights.contains_key(name))
     }
 
     /// Whether two stored tensors have the same bytes, and so have any scales. Most that differ do so at once.
@@ -157,7 +208,7 @@ impl Shards {
             return Ok(false);
         }
         match (self.scale_of(first), self.scale_of(second)) {
-            (None, None) => {}
+            (None, None) if !self.is_quantised(first) && !self.is_quantised(second) => {}
             (Some(first), Some(second)) if self.are_equal(first, second)? => {}
             _ => return Ok(false),
         }
@@ -178,7 +229,7 @@ impl Shards {
         const MARKS: [&str; 4] = ["scale", "absmax", "SCB", "quant"];
         let Some(dtype) = self
             .dtype(name)
-            .filter(|dtype| dtype.bitsize() <= 8 && self.scale_of(name).is_none())
+            .filter(|dtype| dtype.bitsize() <= 8 && !self.is_quantised(name))
         else {
             return Ok(());
         };

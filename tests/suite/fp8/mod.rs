@@ -325,13 +325,15 @@ fn small_or_odd_layers_and_f64_keep_their_bits() -> Result<()> {
     let options = Fp8Options::new().with_min_size(32, 8);
     for device in devices() {
         for ([rows, inputs, outputs], dtype, applies) in [
-            ([8, 32, 32], DType::BF16, true),
-            ([7, 32, 32], DType::BF16, false),
-            ([8, 16, 32], DType::BF16, false),
-            ([8, 32, 16], DType::BF16, false),
-            ([8, 40, 32], DType::BF16, false),
-            ([8, 32, 40], DType::BF16, false),
-            ([8, 32, 32], DType::F64, false),
+            ([16, 80, 80], DType::BF16, true),
+            // It is within the bounds, but too near them for a layer by itself.
+            ([16, 64, 64], DType::BF16, false),
+            ([7, 320, 320], DType::BF16, false),
+            ([99, 16, 320], DType::BF16, false),
+            ([99, 320, 16], DType::BF16, false),
+            ([16, 88, 80], DType::BF16, false),
+            ([16, 80, 88], DType::BF16, false),
+            ([16, 80, 80], DType::F64, false),
         ] {
             let (x, layer) = (
                 random(0, (rows, inputs), dtype, device),

@@ -3,6 +3,7 @@
 mod guards;
 mod momentum;
 mod pytorch;
+mod small_state;
 
 use approx::{abs_diff_eq, assert_abs_diff_eq};
 use candle_core::backprop::GradStore;

@@ -1,6 +1,7 @@
 //! Pretrained weights and adapters, through a model that knows of neither.
 
 mod fp8;
+mod nf4;
 mod saving;
 mod ties;
 

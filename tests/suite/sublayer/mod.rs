@@ -3,6 +3,7 @@
 pub mod case;
 mod errors;
 mod experts;
+mod keeping;
 mod loading;
 mod variants;
 

@@ -69,9 +69,8 @@ impl<'a> Exporter<'a> {
 
     pub fn save_merged(&self, folder: &Path) -> Result<()> {
         self.save_companions(folder)?;
-        self.weights.save_merged(&folder.join(WEIGHTS))?;
-        // Loading it in half precision would round much of the update away.
-        self.save_config(folder, DType::F32)
+        let dtype = self.weights.save_merged(&folder.join(WEIGHTS))?;
+        self.save_config(folder, dtype)
     }
 
     fn save_companions(&self, folder: &Path) -> Result<()> {

@@ -24,6 +24,7 @@ const VERSION: &str = "2";
 const FLAGS: &str = "flags";
 const CONFIGURATION: &str = "a configuration whose hash is";
 const BASE: &str = "base weights whose hash is";
+const QUANTIZE: &str = "--quantize";
 const DATA: &str = "data whose hash is";
 /// safetensors' own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -52,7 +53,18 @@ pub fn notes(
         (BASE, weights_hash(source, options)?.to_string()),
         (DATA, batches.fingerprint().to_string()),
     ];
-    Ok(notes.map(|(key, value)| (key.into(), value)).into())
+    // Only such a run has this note, since older ones lack it.
+    let name = if options.no_double_quant {
+        "nf4 --no-double-quant"
+    } else {
+        "nf4"
+    };
+    let quantisation = options.quantize.map(|_| (QUANTIZE, name.into()));
+    Ok(notes
+        .into_iter()
+        .chain(quantisation)
+        .map(|(key, value)| (key.into(), value))
+        .collect())
 }
 
 fn configuration_hash(source: &Source) -> u64 {
@@ -175,7 +187,8 @@ impl SavedRun {
                 .unwrap_or(causes.len())
         });
         if let Some((key, given)) = differences.first() {
-            let saved = self.notes.get(*key).map_or("unknown", String::as_str);
+            let absent = if *key == QUANTIZE { "off" } else { "unknown" };
+            let saved = self.notes.get(*key).map_or(absent, String::as_str);
             let preface = if [CONFIGURATION, BASE].contains(&key.as_str()) {
                 "is from another model: it "
             } else {

@@ -9,6 +9,7 @@ mod formats;
 mod fp8;
 #[cfg(unix)]
 mod interruption;
+mod memory;
 mod records;
 mod resuming;
 mod saving;

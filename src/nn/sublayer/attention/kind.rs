@@ -15,6 +15,7 @@ use crate::kernels::attention::{
 };
 use crate::kernels::fp8::operands::{Fp8Operands, input_amax};
 use crate::kernels::linear::gemms;
+use crate::kernels::nf4::Nf4Weight;
 use crate::kernels::qk_norm::{QkNorm, Rotated};
 use crate::kernels::rope::rope_thd;
 use crate::nn::layer_norm::RmsNorm;
@@ -151,6 +152,10 @@ impl SublayerKind for Attention {
             .chain(norms)
             .chain(self.output.parameters())
             .collect()
+    }
+
+    fn nf4(&self) -> Vec<&Arc<Nf4Weight>> {
+        self.qkv.nf4().chain(self.output.nf4()).collect()
     }
 
     fn for_call(&self) -> Result<Arc<dyn SublayerKind>> {

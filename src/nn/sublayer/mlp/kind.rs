@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use candle_core::{Context, D, Result, Tensor};
+use candle_core::{Context, D, DType, Result, Tensor};
 
 use super::NAME;
 use crate::autograd::node::carries_gradient;
@@ -12,6 +12,7 @@ use crate::autograd::operator::Operator;
 use crate::backend::output::Output;
 use crate::kernels::activation::op::Gate;
 use crate::kernels::linear::gemms;
+use crate::kernels::nf4::Nf4Weight;
 use crate::kernels::poly_norm::op::{PolyNormInputs, PolyNormOp};
 use crate::nn::poly_norm::PolyNorm;
 use crate::nn::sublayer::kind::{Backward, Call, SublayerKind, Wanted};
@@ -25,6 +26,7 @@ pub(in crate::nn::sublayer) struct Mlp {
     pub(super) down: Projection,
     /// The width of the gate.
     pub(super) inner: usize,
+    pub(super) chunk_tokens: Option<usize>,
 }
 
 #[derive(Clone, Debug)]
@@ -56,12 +58,29 @@ impl SublayerKind for Mlp {
         all
     }
 
+    fn nf4(&self) -> Vec<&Arc<Nf4Weight>> {
+        self.gate_up.nf4().chain(self.down.nf4()).collect()
+    }
+
+    fn chunk_tokens(&self, dtype: DType) -> Option<usize> {
+        /// What a chunk's gate may take: its two inputs, their gradients, and its output.
+        const BYTES: usize = 640_000_000;
+        let tokens = (BYTES / (5 * self.inner * dtype.size_in_bytes()) / 1024).max(2) * 1024;
+        // Each chunk adds to f32 copies of the weights' gradients, which pays only for long ones.
+        let weights = [self.gate_up.weights(), self.down.weights()].concat();
+        let least = match weights.iter().any(carries_gradient) {
+            true => 16 * weights[0].dims()[1],
+            false => 0,
+        };
+        self.chunk_tokens.or(Some(tokens.max(least)))
+    }
+
     fn for_call(&self) -> Result<Arc<dyn SublayerKind>> {
         Ok(Arc::new(Self {
             gate_up: self.gate_up.for_call()?,
             gating: self.gating.clone(),
             down: self.down.for_call()?,
-            inner: self.inner,
+            ..*self
         }))
     }
 

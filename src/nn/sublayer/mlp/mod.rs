@@ -180,6 +180,7 @@ impl GatedMlp {
             gating: elementwise(Function::Silu),
             down,
             inner,
+            chunk_tokens: None,
         };
         Sublayer::new(norm, mlp, hidden).map(Self)
     }
@@ -213,6 +214,14 @@ impl GatedMlp {
     #[must_use]
     pub fn with_checkpointing(mut self, checkpointing: bool) -> Self {
         self.0.checkpointing = checkpointing;
+        self
+    }
+
+    /// When it is checkpointed it works through so many tokens at a time, and at least one. By default a
+    /// chunk's activations take about 0.6 GB, and more if the weights are trained.
+    #[must_use]
+    pub fn with_chunk_tokens(mut self, tokens: usize) -> Self {
+        self.0.kind.chunk_tokens = Some(tokens.max(1));
         self
     }
 }

@@ -8,14 +8,15 @@ use crate::kernels::activation::op::{Gate, PackedGateGradient};
 use crate::kernels::gated_gemm;
 use crate::kernels::linear::gemms::{GemmInputs, Saved};
 use crate::kernels::matmul::Operand;
+use crate::nn::linear::Linear;
 use crate::nn::sublayer::packed::{Adapters, Packed};
 
 impl Projection {
     pub(super) fn gate_in_epilogue(&self, gate: Gate, x: &Tensor) -> Result<Option<Gated>> {
-        let weights = match &self.layers[..] {
-            [fused] => fused.weight().detach().chunk(2, 0)?,
-            apart => apart.iter().map(|layer| layer.weight().clone()).collect(),
-        };
+        let outputs = self
+            .layers
+            .iter()
+            .map(|layer| layer.like_weight().dims()[0]);
         let rank = self
             .layers
             .iter()
@@ -24,10 +25,15 @@ impl Projection {
         let has_bias = self.layers.iter().any(|layer| layer.bias().is_some());
         if has_bias
             || self.fp8_for(x)?.is_some()
-            || !gated_gemm::applies(x, weights[0].dim(0)?, rank)?
+            || !gated_gemm::applies(x, outputs.sum::<usize>() / 2, rank)?
         {
             return Ok(None);
         }
+        let values = |layer: &Linear| layer.params().weight_values(x.dtype());
+        let weights = match &self.layers[..] {
+            [fused] => values(fused)?.detach().chunk(2, 0)?,
+            apart => apart.iter().map(values).collect::<Result<_>>()?,
+        };
         let adapters = Adapters::new(&self.layers)?;
         let (lora_hidden, ups) = (adapters.hidden(x)?, adapters.scaled_b(x.dtype())?);
         let ups = ups.map(|b| b.chunk(2, 0)).transpose()?;
@@ -54,7 +60,7 @@ impl Projection {
         gate_up: &Tensor,
         saved: &Saved,
     ) -> Result<Option<(PackedGateGradient, UnfinishedBackward<'_>)>> {
-        let (weight, lora) = (self.layers[0].weight(), self.layers[0].lora());
+        let (weight, lora) = (self.layers[0].like_weight(), self.layers[0].lora());
         let rank = lora.map_or(0, |lora| lora.rank());
         if saved.fp8.is_some()
             || lora.is_some_and(|lora| lora.has_mask())
@@ -76,7 +82,8 @@ impl Projection {
         let adapter = dlora_hidden
             .as_ref()
             .zip(lora.map(|lora| std::slice::from_ref(lora.a())));
-        let layer = (dy, std::slice::from_ref(weight));
+        let values = [self.layers[0].params().weight_values(dy.dtype())?];
+        let layer = (dy, &values[..]);
         let gradient = gated_gemm::backward(gate, layer, adapter, gate_up, self.reads_input())?;
         let lora_hidden = saved.lora_hidden.clone();
         Ok(Some((

@@ -5,6 +5,8 @@
 #[cfg(hopper)]
 mod gated_gemm;
 
+use std::sync::Arc;
+
 use candle_core::{Context, D, Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
@@ -21,6 +23,7 @@ use crate::kernels::fp8::operands::{Fp8Operands, applying};
 use crate::kernels::fp8::{Quantised, Request};
 use crate::kernels::linear::gemms::{GemmInputs, LinearGradInputs, Saved};
 use crate::kernels::matmul::Operand;
+use crate::kernels::nf4::Nf4Weight;
 use crate::nn::builder::really_contains;
 use crate::nn::linear::{Linear, linear_b};
 
@@ -88,7 +91,7 @@ impl Projection {
                     format!("{got:?}"),
                 ),
             };
-            check(name, layer.weight(), &[outputs, inputs])?;
+            check(name, layer.like_weight(), &[outputs, inputs])?;
             if let Some(bias) = layer.bias() {
                 check(&format!("the bias of {name}"), bias, &[outputs])?;
             }
@@ -104,8 +107,8 @@ impl Projection {
 
     /// A sublayer's last projection, with the sublayer's outer and inner widths, which it decides.
     pub fn last(sublayer: &str, name: &'static str, layer: Linear) -> Result<(Self, [usize; 2])> {
-        let &[hidden, inner] = layer.weight().dims() else {
-            let got = format!("{:?}", layer.weight().dims());
+        let &[hidden, inner] = layer.like_weight().dims() else {
+            let got = format!("{:?}", layer.like_weight().dims());
             return fail(sublayer, name, "have shape [outputs, inputs]", got);
         };
         check_widths(sublayer, hidden, inner)?;
@@ -143,10 +146,15 @@ impl Projection {
         })
     }
 
+    pub fn nf4(&self) -> impl Iterator<Item = &Arc<Nf4Weight>> {
+        self.layers.iter().filter_map(Linear::nf4)
+    }
+
+    /// Those of quantised layers only stand in.
     pub fn weights(&self) -> Vec<Tensor> {
         self.layers
             .iter()
-            .map(|layer| layer.weight().clone())
+            .map(|layer| layer.like_weight().clone())
             .collect()
     }
 
@@ -158,6 +166,7 @@ impl Projection {
     pub fn fp8_for(&self, like: &Tensor) -> Result<Option<Fp8Options>> {
         match Mode::current().fp8 {
             None => Ok(None),
+            _ if self.nf4().next().is_some() => Ok(None),
             options => applying(options, like, &self.weights()),
         }
     }

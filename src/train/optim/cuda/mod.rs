@@ -9,8 +9,9 @@ use std::ops::Range;
 use candle_core::{DType, Result, Tensor};
 
 use super::algorithm::Method;
+use super::rounding::Noise;
 use super::step::{Status, Term, Update};
-use super::{AdamWOptions, momentum};
+use super::{AdamWOptions, StatePrecision, momentum};
 use crate::backend::clock::created_at;
 use crate::backend::cuda::{Address, Buffer, Gpu, PtxModule, config, kind, ptx_module};
 
@@ -19,7 +20,7 @@ static GUARDS: PtxModule = ptx_module!("guards" in "f32", {
     "ParamState" => (ParamState, ()),
     "Term" => (Entry, ()),
     "Status" => ([f32; Status::LEN], ()),
-    "accumulate" => (Table, f32),
+    "accumulate" => (Table, Weighing),
     "" => (Table, Control),
 });
 static UPDATE: PtxModule = ptx_module!("update" in "f32", { "" => (Table, Control) });
@@ -96,6 +97,7 @@ struct ParamState {
     gradient: Gradient,
     variable: Address,
     moments: [Address; 2],
+    tops: [Address; 2],
     master: Address,
     steps: Address,
     lr: f64,
@@ -112,13 +114,13 @@ impl ParamState {
     fn new(gpu: &Gpu, update: &Update, blocks: &mut usize) -> Result<Self> {
         let (variable, state) = (update.variable, &*update.state);
         let updated = |tensor: Option<&Tensor>| tensor.map_or(Ok(0), |tensor| gpu.updated(tensor));
+        let values = |k: usize| state.moments.get(k).map(|moment| &moment.values);
+        let tops = |k: usize| state.moments.get(k)?.tops.as_ref();
         let tensors = Self {
             gradient: Gradient::new(gpu, &update.gradient, blocks)?,
             variable: gpu.updated(variable)?,
-            moments: [
-                updated(state.moments.first())?,
-                updated(state.moments.get(1))?,
-            ],
+            moments: [updated(values(0))?, updated(values(1))?],
+            tops: [updated(tops(0))?, updated(tops(1))?],
             master: updated(state.master.as_ref())?,
             steps: gpu.updated(&state.steps)?,
             kind: kind(variable.dtype()),
@@ -221,7 +223,7 @@ pub(super) fn step(updates: &mut [Update], status: &Tensor, options: AdamWOption
         max_norm: options.max_grad_norm.unwrap_or(f64::INFINITY) as f32,
         growth_interval: options.growth_interval().unwrap_or(0) as f32,
     };
-    let launch = |module, name, (table, blocks): (&Table, usize), threads| {
+    let launch = |module, name: &str, (table, blocks): (&Table, usize), threads| {
         // SAFETY: the structs mirror the kernels', and each entry's tensors have its length.
         unsafe {
             gpu.launch(
@@ -246,7 +248,7 @@ pub(super) fn step(updates: &mut [Update], status: &Tensor, options: AdamWOption
         (&params.whole, updates.len().div_ceil(BINS)),
         BINS,
     )?;
-    muon.step(&gpu, &params, control)?;
+    muon.step(&gpu, &params, (control, options.state))?;
     if elementwise > 0 {
         // No optimizer has two elementwise methods.
         let name = match updates[0].method {
@@ -254,9 +256,27 @@ pub(super) fn step(updates: &mut [Update], status: &Tensor, options: AdamWOption
             _ => "update",
         };
         let (table, blocks) = params.part(0..elementwise);
-        launch(&UPDATE, name, (&table, blocks), THREADS)?;
+        launch(
+            &UPDATE,
+            &kernel_for(name, options.state),
+            (&table, blocks),
+            THREADS,
+        )?;
     }
     Ok(())
+}
+
+fn kernel_for(name: &str, state: StatePrecision) -> String {
+    match state.is_small() {
+        true => [name, state.name(), "state"].join("_"),
+        false => name.into(),
+    }
+}
+
+#[repr(C)]
+struct Weighing {
+    stream: u64,
+    weight: f32,
 }
 
 /// Mirrors `Term` there.
@@ -265,24 +285,35 @@ struct Entry {
     gradient: Gradient,
     sum: Address,
     is_first: i32,
+    kind: i32,
 }
 
-pub(super) fn accumulate(terms: &mut [Term], weight: f64) -> Result<()> {
+pub(super) fn accumulate(terms: &mut [Term], weight: f64, noise: Noise) -> Result<()> {
     let device = terms[0].gradient.device().clone();
     let (gpu, mut blocks) = (Gpu::new(&device, DType::F32)?, 0);
     let (mut entries, mut fresh) = (Vec::new(), Vec::new());
-    for Term { gradient, sum } in terms {
-        let buffer = gpu.buffer_when(sum.is_none(), gradient.dims(), DType::F32)?;
+    for Term {
+        gradient,
+        sum,
+        sum_dtype,
+    } in terms
+    {
+        let buffer = gpu.buffer_when(sum.is_none(), gradient.dims(), *sum_dtype)?;
         entries.push(Entry {
             gradient: Gradient::new(&gpu, gradient, &mut blocks)?,
             sum: sum
                 .as_ref()
                 .map_or(Ok(Buffer::address_of(&buffer)), |sum| gpu.updated(sum))?,
             is_first: sum.is_none().into(),
+            kind: kind(*sum_dtype),
         });
         fresh.extend(buffer.map(|buffer| (sum, buffer)));
     }
-    let arguments = (&Table::new(&gpu, &entries)?, &(weight as f32));
+    let weighing = Weighing {
+        stream: noise.stream(),
+        weight: weight as f32,
+    };
+    let arguments = (&Table::new(&gpu, &entries)?, &weighing);
     // SAFETY: the structs mirror the kernel's, and each sum has its gradient's length.
     unsafe {
         gpu.launch(

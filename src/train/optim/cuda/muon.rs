@@ -5,10 +5,11 @@ use std::ops::Range;
 
 use candle_core::{DType, Result};
 
-use super::{CHUNK, Control, Params, THREADS, Table};
+use super::{CHUNK, Control, Params, THREADS, Table, kernel_for};
 use crate::backend::cuda::{
     self, Address, Gemm, Gpu, MOST_WORKSPACE, Matrix, ORIGIN_WORDS, PtxModule, config, ptx_module,
 };
+use crate::train::optim::StatePrecision;
 use crate::train::optim::algorithm::Method;
 use crate::train::optim::newton_schulz::{
     Instruction, NewtonSchulz, Product, RECTANGLES, SLOTS, Slot,
@@ -98,7 +99,12 @@ impl Batches {
     }
 
     /// In a step that is left out the products still run, on whatever the workspace holds.
-    pub fn step(&self, gpu: &Gpu, params: &Params, control: Control) -> Result<()> {
+    pub fn step(
+        &self,
+        gpu: &Gpu,
+        params: &Params,
+        (control, state): (Control, StatePrecision),
+    ) -> Result<()> {
         for batch in &self.all {
             let (table, blocks) = params.part(batch.range.clone());
             let launch = |name, slot| {
@@ -112,7 +118,7 @@ impl Batches {
                 unsafe {
                     gpu.launch(
                         &MODULE,
-                        name,
+                        &kernel_for(name, state),
                         config(blocks, (THREADS, 1))?,
                         (&table, &matrices),
                     )

@@ -1,7 +1,7 @@
 // Philox4x32-10 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3", 2011).
 // src/backend/rng/mod.rs has the same for the CPU.
 #pragma once
-#include "../common/element.cuh"
+#include "element.cuh"
 
 // Mirrored in src/kernels/dropout/cuda.rs. The host works out each round's key, so that no thread
 // does.
@@ -9,6 +9,16 @@ struct RandomKey {
   static constexpr int ROUNDS = 10;
   uint64_t stream;
   unsigned round_keys[ROUNDS][2];
+
+  // For a constant seed, whose round keys the compiler works out.
+  static DEVICE RandomKey of(uint64_t seed, uint64_t stream) {
+    RandomKey key{stream};
+    repeat<ROUNDS>([&](int round) {
+      key.round_keys[round][0] = unsigned(seed) + round * 0x9E3779B9u;
+      key.round_keys[round][1] = unsigned(seed >> 32) + round * 0xBB67AE85u;
+    });
+    return key;
+  }
 
   // Words 4 * block to 4 * block + 3 of the stream.
   DEVICE uint4 words(uint64_t block) const {

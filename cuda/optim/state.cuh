@@ -1,0 +1,160 @@
+// How kernels reach a variable and its moments, in each precision of the state. A state supplies
+// `for_spans`, and each span moves a few adjacent elements.
+#pragma once
+#include "rounding.cuh"
+#include "table.cuh"
+
+// Moments and master weights in f32.
+template <int LENGTH>
+struct FullSpan {
+  static constexpr int N = LENGTH;
+  const ParamState& param;
+  size_t at;
+
+  template <class T>
+  DEVICE Run<N> load(const void* first) const {
+    return load_run<N>(static_cast<const T*>(first) + at);
+  }
+
+  template <class T>
+  DEVICE void store(T* first, const Run<N>& run) const {
+    store_run(first + at, run);
+  }
+
+  DEVICE Run<N> moment(int k) const { return load<float>(param.moments[k]); }
+
+  // It leaves `run` as it will be read again.
+  DEVICE void set_moment(int k, Run<N>& run) const {
+    store(static_cast<float*>(param.moments[k]), run);
+  }
+
+  template <class Value>
+  DEVICE Run<N> values() const {
+    const Run<N> seen = load<Value>(param.variable);
+    if constexpr (std::is_same_v<Value, float>) return seen;
+    Run<N> value = load<float>(param.master);
+    repeat<N>([&](int i) {
+      // Someone else has set the variable.
+      if (float(Value(value[i])) != seen[i]) value[i] = seen[i];
+    });
+    return value;
+  }
+
+  template <class Value>
+  DEVICE void set_values(const Run<N>& value) const {
+    if constexpr (!std::is_same_v<Value, float>) store(param.master, value);
+    store(static_cast<Value*>(param.variable), value);
+  }
+};
+
+struct FullState {
+  template <int UNROLL, class Body>
+  static DEVICE void for_spans(const ParamState& param, unsigned block, Body body) {
+    for_runs<UNROLL>(param.gradient, block,
+                     [&](auto n, size_t at) { body(FullSpan<n.value>{param, at}); });
+  }
+};
+
+// No master weights, and moments in bf16 or in 8 bits. A warp's spans are one block of codes.
+template <bool IS_8_BIT, bool IS_WHOLE>
+struct SmallSpan {
+  static constexpr int N = 4;
+  const ParamState& param;
+  size_t at;
+  int count;  // of the elements that exist, which may be none
+  Noise noise;
+
+  DEVICE bool has(int i) const { return IS_WHOLE || i < count; }
+  DEVICE unsigned noise_of_value(int i) const { return noise.words[i] & 0xffff; }
+  DEVICE unsigned noise_of_moment(int i) const { return noise.words[i] >> 16; }
+
+  template <class T>
+  DEVICE Run<N> load(const void* first) const {
+    const T* from = static_cast<const T*>(first) + at;
+    if (IS_WHOLE) return load_run<N>(from);
+    Run<N> run;
+    repeat<N>([&](int i) { run[i] = has(i) ? float(from[i]) : 0.f; });
+    return run;
+  }
+
+  template <class T>
+  DEVICE void store(T* first, const Run<N>& run) const {
+    if (IS_WHOLE) return store_run(first + at, run);
+    repeat<N>([&](int i) {
+      if (has(i)) first[at + i] = T(run[i]);
+    });
+  }
+
+  DEVICE Run<N> moment(int k) const {
+    if (!IS_8_BIT) return load<__nv_bfloat16>(param.moments[k]);
+    const BlockCodes codes{k == 0, top_of(param.tops[k][at / CODES_PER_TOP])};
+    const uint8_t* from = static_cast<const uint8_t*>(param.moments[k]) + at;
+    unsigned word = IS_WHOLE ? *reinterpret_cast<const unsigned*>(from) : 0;
+    if (!IS_WHOLE) repeat<N>([&](int i) { word |= has(i) ? from[i] << 8 * i : 0; });
+    Run<N> run;
+    repeat<N>([&](int i) { run[i] = codes.value(word >> 8 * i & 0xff); });
+    return run;
+  }
+
+  DEVICE void set_moment(int k, Run<N>& run) const {
+    if (!IS_8_BIT) {
+      repeat<N>([&](int i) { run[i] = round_randomly<__nv_bfloat16>(run[i], noise_of_moment(i)); });
+      return store(static_cast<__nv_bfloat16*>(param.moments[k]), run);
+    }
+    int levels[N], top = 0;
+    repeat<N>([&](int i) {
+      levels[i] = has(i) ? level_of(run[i], noise_of_moment(i)) : 0;
+      top = max(top, levels[i]);
+    });
+    // The old top has been read by now, since every level depends on it.
+    const BlockCodes codes{k == 0, largest_in_warp(top)};
+    if (threadIdx.x % WARP == 0) param.tops[k][at / CODES_PER_TOP] = stored_top(codes.top);
+    uint8_t* to = static_cast<uint8_t*>(param.moments[k]) + at;
+    unsigned word = 0;
+    repeat<N>([&](int i) {
+      const unsigned code = codes.code(levels[i], run[i]);
+      word |= code << 8 * i, run[i] = codes.value(code);
+      if (!IS_WHOLE && has(i)) to[i] = code;
+    });
+    if (IS_WHOLE) *reinterpret_cast<unsigned*>(to) = word;
+  }
+
+  template <class Value>
+  DEVICE Run<N> values() const {
+    return load<Value>(param.variable);
+  }
+
+  template <class Value>
+  DEVICE void set_values(Run<N> value) const {
+    repeat<N>([&](int i) { value[i] = round_randomly<Value>(value[i], noise_of_value(i)); });
+    store(static_cast<Value*>(param.variable), value);
+  }
+};
+
+template <bool IS_8_BIT>
+struct SmallState {
+  template <int, class Body>
+  static DEVICE void for_spans(const ParamState& param, unsigned block, Body body) {
+    static_assert(CODES_PER_TOP == 4 * WARP && CHUNK % CODES_PER_TOP == 0);
+    const size_t start = size_t(block - param.gradient.first_block) * CHUNK;
+    const int length = min(param.gradient.length - start, size_t(CHUNK));
+    const bool is_aligned = reinterpret_cast<uintptr_t>(param.gradient.data) % PACK_BYTES == 0;
+    const int whole = is_aligned ? length / CODES_PER_TOP * CODES_PER_TOP : 0;
+    const RandomKey key = rounding_key(*param.steps);
+    int i = 4 * threadIdx.x;
+#pragma unroll 1
+    for (; i < whole; i += 4 * blockDim.x) {
+      body(SmallSpan<IS_8_BIT, true>{param, start + i, 4, noise_at(key, start + i)});
+    }
+#pragma unroll 1
+    for (; i / CODES_PER_TOP * CODES_PER_TOP < length; i += 4 * blockDim.x) {
+      body(SmallSpan<IS_8_BIT, false>{param, start + i, length - i, noise_at(key, start + i)});
+    }
+  }
+};
+
+// Defines `name`, `name_bf16_state` and `name_8bit_state`. `body` takes the state, then the rest.
+#define STATE_KERNELS(name, threads, Second, body, ...)                                           \
+  KERNEL(name, threads, (body<FullState, ##__VA_ARGS__>), Table<ParamState>, Second)              \
+  KERNEL(name##_bf16_state, threads, (body<SmallState<false>, ##__VA_ARGS__>), Table<ParamState>, Second) \
+  KERNEL(name##_8bit_state, threads, (body<SmallState<true>, ##__VA_ARGS__>), Table<ParamState>, Second)

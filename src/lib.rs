@@ -100,6 +100,8 @@ mod manual {
     mod fp8 {}
     #[doc = include_str!("../docs/getting-started.md")]
     mod getting_started {}
+    #[doc = include_str!("../docs/memory.md")]
+    mod memory {}
     #[doc = include_str!("../docs/models.md")]
     mod models {}
     #[doc = include_str!("../docs/operators.md")]

@@ -102,7 +102,7 @@ class Run:
         return self.lr * (1 + math.cos(math.pi * (step - warmup) / (self.steps - warmup))) / 2
 
     def in_pytorch(self) -> Curve:
-        """One compiled CUDA graph, with f32 weights under autocast for finetune's master weights."""
+        """One compiled CUDA graph. Autocast's f32 weights stand for finetune's master weights."""
         is_on_gpu = self.device == "cuda"
         model, loss, first_weights = compiled(self.config, self.device, self.fp8 is not None)
         model.load_state_dict(first_weights)

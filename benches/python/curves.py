@@ -44,7 +44,7 @@ def split(text: Path, folder: Path, steps: int, tokens: int) -> None:
 
 
 def best_rate(last_loss: Callable[[float], float], first: float) -> float:
-    """Doubles and halves the learning rate, until both neighbours of the best one have been tried."""
+    """Doubles and halves the learning rate, until the best one has two worse neighbours."""
     losses: dict[float, float] = {}
     best = first
     while untried := [lr for lr in (best, 2 * best, best / 2) if lr not in losses]:

@@ -1,6 +1,8 @@
 """The tables and the plot of FP8 and Muon."""
 
 import re
+from collections.abc import Container
+from itertools import pairwise
 from pathlib import Path
 
 from matplotlib import pyplot
@@ -17,19 +19,21 @@ RECIPES = {
     "fused": "candle-fused",
     "fp8": "candle-fused, `--fp8`",
     "fp8 e5m2": "candle-fused, `--fp8 --fp8-gradients e5m2`",
+    "state bf16": "candle-fused, `--optimizer-state bf16`",
+    "state 8bit": "candle-fused, `--optimizer-state 8bit`",
     "muon": "candle-fused, `--optimizer muon`",
     "muon fp8": "candle-fused, `--optimizer muon --fp8`",
-    "compile": "PyTorch, compiled by layer",
-    "torchao": "PyTorch, compiled by layer, with torchao's FP8",
-    "compile muon": "PyTorch, compiled by layer, with Muon",
-    "torchao muon": "PyTorch, compiled by layer, with Muon and FP8",
+    "compile": "PyTorch, compiled",
+    "torchao": "PyTorch, compiled, with torchao's FP8",
+    "compile muon": "PyTorch, compiled, with Muon",
+    "torchao muon": "PyTorch, compiled, with Muon and FP8",
 }
 # A kernel belongs to the first part whose pattern its name starts with.
 PARTS = {
     "The layers' products in FP8": "nvjet_sm90_[qr][qr]",
     "The gate with its conversions": "fp8_.*(silu|gelu)",
     "Other conversions": "fp8_",
-    "Muon's products": "nvjet_sm90_hsh",
+    "Muon's products": "nvjet_sm90_hsh|symmetric_",
     "The optimizer's own kernels": "muon_|update|decide",
 }
 OTHERS = {
@@ -39,6 +43,9 @@ OTHERS = {
     "Attention": "Attention",
 }
 REST = "The rest"
+# Every recipe reaches the first loss, and only Muon the second.
+GOALS = (0.92, 0.85)
+STATES = ("state bf16", "state 8bit")
 
 
 def steps_table(records: list[Record]) -> str:
@@ -76,16 +83,18 @@ def layers_table(records: list[Record]) -> str:
         plain, fp8 = (ms[workload, by, "graph"] for by in ("bf16", "fp8"))
         kind, shape = workload.split()
         return [
-            f"`{kind}`",
+            f"`{kind.split('/')[0]}`",
             shape.replace("x", ", "),
             number(plain),
             number(fp8),
             f"{plain / fp8:.2f}x",
         ]
 
+    plain, fp8 = (r["ms"] for r in matching(load("h200-wide-profile"), **{"pass": "product"}))
+    product = ["One of its products alone", "", number(plain), number(fp8), f"{plain / fp8:.2f}x"]
     return table(
         ["", "Rows, inputs, outputs", "bf16", "FP8", "Speed-up"],
-        map(row, distinct(records, "workload")),
+        [*map(row, distinct(records, "workload")), product],
     )
 
 
@@ -96,8 +105,17 @@ def best_curves() -> list[Record]:
     return [min(own, key=lambda run: float(run["losses"][-1][1])) for own in runs]
 
 
-def curves_table() -> str:
-    runs = best_curves()
+def seconds_to(run: Record, goal: float) -> str:
+    """Between the two validations around it. Empty if the run never gets there."""
+    for (before, above), (step, loss) in pairwise(run["losses"]):
+        if loss <= goal:
+            steps = before + (step - before) * (above - goal) / (above - loss)
+            return number(steps * run["ms"] / 1e3)
+    return ""
+
+
+def curves_table(recipes: Container[str]) -> str:
+    runs = [run for run in best_curves() if run["by"] in recipes]
 
     def row(run: Record) -> list[str]:
         return [
@@ -105,9 +123,11 @@ def curves_table() -> str:
             f"{run['lr']:g}",
             number(run["ms"]),
             f"{run['losses'][-1][1]:.4f}",
+            *(seconds_to(run, goal) for goal in GOALS),
         ]
 
-    return table(["", "Learning rate", "ms a step", "Last validation loss"], map(row, runs))
+    header = ["", "Learning rate", "ms a step", "Last validation loss"]
+    return table([*header, *(f"Seconds to {goal}" for goal in GOALS)], map(row, runs))
 
 
 def error_table(records: list[Record]) -> str:
@@ -129,7 +149,8 @@ def fp8_tables() -> dict[str, str]:
         "h200-wide": steps_table(load("h200-wide")),
         "h200-wide-profile": profile_table(load("h200-wide-profile")),
         "h200-fp8": layers_table(load("h200-fp8")),
-        "h200-curves": curves_table(),
+        "h200-curves": curves_table(RECIPES.keys() - STATES),
+        "h200-state-curves": curves_table(("fused", *STATES)),
         "fp8-error": error_table(load("cpu-fp8-error")),
     }
 
@@ -139,10 +160,14 @@ def plot_curves(path: Path) -> None:
         1, 2, figsize=(11, 4), layout="constrained", sharey=True
     )
     for run in best_curves():
+        if run["by"] in (*STATES, "fp8 e5m2"):
+            continue
         steps, losses = zip(*run["losses"][1:], strict=True)
-        by_step.plot(steps, losses, label=RECIPES[run["by"]].replace("`", ""), linewidth=1)
-        by_time.plot([step * run["ms"] / 1e3 for step in steps], losses, linewidth=1)
-    by_step.set(xlabel="steps", ylabel="validation loss", ylim=(0.85, 1.7))
+        name = RECIPES[run["by"]].replace("`", "")
+        style = {"linewidth": 1, "linestyle": "--" if name.startswith("PyTorch") else "-"}
+        by_step.plot(steps, losses, label=name, **style)
+        by_time.plot([step * run["ms"] / 1e3 for step in steps], losses, **style)
+    by_step.set(xlabel="steps", ylabel="validation loss", ylim=(0.8, 1.6))
     by_time.set(xlabel="seconds")
     by_step.legend()
     figure.savefig(path, dpi=100)

@@ -5,6 +5,7 @@ from conv_report import conv_tables
 from engine_report import engine_tables
 from fp8_report import fp8_tables, plot_curves
 from grouped_report import grouped_tables
+from memory_report import memory_tables
 from model_report import model_tables
 from operator_report import operator_tables, plot_operators
 from post_training_report import post_training_tables
@@ -53,7 +54,8 @@ def kernels_table() -> str:
 def main() -> None:
     tables = operator_tables() | grouped_tables() | training_tables() | attention_tables()
     tables |= conv_tables() | step_tables() | model_tables() | engine_tables()
-    tables |= post_training_tables() | fp8_tables() | {"headline-kernels": kernels_table()}
+    tables |= post_training_tables() | fp8_tables() | memory_tables()
+    tables |= {"headline-kernels": kernels_table()}
     for page in (DOCS.parent / "README.md", *DOCS.rglob("*.md")):
         fill(page, tables)
     plot_step(DOCS / "results" / "step.png")

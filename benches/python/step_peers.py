@@ -72,7 +72,9 @@ def time_steps(workload: Workload, by: str, model: Any, loss: Loss, left_over: i
     is_on_gpu = workload.device == "cuda"
     tokens = torch.tensor(workload.tokens(), device=workload.device)
     inputs, targets = (part.view(workload.batch, -1).clone() for part in (tokens[:-1], tokens[1:]))
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4, fused=True)
+    optimizer = torch.optim.AdamW(
+        [p for p in model.parameters() if p.requires_grad], lr=1e-4, fused=True
+    )
 
     def step() -> None:
         torch.compiler.cudagraph_mark_step_begin()

@@ -16,8 +16,8 @@ DEVICE uint4 transpose_words(uint4 packed) {
 
 // Writes what lies within `rows` and `columns` of `sums`, times a factor for each row.
 template <class T, int N>
-DEVICE void store_strip(const Job& job, T* first, size_t stride, int rows, int columns, const float (&sums)[N],
-                        float2 factors) {
+DEVICE void store_strip(const Job& job, T* first, size_t stride, int rows, int columns,
+                        const float (&sums)[N], float2 factors) {
   Amax amax;
   repeat<2>([&](int which) {
     T* row = first + lane_row(which) * stride;
@@ -100,12 +100,13 @@ DEVICE void store_keys(const Job& job, const Schedule& schedule, const Work& wor
   const int key = work.keys.from + row, rows = work.keys.to - key, columns = job.head_size - column;
   if (!IS_V) turn_back(job, work.sample, key, rows, sums);
   if (job.parts == 1) {
-    store_strip(job, to.at(work.sample, key, work.key_head) + column, to.token_stride, rows, columns,
-                sums, {factor, factor});
+    store_strip(job, to.at(work.sample, key, work.key_head) + column, to.token_stride, rows,
+                columns, sums, {factor, factor});
   } else {
     const size_t part = IS_V * job.parts + work.head / schedule.heads % job.parts;
     const size_t token = (part * job.batch + work.sample) * job.keys.count + key;
-    store_strip(job, job.key_parts + (token * job.keys.heads + work.key_head) * job.head_size + column,
+    store_strip(job,
+                job.key_parts + (token * job.keys.heads + work.key_head) * job.head_size + column,
                 size_t(job.keys.heads) * job.head_size, rows, columns, sums, {factor, factor});
   }
 }

@@ -1,7 +1,7 @@
 // Conversion to FP8 with per-tensor current scaling, in two passes: `measure` finds the amax and so
 // the scale, unless the kernel that wrote the tensor has, and `cast` writes the codes and their
-// transpose. A gate's results exist only in the registers of both. src/kernels/fp8/cuda.rs mirrors the structs, and src/backend/fp8.rs rounds the
-// same on the host.
+// transpose. A gate's results exist only in the registers of both. src/kernels/fp8/cuda.rs mirrors
+// the structs, and src/backend/fp8.rs rounds the same on the host.
 #if __CUDA_ARCH__ >= 890
 #include <cuda_fp8.h>
 

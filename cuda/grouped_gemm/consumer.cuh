@@ -88,9 +88,9 @@ DEVICE void multiply(const Job& job, const Maps& maps, Shared& shared, int warp)
 template <class Precision, Epilogue EPILOGUE>
 DEVICE void run(const Job& job, const Maps& maps) {
   if (job.exp_epilogue.gate && *job.exp_epilogue.gate == 0) return;
-  run_roles<Precision::A_TRANSPOSED, Precision::B_TRANSPOSED, Precision::ALONG_K>(job, maps, [&](Shared& shared, int warp) {
-    multiply<Precision, EPILOGUE>(job, maps, shared, warp);
-  });
+  run_roles<Precision::A_TRANSPOSED, Precision::B_TRANSPOSED, Precision::ALONG_K>(
+      job, maps,
+      [&](Shared& shared, int warp) { multiply<Precision, EPILOGUE>(job, maps, shared, warp); });
 }
 
 // Defines the kernels `name` and `name_deferred`.

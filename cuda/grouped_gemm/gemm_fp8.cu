@@ -32,13 +32,14 @@ struct Fp8 {
   static DEVICE int first_run(int steps) { return min(steps, RUN); }
 
   static DEVICE void start_box(float (&d)[128], const char* a, const char* b, bool adds) {
-#define START(types)                                                                       \
-  asm volatile(                                                                            \
-      "{ .reg .pred adds; setp.ne.b32 adds, %130, 0;"                                      \
-      "wgmma.mma_async.sync.aligned.m64n256k32.f32" types " {" NAMES_128                   \
-      "}, %128, %129, adds, 1, 1; }"                                                       \
-      : SUMS_128                                                                           \
-      : "l"(smem_descriptor<false>(a, k)), "l"(smem_descriptor<false>(b, k)), "r"(int(adds || k > 0)))
+#define START(types)                                                          \
+  asm volatile(                                                               \
+      "{ .reg .pred adds; setp.ne.b32 adds, %130, 0;"                         \
+      "wgmma.mma_async.sync.aligned.m64n256k32.f32" types " {" NAMES_128      \
+      "}, %128, %129, adds, 1, 1; }"                                          \
+      : SUMS_128                                                              \
+      : "l"(smem_descriptor<false>(a, k)), "l"(smem_descriptor<false>(b, k)), \
+        "r"(int(adds || k > 0)))
     fence_registers(d);
     wgmma_fence();
 #pragma unroll

@@ -6,10 +6,10 @@
 
 constexpr int BLOCK = 64, BLOCKS_PER_GROUP = 256, THREADS = 256;
 
-__constant__ float LEVELS[16] = {-1.f,         -0.6961928f,   -0.52507305f, -0.3949175f,
-                                 -0.28444138f, -0.18477343f,  -0.091050036f, 0.f,
-                                 0.0795803f,   0.1609302f,    0.2461123f,   0.33791524f,
-                                 0.44070983f,  0.562617f,     0.72295684f,  1.f};
+__constant__ float LEVELS[16] = {-1.f,         -0.6961928f,  -0.52507305f,  -0.3949175f,
+                                 -0.28444138f, -0.18477343f, -0.091050036f, 0.f,
+                                 0.0795803f,   0.1609302f,   0.2461123f,    0.33791524f,
+                                 0.44070983f,  0.562617f,    0.72295684f,   1.f};
 
 struct Weight {
   const uint8_t* codes;  // two to a byte, the first in the high half
@@ -105,6 +105,7 @@ DEVICE void gemv(const Weights& weights, const Gemv& job) {
   }
   const Weight weight = weights[group];
   Sums<OUTPUTS> sums{};
+#pragma unroll 1
   for (unsigned column = lane * PIECE; column < job.k; column += WARP * PIECE) {
     uint4 packs[OUTPUTS];
     float scales[OUTPUTS];
@@ -134,4 +135,5 @@ MIRRORED(Weight, 32)
 
 using Values = Element*;
 KERNEL(nf4_dequantise, THREADS, dequantise, Weights, Values)
-KERNEL(nf4_matvec, THREADS, gemv, Weights, Gemv)
+// With few registers all warps of a large weight run at once.
+MIN_BLOCKS_KERNEL(nf4_matvec, 2 * WARP, 16, gemv, Weights, Gemv)

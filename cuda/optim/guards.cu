@@ -91,8 +91,8 @@ DEVICE void add_as(const Term& term, unsigned block, const Weighing& weighing) {
     Run<N> sum = term.is_first ? Run<N>{} : load_run<N>(to);
     Noise noise = noise_at(key, at);
     repeat<4>([&](int i) {
- if (N == 1 && at % 4 == i) noise.words[0] = noise.words[i];
- });
+      if (N == 1 && at % 4 == i) noise.words[0] = noise.words[i];
+    });
     repeat<N>([&](int i) {
       sum[i] = round_randomly<Sum>(fmaf(run[i], weighing.weight, sum[i]), noise.words[i] & 0xffff);
     });

@@ -38,13 +38,9 @@ DEVICE int level_of(float value, unsigned noise) {
 DEVICE int top_of(uint16_t stored) { return stored >> 4; }
 DEVICE uint16_t stored_top(int top) { return top << 4; }
 
-DEVICE int largest_in_warp(int value) {
-#if __CUDA_ARCH__ >= 800
-  return __reduce_max_sync(~0u, value);
-#else
-  for (int apart = 1; apart < WARP; apart *= 2) value = max(value, __shfl_xor_sync(~0u, value, apart));
+DEVICE int largest_in_half_warp(int value) {
+  repeat<4>([&](int i) { value = max(value, __shfl_xor_sync(~0u, value, 1 << i)); });
   return value;
-#endif
 }
 
 struct BlockCodes {

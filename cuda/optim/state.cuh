@@ -48,6 +48,9 @@ struct FullSpan {
 };
 
 struct FullState {
+  static DEVICE float root(float value) { return sqrtf(value); }
+  static DEVICE float ratio(float above, float below) { return above / below; }
+
   template <int UNROLL, class Body>
   static DEVICE void for_spans(const ParamState& param, unsigned block, Body body) {
     for_runs<UNROLL>(param.gradient, block,
@@ -55,18 +58,20 @@ struct FullState {
   }
 };
 
-// No master weights, and moments in bf16 or in 8 bits. A warp's spans are one block of codes.
+constexpr int SMALL_SPAN = 8;
+
+// No master weights, and moments in bf16 or in 8 bits. Half a warp's spans are one block of codes.
 template <bool IS_8_BIT, bool IS_WHOLE>
 struct SmallSpan {
-  static constexpr int N = 4;
+  static constexpr int N = SMALL_SPAN;
   const ParamState& param;
   size_t at;
   int count;  // of the elements that exist, which may be none
-  Noise noise;
+  Noise noise[N / 4];
 
   DEVICE bool has(int i) const { return IS_WHOLE || i < count; }
-  DEVICE unsigned noise_of_value(int i) const { return noise.words[i] & 0xffff; }
-  DEVICE unsigned noise_of_moment(int i) const { return noise.words[i] >> 16; }
+  DEVICE unsigned noise_of_value(int i) const { return noise[i / 4].words[i % 4] & 0xffff; }
+  DEVICE unsigned noise_of_moment(int i) const { return noise[i / 4].words[i % 4] >> 16; }
 
   template <class T>
   DEVICE Run<N> load(const void* first) const {
@@ -87,12 +92,15 @@ struct SmallSpan {
 
   DEVICE Run<N> moment(int k) const {
     if (!IS_8_BIT) return load<__nv_bfloat16>(param.moments[k]);
-    const BlockCodes codes{k == 0, top_of(param.tops[k][at / CODES_PER_TOP])};
+    const BlockCodes codes{k == 0, has(0) ? top_of(param.tops[k][at / CODES_PER_TOP]) : 0};
     const uint8_t* from = static_cast<const uint8_t*>(param.moments[k]) + at;
-    unsigned word = IS_WHOLE ? *reinterpret_cast<const unsigned*>(from) : 0;
-    if (!IS_WHOLE) repeat<N>([&](int i) { word |= has(i) ? from[i] << 8 * i : 0; });
+    Bits<uint8_t, N> whole;
+    if (IS_WHOLE) whole.fetch(from);
     Run<N> run;
-    repeat<N>([&](int i) { run[i] = codes.value(word >> 8 * i & 0xff); });
+    repeat<N>([&](int i) {
+      const unsigned word = i < 4 ? whole.words[0].x : whole.words[0].y;
+      run[i] = codes.value(IS_WHOLE ? __byte_perm(word, 0, 0x4440 + i % 4) : has(i) ? from[i] : 0);
+    });
     return run;
   }
 
@@ -107,16 +115,17 @@ struct SmallSpan {
       top = max(top, levels[i]);
     });
     // The old top has been read by now, since every level depends on it.
-    const BlockCodes codes{k == 0, largest_in_warp(top)};
-    if (threadIdx.x % WARP == 0) param.tops[k][at / CODES_PER_TOP] = stored_top(codes.top);
+    const BlockCodes codes{k == 0, largest_in_half_warp(top)};
+    if (has(0) && at % CODES_PER_TOP == 0)
+      param.tops[k][at / CODES_PER_TOP] = stored_top(codes.top);
     uint8_t* to = static_cast<uint8_t*>(param.moments[k]) + at;
-    unsigned word = 0;
+    unsigned words[2] = {};
     repeat<N>([&](int i) {
       const unsigned code = codes.code(levels[i], run[i]);
-      word |= code << 8 * i, run[i] = codes.value(code);
+      words[i / 4] += code << 8 * (i % 4), run[i] = codes.value(code);
       if (!IS_WHOLE && has(i)) to[i] = code;
     });
-    if (IS_WHOLE) *reinterpret_cast<unsigned*>(to) = word;
+    if (IS_WHOLE) __stwb(reinterpret_cast<uint2*>(to), make_uint2(words[0], words[1]));
   }
 
   template <class Value>
@@ -133,28 +142,38 @@ struct SmallSpan {
 
 template <bool IS_8_BIT>
 struct SmallState {
+  // These steps are bound by arithmetic, and their results have far fewer bits than these miss.
+  static DEVICE float root(float value) {
+    asm("sqrt.approx.f32 %0, %0;" : "+f"(value));
+    return value;
+  }
+  static DEVICE float ratio(float above, float below) { return above * reciprocal(below); }
+
   template <int, class Body>
   static DEVICE void for_spans(const ParamState& param, unsigned block, Body body) {
-    static_assert(CODES_PER_TOP == 4 * WARP && CHUNK % CODES_PER_TOP == 0);
+    constexpr int N = SMALL_SPAN, PER_WARP = N * WARP;
+    static_assert(PER_WARP == 2 * CODES_PER_TOP && CHUNK % PER_WARP == 0);
     const size_t start = size_t(block - param.gradient.first_block) * CHUNK;
     const int length = min(param.gradient.length - start, size_t(CHUNK));
     const bool is_aligned = reinterpret_cast<uintptr_t>(param.gradient.data) % PACK_BYTES == 0;
-    const int whole = is_aligned ? length / CODES_PER_TOP * CODES_PER_TOP : 0;
+    const int whole = is_aligned ? length / PER_WARP * PER_WARP : 0;
     const RandomKey key = rounding_key(*param.steps);
-    int i = 4 * threadIdx.x;
+    const auto visit = [&](auto is_whole, int i) {
+      body(SmallSpan<IS_8_BIT, is_whole.value>{
+          param, start + i, length - i, {noise_at(key, start + i), noise_at(key, start + i + 4)}});
+    };
+    int i = N * threadIdx.x;
 #pragma unroll 1
-    for (; i < whole; i += 4 * blockDim.x) {
-      body(SmallSpan<IS_8_BIT, true>{param, start + i, 4, noise_at(key, start + i)});
-    }
+    for (; i < whole; i += N * blockDim.x) visit(std::true_type(), i);
 #pragma unroll 1
-    for (; i / CODES_PER_TOP * CODES_PER_TOP < length; i += 4 * blockDim.x) {
-      body(SmallSpan<IS_8_BIT, false>{param, start + i, length - i, noise_at(key, start + i)});
-    }
+    for (; i / PER_WARP * PER_WARP < length; i += N * blockDim.x) visit(std::false_type(), i);
   }
 };
 
 // Defines `name`, `name_bf16_state` and `name_8bit_state`. `body` takes the state, then the rest.
 #define STATE_KERNELS(name, threads, Second, body, ...)                                           \
   KERNEL(name, threads, (body<FullState, ##__VA_ARGS__>), Table<ParamState>, Second)              \
-  KERNEL(name##_bf16_state, threads, (body<SmallState<false>, ##__VA_ARGS__>), Table<ParamState>, Second) \
-  KERNEL(name##_8bit_state, threads, (body<SmallState<true>, ##__VA_ARGS__>), Table<ParamState>, Second)
+  KERNEL(name##_bf16_state, threads, (body<SmallState<false>, ##__VA_ARGS__>), Table<ParamState>, \
+         Second)                                                                                  \
+  KERNEL(name##_8bit_state, threads, (body<SmallState<true>, ##__VA_ARGS__>), Table<ParamState>,  \
+         Second)

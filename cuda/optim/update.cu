@@ -6,10 +6,12 @@
 struct AdamW {
   static constexpr int MOMENTS = 2;
 
+  template <class State>
   static DEVICE float change(const ParamState& param, float g, float value, float (&moments)[2]) {
     moments[0] = fmaf(moments[0], param.kept[0], g * param.taken[0]);
     moments[1] = fmaf(moments[1], param.kept[1], g * param.taken[1] * g);
-    const float direction = moments[0] / fmaf(sqrtf(moments[1]), param.correction, param.eps);
+    const float direction =
+        State::ratio(moments[0], fmaf(State::root(moments[1]), param.correction, param.eps));
     return fmaf(param.step_size, direction, param.decay * value);
   }
 };
@@ -17,6 +19,7 @@ struct AdamW {
 struct Sgd {
   static constexpr int MOMENTS = 1;
 
+  template <class>
   static DEVICE float change(const ParamState& param, float g, float value, float (&moments)[1]) {
     g = fmaf(value, param.decay, g);
     moments[0] = param.momentum.after(g, moments[0]);
@@ -36,7 +39,7 @@ DEVICE void update_as(const ParamState& param, unsigned block, float factor) {
     repeat<N>([&](int i) {
       float own[MOMENTS];
       repeat<MOMENTS>([&](int k) { own[k] = moments[k][i]; });
-      value[i] -= Formula::change(param, gradient[i] * factor, value[i], own);
+      value[i] -= Formula::template change<State>(param, gradient[i] * factor, value[i], own);
       repeat<MOMENTS>([&](int k) { moments[k][i] = own[k]; });
     });
     repeat<MOMENTS>([&](int k) { span.set_moment(k, moments[k]); });
@@ -59,5 +62,5 @@ DEVICE void update_chunk(const Table<ParamState>& table, const Control& control)
   });
 }
 
-STATE_KERNELS(update, 1024, Control, update_chunk, AdamW)
-STATE_KERNELS(update_sgd, 1024, Control, update_chunk, Sgd)
+STATE_KERNELS(update, 512, Control, update_chunk, AdamW)
+STATE_KERNELS(update_sgd, 512, Control, update_chunk, Sgd)

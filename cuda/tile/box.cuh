@@ -83,7 +83,7 @@ DEVICE Fragment load_fragment(const char* box, int line, int k) {
   const unsigned own = TRANSPOSED != RIGHT ? chunk_offset(lane / 16 * 8 + lane % 8, lane / 8 % 2)
                                            : chunk_offset(lane % 16, lane / 16);
   return load_matrices<TRANSPOSED>(shared_address(box) + (own ^ column * sizeof(Element)) +
- row * BOX_ROW_BYTES);
+                                   row * BOX_ROW_BYTES);
 }
 
 // Writes a fragment whose lines are the box's first 16 rows. From capability 9.0 on.

@@ -253,7 +253,7 @@ fn sublayers_keep_little_and_free_it_in_the_backward_pass() -> candle_core::Resu
     // Each norm has one for a token, and so has each head.
     let statistics = 2 + LLAMA.heads[0];
     let one_thread = ThreadPoolBuilder::new().num_threads(1).build().unwrap();
-    for checkpointing in [false, true] {
+    for (checkpointing, whole_layers) in [(false, false), (true, false), (true, true)] {
         // The bytes that a layer holds after each of the two passes.
         let held = |tokens: usize| {
             let spec = Spec {
@@ -267,7 +267,10 @@ fn sublayers_keep_little_and_free_it_in_the_backward_pass() -> candle_core::Resu
                 case.stacked()?.backward()?;
                 let before = live_bytes();
                 let per_layer = || live_bytes().wrapping_sub(before) / spec.layers;
-                let y = case.stacked()?;
+                let mut stack = case.stack();
+                stack.set_layer_checkpointing(whole_layers);
+                let y = stack.forward(case.x(), &case.sequences())?;
+                drop(stack);
                 let after_forward = per_layer();
                 y.backward()?;
                 candle_core::Result::Ok([after_forward, per_layer()])
@@ -275,7 +278,8 @@ fn sublayers_keep_little_and_free_it_in_the_backward_pass() -> candle_core::Resu
         };
         let (short, long) = (held(TOKENS)?, held(2 * TOKENS)?);
         let inside = 2 * (queries + keys + inner) * usize::from(!checkpointing);
-        for (pass, least) in [2 * hidden + inside, 2 * hidden].into_iter().enumerate() {
+        let inputs = if whole_layers { hidden } else { 2 * hidden };
+        for (pass, least) in [inputs + inside, inputs].into_iter().enumerate() {
             let for_tokens = long[pass] - short[pass];
             let (per_token, graph) = (for_tokens / (4 * TOKENS), short[pass] - for_tokens);
             assert!(
@@ -292,6 +296,44 @@ fn sublayers_keep_little_and_free_it_in_the_backward_pass() -> candle_core::Resu
 #[test]
 fn peak_memory() {
     crate::environment::rerun(&["memory::counts_tensors_on_a_gpu"], &[]);
+    crate::environment::rerun(&["memory::offloading_and_chunks_lower_the_peak"], &[]);
+}
+
+#[test]
+#[ignore = "run by peak_memory"]
+fn offloading_and_chunks_lower_the_peak() -> candle_core::Result<()> {
+    use crate::sublayer::case::{Case, LLAMA, Spec};
+
+    let spec = Spec {
+        layers: 12,
+        dims: [8, 1024, 64],
+        inner: 1024,
+        trained: &["x"],
+        ..LLAMA
+    };
+    let (dtype, stream) = (candle_core::DType::F32, 4 * 8 * 1024 * 64);
+    for device in crate::support::gpus() {
+        let case = Case::new(spec, dtype, dtype, device);
+        let peak = |offloads, chunk| {
+            let stack = crate::sublayer::keeping::in_chunks(&case, chunk, offloads);
+            device.synchronize()?;
+            candle_fused::reset_peak_memory(device)?;
+            candle_fused::gradients(&stack.forward(case.x(), &case.sequences())?)?;
+            let (tensors, driver) = (
+                candle_fused::peak_memory(device)?,
+                candle_fused::driver_memory(device)?,
+            );
+            assert!(driver.unwrap().used > tensors.unwrap());
+            candle_core::Result::Ok(tensors.unwrap() / stream)
+        };
+        let [whole, chunked, offloaded] = [peak(false, 8192)?, peak(false, 512)?, peak(true, 512)?];
+        // The gate's activations are as large as 64 of a layer's inputs.
+        assert!(
+            chunked + 40 < whole && offloaded + 8 < chunked,
+            "{whole}, {chunked}, {offloaded}"
+        );
+    }
+    Ok(())
 }
 
 #[test]

@@ -1,4 +1,4 @@
-"""Checks that PEFT, on bitsandbytes' own quantisation of the base, has the model that QLoRA trained.
+"""Checks that PEFT, on bitsandbytes' own quantised base, has the model that QLoRA trained.
 
 It compares the validation loss with finetune's, and the logits with those of the merged model.
 """
@@ -31,7 +31,9 @@ def main() -> None:
         flags += ["--lora=8", "--quantize=nf4", "--steps=10", "--batch=2", "--sequence=128"]
         flags += ["--sample=0", "--merge", f"--output={folder}/adapter"]
         subprocess.run([arguments.finetune.resolve(), *flags], check=True)
-        (_, before), (_, after) = json.loads((folder / "report.json").read_text())["validation_losses"]
+        (_, before), (_, after) = json.loads((folder / "report.json").read_text())[
+            "validation_losses"
+        ]
 
         nf4 = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
@@ -41,7 +43,9 @@ def main() -> None:
         )
         # In evaluation mode bitsandbytes may multiply in bf16 on the CPU.
         adapted = PeftModel.from_pretrained(base, folder / "adapter").train()
-        merged = AutoModelForCausalLM.from_pretrained(folder / "adapter/merged", dtype=torch.float32)
+        merged = AutoModelForCausalLM.from_pretrained(
+            folder / "adapter/merged", dtype=torch.float32
+        )
         with torch.no_grad():
             theirs, of_merged = adapted(held_out, labels=held_out), merged(held_out).logits
 

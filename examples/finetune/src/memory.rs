@@ -56,10 +56,13 @@ pub fn with_advice(error: Error, options: &Options) -> Error {
         (is_whole && !options.random_init, "--lora 16 --quantize nf4"),
         (
             options.lora.is_some() && options.quantize.is_none(),
-            "--quantize nf4",
+            "--quantize nf4 for a 16-bit model",
         ),
         (!options.offload, "--offload"),
-        (!options.no_replay && !options.offload, "--no-replay"),
+        (
+            !options.no_replay && !options.offload,
+            "--no-replay for small batches",
+        ),
         (true, "a shorter --sequence"),
     ];
     let advice = Vec::from_iter(

@@ -84,6 +84,7 @@ impl Node<'_> {
         for sublayer in &sublayers[1..] {
             y = visits.forward(sublayer, y.into_tensor(), balance.as_deref_mut())?;
         }
+        visits.end_forward();
         match balance.filter(|balance| balance.probability_sums.is_some() && !visits.is_empty()) {
             Some(balance) => attach_with_balance(visits, name, y, &inputs, balance),
             None => attach_many(name, y, &inputs, move |dy, _| visits.backward(dy, None)),

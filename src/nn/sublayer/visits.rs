@@ -16,7 +16,7 @@ use crate::autograd::mode::Mode;
 use crate::autograd::node::carries_gradient;
 use crate::backend::fp8::FusedAmax;
 use crate::backend::lock;
-use crate::backend::offload::{Offloader, Stored};
+use crate::backend::offload::{InFlight, Offloader, Stored};
 use crate::backend::output::Output;
 
 /// How a stack keeps less than its sublayers would.
@@ -39,6 +39,8 @@ struct Visit {
 pub(super) struct Visits {
     all: Vec<Visit>,
     keeping: Keeping,
+    /// The latest input on its way to the host. It has until the next one leaves.
+    leaving: Option<InFlight>,
     sequences: Option<Sequences>,
     hook: Option<GradientHook>,
     /// The forward pass's scope, which a recompute must repeat.
@@ -54,6 +56,7 @@ impl Visits {
         Self {
             all: Vec::new(),
             keeping: node.keeping.clone(),
+            leaving: None,
             sequences: node.sequences.cloned(),
             hook: node.hook.cloned(),
             fp8: Mode::current().fp8,
@@ -91,10 +94,11 @@ impl Visits {
             .offloader
             .as_ref()
             .filter(|_| checkpoints && keeps_input && !self.is_empty());
-        let (stored, _leaving) = offloader
+        let (stored, leaving) = offloader
             .map(|offloader| offloader.store(&x))
             .transpose()?
             .unzip();
+        self.leaving = leaving.or(self.leaving.take());
 
         let saves = is_tracked && !checkpoints;
         let chunks = checkpoints
@@ -114,6 +118,11 @@ impl Visits {
             });
         }
         Ok(y)
+    }
+
+    /// Call it after the last sublayer.
+    pub fn end_forward(&mut self) {
+        self.leaving = None;
     }
 
     fn run(

@@ -28,6 +28,20 @@ macro_rules! by_dtype {
 }
 pub(super) use by_dtype;
 
+/// Calls a function on an [`Update`], with the types of its variable and of its gradient.
+macro_rules! by_both_dtypes {
+    ($update:ident, $function:ident::<$moments:ident>($with:expr)) => {
+        match ($update.variable.dtype(), $update.gradient.dtype()) {
+            (DType::F16, DType::F32) => $function::<f16, f32, $moments>($update, $with),
+            (DType::F16, _) => $function::<f16, f16, $moments>($update, $with),
+            (DType::BF16, DType::F32) => $function::<bf16, f32, $moments>($update, $with),
+            (DType::BF16, _) => $function::<bf16, bf16, $moments>($update, $with),
+            _ => $function::<f32, f32, $moments>($update, $with),
+        }
+    };
+}
+pub(super) use by_both_dtypes;
+
 pub(super) fn sum_of_squares(gradient: &Tensor, scale: f64) -> Result<f64> {
     fn typed<T: Element>(gradient: &Tensor, scale: f32) -> Result<f64> {
         let operands = Operands::default();
@@ -127,13 +141,7 @@ pub(super) fn update<const MOMENTS: usize>(
     formula: impl Formula<MOMENTS>,
 ) -> Result<()> {
     let with = (factor as f32, formula);
-    match (update.variable.dtype(), update.gradient.dtype()) {
-        (DType::F16, DType::F32) => update_as::<f16, f32, MOMENTS>(update, with),
-        (DType::F16, _) => update_as::<f16, f16, MOMENTS>(update, with),
-        (DType::BF16, DType::F32) => update_as::<bf16, f32, MOMENTS>(update, with),
-        (DType::BF16, _) => update_as::<bf16, bf16, MOMENTS>(update, with),
-        _ => update_as::<f32, f32, MOMENTS>(update, with),
-    }
+    by_both_dtypes!(update, update_as::<MOMENTS>(with))
 }
 
 fn update_as<T: Element, G: Element, const MOMENTS: usize>(

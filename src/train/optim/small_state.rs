@@ -5,7 +5,7 @@ use candle_core::{Context, DType, Device, Result, Tensor};
 use half::{bf16, f16};
 
 use super::StatePrecision;
-use super::cpu::{Formula, NAME, Step, by_dtype};
+use super::cpu::{Formula, NAME, Step, by_both_dtypes, by_dtype};
 use super::rounding::{BLOCK, BlockCodes, Noise, level_of, round_randomly};
 use super::state::Moment;
 use super::step::Update;
@@ -106,13 +106,7 @@ pub(super) fn update<const MOMENTS: usize>(
     formula: impl Formula<MOMENTS>,
 ) -> Result<()> {
     let with = (factor as f32, noise, formula);
-    match (update.variable.dtype(), update.gradient.dtype()) {
-        (DType::F16, DType::F32) => update_as::<f16, f32, MOMENTS>(update, with),
-        (DType::F16, _) => update_as::<f16, f16, MOMENTS>(update, with),
-        (DType::BF16, DType::F32) => update_as::<bf16, f32, MOMENTS>(update, with),
-        (DType::BF16, _) => update_as::<bf16, bf16, MOMENTS>(update, with),
-        _ => update_as::<f32, f32, MOMENTS>(update, with),
-    }
+    by_both_dtypes!(update, update_as::<MOMENTS>(with))
 }
 
 fn update_as<T: Element, G: Element, const MOMENTS: usize>(

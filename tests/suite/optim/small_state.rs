@@ -118,7 +118,7 @@ fn moves<P: Algorithm>(
         params,
         with(state).with_max_grad_norm(1e3),
     )?;
-    for step in 1..by_size([12, 3, 2]) {
+    for step in 1..by_size([12, 3, 3]) {
         let gradient = |(i, variable): (usize, &Var)| {
             let count = variable.elem_count() + i;
             let draw = |seed| random(seed, count, DType::F32, &Device::Cpu) - 0.25;

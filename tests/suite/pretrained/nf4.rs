@@ -11,7 +11,9 @@ use candle_fused::{
     linear_no_bias, moe,
 };
 use tempfile::TempDir;
+use testkit::models;
 
+use crate::drop_in::{self, SMALL};
 use crate::sampling::is_left_out;
 use crate::sublayer::case::{distance, rounding};
 use crate::support::{assert_error, devices, everywhere, random, values, variable};
@@ -27,7 +29,7 @@ macro_rules! files {
 const MATRICES: &[u8] = include_bytes!("../../fixtures/nf4/matrices.safetensors");
 const RESULTS: &[u8] = include_bytes!("../../fixtures/nf4/results.safetensors");
 
-fn models() -> TempDir {
+fn recorded_models() -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     for (name, bytes) in files![
         "base/config.json",
@@ -152,7 +154,7 @@ fn a_layer_multiplies_by_its_weights_values() -> Result<()> {
 
 #[test]
 fn an_adapter_has_pefts_logits_and_gradients_and_merges() -> Result<()> {
-    let models = models();
+    let models = recorded_models();
     let at = |name: &str| models.path().join(name);
     for device in devices() {
         let expected = load_buffer(RESULTS, device)?;
@@ -201,10 +203,37 @@ fn an_adapter_has_pefts_logits_and_gradients_and_merges() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn unchanged_models_get_them_from_the_builder() -> Result<()> {
+    for (device, name) in devices()
+        .iter()
+        .flat_map(|device| ["qwen2", "bert"].map(|name| (device, name)))
+    {
+        let (folder, path) = written(&drop_in::weights(name, SMALL, &Device::Cpu)?)?;
+        let output = |weights: &Pretrained| {
+            let mut model = models::fused(name, SMALL, builder(weights, DType::F32, device)?)?;
+            model(&drop_in::input(name, device)?, 0).map(|y| values(&y))
+        };
+        let (quantised, dense) = (
+            Pretrained::open(&path)?.with_nf4(Nf4Options::new()),
+            folder.path().join("dense"),
+        );
+        let got = output(&quantised)?;
+        quantised.save_merged(&VarMap::new(), &dense)?;
+        let [of_values, of_original] = [dense, path]
+            .map(|path| distance(&got, &output(&Pretrained::open(path).unwrap()).unwrap()));
+        assert!(
+            of_values < 1e-5 && (0.01..0.5).contains(&of_original),
+            "{of_values}, {of_original}: {name}"
+        );
+    }
+    Ok(())
+}
+
 /// With enough tokens for Hopper's gated products, and with a projection of which one layer is skipped.
 #[test]
 fn the_sublayers_have_the_bits_of_unquantised_ones_with_those_values() -> Result<()> {
-    let models = models();
+    let models = recorded_models();
     let (base, dense) = (models.path().join("base"), models.path().join("dense"));
     for (device, dtype) in everywhere().filter(|&(_, dtype)| dtype != DType::F64) {
         for skipped in [&["lm_head"][..], &["k_proj", "0.mlp.up_proj"]] {
@@ -394,7 +423,7 @@ fn a_damaged_or_unknown_checkpoint_is_an_error_that_names_it() -> Result<()> {
     );
     assert_error(open(&others, "large"), &["large.weight", "finite in f16"]);
 
-    let config = std::fs::read_to_string(models().path().join("quantised/config.json"))?;
+    let config = std::fs::read_to_string(recorded_models().path().join("quantised/config.json"))?;
     for (from, to, cause) in [
         ("\"nf4\"", "\"fp4\"", "in fp4"),
         (

@@ -46,13 +46,13 @@ fn checkpointed(mut stack: Stack, offloads: bool) -> Stack {
     stack
 }
 
-fn in_chunks(case: &Case, tokens: usize) -> Stack {
+pub fn in_chunks(case: &Case, tokens: usize, offloads: bool) -> Stack {
     let mut stack = Stack::new();
     for (attention, mlp) in (0..case.spec.layers).map(|layer| case.sublayers(layer)) {
         stack.push_attention(attention);
         stack.push_mlp(mlp.with_chunk_tokens(tokens));
     }
-    checkpointed(stack, true)
+    checkpointed(stack, offloads)
 }
 
 #[test]
@@ -84,7 +84,7 @@ fn an_mlp_in_chunks_is_as_good_as_a_whole_one() -> Result<()> {
     for (spec, dtype, device) in cases() {
         let [exact, case] = [(DType::F64, &Device::Cpu), (dtype, device)]
             .map(|(own, device)| Case::new(spec, dtype, own, device));
-        let forward = || in_chunks(&case, 23).forward(case.x(), &case.sequences());
+        let forward = || in_chunks(&case, 23, true).forward(case.x(), &case.sequences());
         let got = case.through_the_engine(forward());
         let whole = case.through_the_engine(case.stacked());
         let exact = exact.through_the_engine(exact.in_single_operators());

@@ -3,7 +3,7 @@
 pub mod case;
 mod errors;
 mod experts;
-mod keeping;
+pub mod keeping;
 mod loading;
 mod variants;
 

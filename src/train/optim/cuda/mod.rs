@@ -256,20 +256,17 @@ pub(super) fn step(updates: &mut [Update], status: &Tensor, options: AdamWOption
             _ => "update",
         };
         let (table, blocks) = params.part(0..elementwise);
-        launch(
-            &UPDATE,
-            &kernel_for(name, options.state),
-            (&table, blocks),
-            THREADS,
-        )?;
+        let (name, threads) = kernel_for(name, options.state);
+        launch(&UPDATE, &name, (&table, blocks), threads)?;
     }
     Ok(())
 }
 
-fn kernel_for(name: &str, state: StatePrecision) -> String {
+/// A kernel's name and threads. Small state has little to load, so its threads take longer runs.
+fn kernel_for(name: &str, state: StatePrecision) -> (String, usize) {
     match state.is_small() {
-        true => [name, state.name(), "state"].join("_"),
-        false => name.into(),
+        true => ([name, state.name(), "state"].join("_"), 128),
+        false => (name.into(), THREADS),
     }
 }
 

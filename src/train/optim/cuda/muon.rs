@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use candle_core::{DType, Result};
 
-use super::{CHUNK, Control, Params, THREADS, Table, kernel_for};
+use super::{CHUNK, Control, Params, Table, kernel_for};
 use crate::backend::cuda::{
     self, Address, Gemm, Gpu, MOST_WORKSPACE, Matrix, ORIGIN_WORDS, PtxModule, config, ptx_module,
 };
@@ -108,6 +108,7 @@ impl Batches {
         for batch in &self.all {
             let (table, blocks) = params.part(batch.range.clone());
             let launch = |name, slot| {
+                let (name, threads) = kernel_for(name, state);
                 let matrices = Matrices {
                     control,
                     squares: self.squares,
@@ -118,8 +119,8 @@ impl Batches {
                 unsafe {
                     gpu.launch(
                         &MODULE,
-                        &kernel_for(name, state),
-                        config(blocks, (THREADS, 1))?,
+                        &name,
+                        config(blocks, (threads, 1))?,
                         (&table, &matrices),
                     )
                 }

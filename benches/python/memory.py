@@ -20,17 +20,24 @@ METHODS: dict[str, tuple[list[str], str | None]] = {
     "whole 8bit": (["--optimizer-state=8bit", CHECKPOINTING], None),
     "lora": ([LORA, CHECKPOINTING], "bf16"),
     "qlora": ([LORA, CHECKPOINTING, "--quantize=nf4"], "bf16"),
+    "qlora checkpointing": ([LORA, CHECKPOINTING], "nf4"),
     "qlora offload": ([LORA, "--offload"], "nf4"),
 }
 RUNS = [
     *((Workload(SMALL, 16, 1024, steps=10), by) for by in ("whole", "whole bf16")),
     *((Workload(SMALL, 2, 2048, steps=10), by) for by in ("whole", "whole 8bit", "lora", "qlora")),
-    *((Workload(LARGE, 2, 2048, steps=5), by) for by in ("whole checkpointing", "whole 8bit", "lora", "qlora")),
+    *(
+        (Workload(LARGE, 2, 2048, steps=5), by)
+        for by in ("whole checkpointing", "whole 8bit", "lora", "qlora")
+    ),
 ]
 
-# These take two steps in all, of which the second has the optimizer's state.
+# With -1 steps there are two in all, of which the second has the optimizer's state.
+RUNS += [(Workload(LARGE, 1, tokens, steps=-1), "qlora offload") for tokens in (4096, 6144)]
 LONG_RUNS = [
-    *((Workload(LARGE, 1, tokens, steps=-1), "qlora offload") for tokens in (4096, 64000, 122880)),
+    (Workload(LARGE, 1, 3072, steps=-1), "qlora offload"),
+    *((Workload(LARGE, 1, 16384, steps=1), by) for by in ("qlora checkpointing", "qlora offload")),
+    *((Workload(LARGE, 1, tokens, steps=-1), "qlora offload") for tokens in (64000, 122880)),
     (Workload("llama-3.1-8b-4-windowed-layers", 1, 524288, steps=-1), "qlora offload"),
 ]
 

@@ -6,7 +6,11 @@ from tables import distinct, load, number, table, times
 CARDS = (8, 16, 24, 80)
 # A card's gigabytes are binary ones, and the driver keeps a hundredth of them.
 USABLE = 0.99 * 2**30
-MODELS = {"llama-3.2-1b": "1B", "llama-3.1-8b": "8B", "llama-3.1-8b-4-windowed-layers": "4 layers of it"}
+MODELS = {
+    "llama-3.2-1b": "1B",
+    "llama-3.1-8b": "8B",
+    "llama-3.1-8b-4-windowed-layers": "4 layers of it",
+}
 METHODS = {
     "whole": "No flags",
     "whole checkpointing": "`--checkpointing`",
@@ -14,11 +18,15 @@ METHODS = {
     "whole 8bit": "`--optimizer-state 8bit --checkpointing`",
     "lora": "`--lora 16 --checkpointing`",
     "qlora": "`--lora 16 --checkpointing --quantize nf4`",
+    "qlora checkpointing": "`--lora 16 --checkpointing`, on an NF4 checkpoint",
     "qlora offload": "`--lora 16 --offload`, on an NF4 checkpoint",
 }
 PEERS = {"liger": "PyTorch with Liger-Kernel", "peft qlora": "PEFT, bitsandbytes and Liger-Kernel"}
 # The methods that each peer stands beside.
-RIVALS = {"liger": ("whole", "whole bf16"), "peft qlora": ("whole checkpointing", "whole 8bit", "lora", "qlora")}
+RIVALS = {
+    "liger": ("whole", "whole bf16"),
+    "peft qlora": ("whole checkpointing", "whole 8bit", "lora", "qlora"),
+}
 
 
 def model_and_batch(record: Record) -> list[str]:
@@ -29,10 +37,18 @@ def model_and_batch(record: Record) -> list[str]:
 def fits_table(records: list[Record]) -> str:
     def row(record: Record) -> list[str]:
         sizes = (record[f"{kind}_bytes"] / 1e9 for kind in ("expected", "peak", "driver"))
-        card = next((f"{size} GB" for size in CARDS if record["driver_bytes"] < size * USABLE), "None")
-        return [*model_and_batch(record), METHODS[record["by"]], *map(number, sizes), card]
+        card = next(
+            (f"{size} GB" for size in CARDS if record["driver_bytes"] < size * USABLE), "None"
+        )
+        return [
+            *model_and_batch(record),
+            METHODS[record["by"]],
+            number(record["ms"]),
+            *map(number, sizes),
+            card,
+        ]
 
-    header = ["Model", "Batch", "Flags", "Announced", "Tensors", "The driver", "Fits on"]
+    header = ["Model", "Batch", "Flags", "ms", "Announced", "Tensors", "The driver", "Fits on"]
     return table(header, (row(record) for record in records if record["by"] in METHODS))
 
 

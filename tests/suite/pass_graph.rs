@@ -15,6 +15,8 @@ fn on_a_gpu() {
         "pass_graph::replays_train_as_ordinary_passes_do",
         "pass_graph::random_numbers_and_modes_are_not_frozen",
         "pass_graph::fp8_replays_take_new_scales_and_weights",
+        "fp8::reused_weights_give_the_same_bits_through_steps_and_replays",
+        "sublayer::keeping::a_pass_that_offloads_runs_beside_a_graph",
     ];
     crate::environment::rerun(&tests, &[("RUST_TEST_THREADS", "1")]);
 }

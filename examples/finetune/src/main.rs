@@ -91,6 +91,10 @@ fn finetune(
     );
     let vocabulary = &Vocabulary::of(&source, options.random_init)?;
     let weights = Weights::open(&source, options, dtype)?;
+    ensure!(
+        !(options.fp8 && weights.is_quantised),
+        "--fp8 leaves NF4 layers out, and this model's are NF4"
+    );
     let template = options.chat_template.as_deref();
     let encoder = Encoder {
         vocabulary,

@@ -22,12 +22,16 @@ pub fn expectation(model: ExpectedMemory, optimizer: usize, device: &Device) -> 
         model.passes,
     ]
     .map(size);
-    let of_all = candle_fused::driver_memory(device)?
-        .map(|memory| format!(" of the GPU's {}", size(memory.total)));
-    Ok(format!(
-        "expecting to need about {all}{}: {weights} of weights, {optimizer} for the optimizer and {passes} for the passes",
-        of_all.unwrap_or_default()
-    ))
+    let line = format!(
+        "expecting to need about {all}: {weights} of weights, {optimizer} for the optimizer and {passes} for the passes"
+    );
+    Ok(match candle_fused::driver_memory(device)? {
+        Some(memory) => format!(
+            "{line}; CUDA adds 1 GB or more, and the GPU has {}",
+            size(memory.total)
+        ),
+        None => line,
+    })
 }
 
 /// If the GPU has run out of memory, names the flags that would help and have not been given.

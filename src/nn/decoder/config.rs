@@ -16,7 +16,7 @@ const MOST_LAYERS: usize = 1 << 16;
 const QUANTIZATION: &str = "quantization_config";
 
 /// They change neither the loss nor its gradients.
-const HARMLESS: [&str; 14] = [
+const HARMLESS: [&str; 16] = [
     "_name_or_path",
     "architectures",
     "bos_token_id",
@@ -30,6 +30,8 @@ const HARMLESS: [&str; 14] = [
     "torch_dtype",
     "transformers.js_config",
     "transformers_version",
+    "unsloth_fixed",
+    "unsloth_version",
     "use_cache",
 ];
 

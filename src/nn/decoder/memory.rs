@@ -75,7 +75,8 @@ impl Decoder {
         let copy = 2 * hidden * config.mlp.intermediate_size * size;
         let working = recomputed + 4 * stream + copy + (widest * 3 / 2).max(2 * qkv + 2 * stream);
         let in_layers = kept.max(trained) + working + usize::from(trains_head) * of_head;
-        let at_end = trained + usize::from(trains_head) * (of_tokens + of_head);
+        // A tied head and embedding have a gradient each, and then their sum.
+        let at_end = trained + usize::from(trains_head) * (3 * of_head + 4 * stream);
         ExpectedMemory {
             weights: stored + of_tokens,
             passes: in_head.max(in_layers).max(at_end),

@@ -360,6 +360,7 @@ fn small_or_odd_layers_and_f64_keep_their_bits() -> Result<()> {
 }
 
 #[test]
+#[cfg_attr(feature = "cuda", ignore = "run by pass_graph::on_a_gpu")]
 fn reused_weights_give_the_same_bits_through_steps_and_replays() -> Result<()> {
     for (device, dtype) in on_kernels() {
         let train = || {

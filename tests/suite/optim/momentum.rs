@@ -101,7 +101,7 @@ fn train<P: Algorithm>(
     (params, options): (P, AdamWOptions),
     dtype: DType,
     device: &Device,
-    drive: impl Fn(&mut FusedOptimizer<P>, &Tensor) -> Result<()>,
+    drive: impl Fn(&mut FusedOptimizer<P>, &dyn Fn() -> Result<Tensor>) -> Result<()>,
 ) -> Result<Vec<f64>> {
     let shapes: [&[usize]; 5] = [&[24, 40], &[40], &[24, 40], &[100, 90], &[0, 3]];
     // Every dtype holds these values.
@@ -125,12 +125,10 @@ fn train<P: Algorithm>(
                 .to_dtype(DType::F32)?
                 .sum_all()
         };
-        let terms = variables[..4]
-            .iter()
-            .enumerate()
-            .map(term)
-            .collect::<Result<Vec<_>>>()?;
-        drive(&mut optimizer, &Tensor::stack(&terms, 0)?.sum_all()?)?;
+        drive(&mut optimizer, &|| {
+            let terms = variables[..4].iter().enumerate().map(term);
+            Tensor::stack(&terms.collect::<Result<Vec<_>>>()?, 0)?.sum_all()
+        })?;
     }
     Ok(variables.iter().flat_map(|v| values(v)).collect())
 }
@@ -139,7 +137,9 @@ fn assert_shares_the_guards<P: Algorithm>(params: P) -> Result<()> {
     for device in devices() {
         let (clipping, plainly) = (
             AdamWOptions::new().with_max_grad_norm(50.0),
-            FusedOptimizer::backward_step,
+            |optimizer: &mut FusedOptimizer<P>, loss: &dyn Fn() -> Result<Tensor>| {
+                optimizer.backward_step(&loss()?)
+            },
         );
         let expected = train((params.clone(), clipping), DType::F32, device, plainly)?;
         let unclipped = train(
@@ -165,10 +165,10 @@ fn assert_shares_the_guards<P: Algorithm>(params: P) -> Result<()> {
                 dtype,
                 device,
                 |optimizer, loss| {
-                    optimizer.backward_step(&(loss * f64::INFINITY)?)?;
+                    optimizer.backward_step(&(loss()? * f64::INFINITY)?)?;
                     assert!(optimizer.last_step()?.unwrap().skipped);
                     for _ in 0..2 {
-                        optimizer.accumulate(&optimizer.scale_loss(loss)?.backward()?, 0.5)?;
+                        optimizer.accumulate(&optimizer.scale_loss(&loss()?)?.backward()?, 0.5)?;
                     }
                     optimizer.step_accumulated()
                 },

@@ -129,6 +129,7 @@ fn each_chunk_has_a_dropout_mask_of_its_own_in_both_passes() -> Result<()> {
 }
 
 #[test]
+#[cfg_attr(feature = "cuda", ignore = "run by pass_graph::on_a_gpu")]
 fn a_pass_that_offloads_runs_beside_a_graph() -> Result<()> {
     for device in gpus() {
         let case = Case::new(

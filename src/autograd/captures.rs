@@ -28,23 +28,16 @@ pub(crate) fn within<R>(
     make_stand_in: MakeStandIn,
     function: impl FnOnce() -> R,
 ) -> (R, Vec<Capture>) {
-    /// Also leaves the scope in a panic.
-    struct Outer(Option<Scope>);
-
-    impl Drop for Outer {
-        fn drop(&mut self) {
-            INNERMOST.replace(self.0.take());
-        }
-    }
-
-    let _outer = Outer(INNERMOST.replace(Some(Scope {
+    let scope = Scope {
         start,
         make_stand_in,
         captures: Vec::new(),
-    })));
-    let result = function();
-    let captures = INNERMOST.replace(None).map(|scope| scope.captures);
-    (result, captures.unwrap_or_default())
+    };
+    INNERMOST.scoped(Some(scope), || {
+        let result = function();
+        let captures = INNERMOST.replace(None).map(|scope| scope.captures);
+        (result, captures.unwrap_or_default())
+    })
 }
 
 /// When the innermost checkpoint began, or 0 outside any.

@@ -37,17 +37,7 @@ impl Mode {
 
     /// Runs `function` in this mode.
     pub fn run<R>(self, function: impl FnOnce() -> R) -> R {
-        /// Also restores the mode in a panic.
-        struct Outer(Mode);
-
-        impl Drop for Outer {
-            fn drop(&mut self) {
-                MODE.replace(self.0);
-            }
-        }
-
-        let _outer = Outer(MODE.replace(self));
-        function()
+        MODE.scoped(self, function)
     }
 }
 

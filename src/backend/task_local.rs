@@ -59,4 +59,19 @@ impl<T: Default> TaskLocal<T> {
     pub fn replace(&self, value: T) -> T {
         self.with(|current| std::mem::replace(current, value))
     }
+
+    /// Holds `value` while `function` runs.
+    pub fn scoped<R>(&self, value: T, function: impl FnOnce() -> R) -> R {
+        /// Also restores the outer value in a panic.
+        struct Outer<'a, T: Default + 'static>(&'a TaskLocal<T>, T);
+
+        impl<T: Default> Drop for Outer<'_, T> {
+            fn drop(&mut self) {
+                self.0.replace(std::mem::take(&mut self.1));
+            }
+        }
+
+        let _outer = Outer(self, self.replace(value));
+        function()
+    }
 }

@@ -33,27 +33,13 @@ task_local!(static CACHE: Option<Cache>);
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn reuse_fp8_weights<R>(function: impl FnOnce() -> R) -> R {
-    with_cache(Some(Cache::new()), function)
+    CACHE.scoped(Some(Cache::new()), function)
 }
 
 /// Runs `function` outside any [`reuse_fp8_weights`]. A CUDA graph must record its own conversions.
 #[cfg(feature = "cuda")]
 pub(crate) fn without_reuse<R>(function: impl FnOnce() -> R) -> R {
-    with_cache(None, function)
-}
-
-fn with_cache<R>(cache: Option<Cache>, function: impl FnOnce() -> R) -> R {
-    /// Also restores the outer scope in a panic.
-    struct Outer(Option<Cache>);
-
-    impl Drop for Outer {
-        fn drop(&mut self) {
-            CACHE.replace(self.0.take());
-        }
-    }
-
-    let _outer = Outer(CACHE.replace(cache));
-    function()
+    CACHE.scoped(None, function)
 }
 
 /// A weight that is trained is converted once for both passes. A frozen one is converted again in the

@@ -19,7 +19,8 @@ task_local!(static CACHE: Option<Cache>);
 /// [`fp8_autocast`](crate::fp8_autocast) uses it. Put the batches of a gradient accumulation inside.
 ///
 /// The results have the same bits. The copies take two bytes for each element until `function`
-/// returns. This crate's optimizers may step inside, but `Var::set` goes unseen without `cargo fused`.
+/// returns, and a weight that changes is converted again. Only `cargo fused` shows every change, so
+/// without it each batch converts for itself.
 ///
 /// ```
 /// use candle_core::{DType, Device, Module, Tensor, Var};
@@ -33,7 +34,7 @@ task_local!(static CACHE: Option<Cache>);
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn reuse_fp8_weights<R>(function: impl FnOnce() -> R) -> R {
-    CACHE.scoped(Some(Cache::new()), function)
+    CACHE.scoped(cfg!(patched).then(Cache::new), function)
 }
 
 /// Runs `function` outside any [`reuse_fp8_weights`]. A CUDA graph must record its own conversions.
@@ -74,7 +75,7 @@ mod tests {
         let weights = [Var::ones((16, 16), DType::F32, &Device::Cpu)?.into_inner()];
         let conversion = || Result::Ok(convert(&weights, true)?.scale.id());
         assert_ne!(conversion()?, conversion()?);
-        let last = reuse_fp8_weights(|| {
+        let last = CACHE.scoped(Some(Cache::new()), || {
             let first = conversion()?;
             assert_eq!(conversion()?, first);
             mark_updated("a test", &weights);
@@ -83,7 +84,7 @@ mod tests {
             assert_eq!(conversion()?, second);
             Result::Ok(second)
         })?;
-        assert_ne!(reuse_fp8_weights(conversion)?, last);
+        assert_ne!(CACHE.scoped(Some(Cache::new()), conversion)?, last);
         Ok(())
     }
 }

@@ -404,3 +404,20 @@ fn a_weight_that_was_set_is_converted_again() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_reused_weight_follows_var_set() -> Result<()> {
+    for device in devices() {
+        let weight = Var::ones((16, 16), DType::F32, device)?;
+        let layer = Linear::new(weight.as_tensor().clone(), None);
+        let x = Tensor::ones(16, DType::F32, device)?;
+        let run = || values(&fp8_autocast(at_any_size(), || layer.forward(&x)).unwrap());
+        reuse_fp8_weights(|| {
+            assert_eq!(run(), [16.0; 16]);
+            weight.set(&(weight.as_tensor() * 1024.0)?)?;
+            assert_eq!(run(), [16384.0; 16]);
+            Result::Ok(())
+        })?;
+    }
+    Ok(())
+}

@@ -45,6 +45,8 @@ pub use activation::{Activation, PReLU, prelu};
 pub use autograd::autocast::{Fp8Options, fp8_autocast};
 pub use autograd::leaf_grads::gradients;
 pub use autograd::mode::{no_grad, without_adapters};
+#[doc(hidden)]
+pub use backend::collectives;
 pub use backend::fp8::Fp8Format;
 pub use backend::index_error::check_indices;
 pub use backend::memory::{
@@ -82,6 +84,7 @@ pub use train::checkpoint::{Checkpointed, CheckpointedT, checkpoint, checkpoint_
 pub use train::gradient_check::{GradientCheck, check_gradients};
 pub use train::pass_graph::{GraphInputs, PassGraph, Passes};
 pub use train::pretrained::{LoraConfig, Nf4Options, Pretrained};
+pub use train::world::World;
 
 /// The manual's Rust snippets are doctests.
 #[cfg(doctest)]

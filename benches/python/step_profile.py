@@ -12,14 +12,22 @@ import tempfile
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from measurements import Record, record, save
 from step_workloads import FAMILY_WORKLOADS, UNTIMED_STEPS, WIDE_WORKLOADS, WORKLOADS, run_finetune
 from timer import device_name
 
 GROUPED = "grouped_linear/8 16384x4096x14336"
-# The start and end in ns, and the name.
-Span = tuple[int, int, str]
+
+
+class Span(NamedTuple):
+    """The times are in ns."""
+
+    start: int
+    end: int
+    blocks: int
+    name: str
 
 
 def build_tracer(folder: Path) -> Path:
@@ -36,13 +44,17 @@ def build_tracer(folder: Path) -> Path:
     return tracer
 
 
+def read_spans(trace: Path) -> list[Span]:
+    lines = (line.split(maxsplit=3) for line in trace.read_text().splitlines())
+    return sorted(Span(int(start), int(end), int(blocks), name) for start, end, blocks, name in lines)
+
+
 def read_steps(trace: Path) -> list[list[Span]]:
     """A step ends with the optimizer's last kernel."""
-    lines = (line.split(maxsplit=2) for line in trace.read_text().splitlines())
     steps: list[list[Span]] = [[]]
     was_updating = False
-    for span in sorted((int(start), int(end), name) for start, end, name in lines):
-        is_updating = span[2].startswith("update")
+    for span in read_spans(trace):
+        is_updating = span.name.startswith("update")
         if was_updating and not is_updating:
             steps.append([])
         steps[-1].append(span)
@@ -54,8 +66,8 @@ def summarize(workload: str, by: str, steps: list[list[Span]]) -> list[Record]:
     """A row for each kernel, as its pass. One that starts early counts from the last one's end."""
     times: Counter[str] = Counter()
     launches: Counter[str] = Counter()
-    busy_until = steps[0][0][0]
-    for start, end, name in (span for step in steps for span in step):
+    busy_until = steps[0][0].start
+    for start, end, _, name in (span for step in steps for span in step):
         times["idle"] += max(start - busy_until, 0)
         times[name] += max(end - max(start, busy_until), 0)
         launches[name] += 1
@@ -69,10 +81,10 @@ def summarize(workload: str, by: str, steps: list[list[Span]]) -> list[Record]:
 
 def grouped_kernels(trace: Path) -> list[Record]:
     """The mean time of a product in the trace of benches/fp8.rs on Mixtral's shape."""
-    spans = [line.split(maxsplit=2) for line in trace.read_text().splitlines()]
+    spans = read_spans(trace)
     records = []
     for by, part in (("bf16", "_transposed"), ("fp8", "grouped_e4m3")):
-        ns = [int(end) - int(start) for start, end, name in spans if part in name]
+        ns = [span.end - span.start for span in spans if part in span.name]
         records.append(record(device_name(), GROUPED, by, "product", sum(ns) / len(ns) / 1e6))
     return records
 

@@ -73,6 +73,22 @@ VARIANTS = {
 }
 
 
+def finetune_command(
+    program: Path, workload: Workload, folder: Path, flags: Sequence[str], start: Path | None = None
+) -> list[str]:
+    """The data and the report are in `folder`."""
+    data, report = folder / "tokens.jsonl", folder / "report.json"
+    data.write_text(json.dumps({"input_ids": workload.tokens()}))
+    return [
+        str(program.resolve()),
+        *([f"--model={start}"] if start else [f"--model={workload.config}", "--random-init"]),
+        f"--device={workload.device}",
+        *(f"--data={data}", f"--batch={workload.batch}", f"--sequence={workload.sequence}"),
+        *(f"--steps={UNTIMED_STEPS + workload.steps}", "--validation=0", "--sample=0"),
+        *(f"--report={report}", *flags),
+    ]
+
+
 def run_finetune(
     program: Path,
     workload: Workload,
@@ -83,19 +99,10 @@ def run_finetune(
 ) -> Record:
     """By default with the variant's flags, and from new weights."""
     with tempfile.TemporaryDirectory() as folder:
-        data, report = Path(folder, "tokens.jsonl"), Path(folder, "report.json")
-        data.write_text(json.dumps({"input_ids": workload.tokens()}))
-        command = [
-            str(program.resolve()),
-            *([f"--model={start}"] if start else [f"--model={workload.config}", "--random-init"]),
-            f"--device={workload.device}",
-            *(f"--data={data}", f"--batch={workload.batch}", f"--sequence={workload.sequence}"),
-            *(f"--steps={UNTIMED_STEPS + workload.steps}", "--validation=0", "--sample=0"),
-            *(f"--report={report}", *(flags or VARIANTS[variant])),
-        ]
+        command = finetune_command(program, workload, Path(folder), flags or VARIANTS[variant], start)
         done = subprocess.run(command, capture_output=True, text=True, env=environment)
         if done.returncode:
             raise RuntimeError(f"{workload.name}, {variant}: {done.stderr}")
-        figures = json.loads(report.read_text())
+        figures = json.loads(Path(folder, "report.json").read_text())
     facts = {key: figures[key] for key in ("driver_bytes", "expected_bytes")}
     return workload.record(variant, figures["tokens_per_second"], figures["peak_bytes"]) | facts

@@ -1,5 +1,5 @@
-// Writes the start, end and name of all that a process does on the GPU to the file $TRACE_FILE.
-// The driver loads it when $CUDA_INJECTION64_PATH names it; see step_profile.py.
+// Writes the start, end, blocks and name of all that a process does on the GPU to the file
+// $TRACE_FILE. The driver loads it when $CUDA_INJECTION64_PATH names it; see step_profile.py.
 
 #include <cupti.h>
 
@@ -12,9 +12,9 @@ constexpr size_t BUFFER_BYTES = 16 << 20;
 FILE* trace;
 
 template <typename Activity>
-void write(const CUpti_Activity* record, const char* name) {
+void write(const CUpti_Activity* record, const char* name, int blocks = 0) {
   const auto& activity = *reinterpret_cast<const Activity*>(record);
-  fprintf(trace, "%lu %lu %s\n", activity.start, activity.end, name);
+  fprintf(trace, "%lu %lu %d %s\n", activity.start, activity.end, blocks, name);
 }
 
 void lend_buffer(uint8_t** buffer, size_t* bytes, size_t* most_records) {
@@ -33,7 +33,8 @@ void read_buffer(CUcontext, uint32_t, uint8_t* buffer, size_t, size_t bytes) {
     } else if (record->kind == CUPTI_ACTIVITY_KIND_MEMCPY) {
       write<CUpti_ActivityMemcpy6>(record, "memcpy");
     } else {
-      write<Kernel>(record, reinterpret_cast<Kernel*>(record)->name);
+      const Kernel& kernel = *reinterpret_cast<Kernel*>(record);
+      write<Kernel>(record, kernel.name, kernel.gridX);
     }
   }
   free(buffer);

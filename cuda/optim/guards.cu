@@ -109,7 +109,7 @@ DEVICE void add_chunk(const Table<Term>& table, const Weighing& weighing) {
   });
 }
 
-MIRRORED(ParamState, 152)
+MIRRORED(ParamState, 160)
 MIRRORED(Term, 40)
 MIRRORED(Status, 20)
 

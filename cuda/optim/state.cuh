@@ -158,9 +158,10 @@ struct SmallState {
     const bool is_aligned = reinterpret_cast<uintptr_t>(param.gradient.data) % PACK_BYTES == 0;
     const int whole = is_aligned ? length / PER_WARP * PER_WARP : 0;
     const RandomKey key = rounding_key(*param.steps);
+    const size_t first = param.first + start;
     const auto visit = [&](auto is_whole, int i) {
       body(SmallSpan<IS_8_BIT, is_whole.value>{
-          param, start + i, length - i, {noise_at(key, start + i), noise_at(key, start + i + 4)}});
+          param, start + i, length - i, {noise_at(key, first + i), noise_at(key, first + i + 4)}});
     };
     int i = N * threadIdx.x;
 #pragma unroll 1

@@ -82,6 +82,7 @@ struct ParamState {
   uint16_t* tops[2];  // of 8-bit moments
   float* master;
   unsigned* steps;
+  size_t first;  // the element that a shard begins with, which chooses its rounding noise
   double lr, beta1, beta2;  // only AdamW has betas
   float decay, eps;
   Kind kind;

@@ -6,11 +6,11 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Result, Tensor, TensorId};
+use candle_core::{Context, DType, Result, Tensor, TensorId};
 
 use super::deferred::{self, Sum};
 use super::dispatch::keeps_graph_of_gradients;
-use super::versions;
+use super::{early_grads, versions};
 use crate::backend::clock::{Time, created_at};
 
 /// One running call of [`gradients`].
@@ -139,7 +139,22 @@ pub(super) fn offer(node: &Tensor, input: &Tensor, gradient: Tensor) -> Result<O
             Some((earlier, _)) => deferred::add_wide(earlier, &gradient)?,
         };
         found.insert(input.id(), (sum, input.dtype()));
-        Ok(None)
+        Ok::<_, candle_core::Error>(())
     };
-    with_collection(node, take).unwrap_or_else(|| gradient.to_dtype(input.dtype()).map(Some))
+    if with_collection(node, take).transpose()?.is_none() {
+        return gradient.to_dtype(input.dtype()).map(Some);
+    }
+    let settle = |Collection { found, .. }: &mut Collection| {
+        let (sum, dtype) = found.get_mut(&input.id())?;
+        Some(
+            sum.to_dtype(*dtype)
+                .inspect(|rounded| *sum = rounded.clone()),
+        )
+    };
+    early_grads::after_term(input, || {
+        with_collection(node, settle)
+            .flatten()
+            .context("a gradient is missing")?
+    })?;
+    Ok(None)
 }

@@ -5,6 +5,7 @@ pub(crate) mod captures;
 pub(crate) mod custom_op;
 pub(crate) mod deferred;
 pub(crate) mod dispatch;
+pub(crate) mod early_grads;
 mod fan_in;
 pub(crate) mod graph;
 pub(crate) mod leaf_grads;

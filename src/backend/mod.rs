@@ -3,6 +3,7 @@
 
 pub(crate) mod check;
 pub(crate) mod clock;
+pub mod collectives;
 pub(crate) mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
@@ -22,7 +23,7 @@ pub(crate) mod task_local;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Locks `mutex`, even if another thread panicked while it held it.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

@@ -4,7 +4,10 @@
 use candle_core::{Result, Tensor};
 
 #[cfg(feature = "cuda")]
-use super::cuda::pinned::{CopyStream, Event, HostCopy};
+use super::cuda::{
+    pinned::{CopyStream, HostCopy},
+    side_stream::Event,
+};
 
 /// It holds on to the pinned memory for the next pass, since pinning is slow.
 #[derive(Debug, Default)]

@@ -160,6 +160,13 @@ impl Accumulator {
         Ok(())
     }
 
+    /// The contiguous sum so far, which becomes the only term.
+    pub fn settle(&mut self, node: &Tensor) -> Result<Tensor> {
+        let sum = std::mem::take(self).finish(node)?.contiguous()?;
+        self.terms.push(sum.clone().into());
+        Ok(sum)
+    }
+
     pub fn finish(mut self, node: &Tensor) -> Result<Scaled> {
         self.join_slices(node)?;
         let Some(total) = self.total else {

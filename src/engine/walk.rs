@@ -12,6 +12,7 @@ use super::accumulate::{Accumulator, Scaled, Term};
 use super::{needs_grad, record, rules, writes};
 use crate::autograd::custom_op::nested;
 use crate::autograd::dispatch::keeps_graph_of_gradients;
+use crate::autograd::early_grads;
 use crate::autograd::graph::shares_storage;
 use crate::autograd::mode::Mode;
 use crate::autograd::versions::{check_unchanged, latest_update};
@@ -34,7 +35,11 @@ impl<'g> Pending<'g> {
         writes::check_not_cut(input)?;
         let entry = self.0.entry(created_at(input));
         let (_, sum) = entry.or_insert_with(|| (input, Accumulator::default()));
-        sum.add(term()?.into(), input)
+        sum.add(term()?.into(), input)?;
+        match input.is_variable() {
+            true => early_grads::after_term(input, || sum.settle(input)),
+            false => Ok(()),
+        }
     }
 }
 

@@ -1,5 +1,5 @@
-//! What surrounds a model in training: optimizers, pretrained weights, activation checkpointing and
-//! CUDA graphs.
+//! What surrounds a model in training: optimizers, pretrained weights, activation checkpointing, CUDA
+//! graphs and data parallelism.
 
 pub(crate) mod checkpoint;
 pub(crate) mod gradient_check;
@@ -8,3 +8,4 @@ pub(crate) mod pass_graph;
 pub(crate) mod pretrained;
 mod safetensors_io;
 mod unclaimed;
+pub(crate) mod world;

@@ -100,9 +100,7 @@ impl TensorFile {
 
     /// Part of a tensor's bytes, cut off at their end.
     pub fn bytes(&self, name: &str, part: Range<usize>) -> Result<Vec<u8>> {
-        let Some((start, end)) = self.tensors.get(name).map(|info| info.data_offsets) else {
-            return self.fail(format!("has no {name}"));
-        };
+        let (start, end) = self.info(name)?.data_offsets;
         let [from, to] = [part.start, part.end].map(|at| start + at.min(end - start));
         let (mut bytes, mut file) = (vec![0; to - from], lock(&self.file));
         reading(
@@ -113,18 +111,27 @@ impl TensorFile {
         Ok(bytes)
     }
 
+    fn info(&self, name: &str) -> Result<&TensorInfo> {
+        self.tensors
+            .get(name)
+            .map_or_else(|| self.fail(format!("has no {name}")), Ok)
+    }
+
+    pub fn candle_dtype(&self, name: &str) -> Result<DType> {
+        let dtype = self.info(name)?.dtype;
+        DType::try_from(dtype)
+            .or_else(|_| self.fail(format!("has {name} as {dtype}, which candle lacks")))
+    }
+
     pub fn read(&self, name: &str, device: &Device) -> Result<Tensor> {
-        let Some(TensorInfo {
+        let (
+            TensorInfo {
+                shape,
+                data_offsets: (start, end),
+                ..
+            },
             dtype,
-            shape,
-            data_offsets: (start, end),
-        }) = self.tensors.get(name)
-        else {
-            return self.fail(format!("has no {name}"));
-        };
-        let Ok(dtype) = DType::try_from(*dtype) else {
-            return self.fail(format!("has {name} as {dtype}, which candle lacks"));
-        };
+        ) = (self.info(name)?, self.candle_dtype(name)?);
         if start == end {
             return Tensor::zeros(&shape[..], dtype, device);
         }

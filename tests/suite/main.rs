@@ -7,6 +7,7 @@ mod candle_nn_items;
 mod channel_norms;
 mod checkpoint;
 mod conv;
+mod data_parallel;
 mod decoder;
 mod drop_in;
 mod dropout;

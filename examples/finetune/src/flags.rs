@@ -14,6 +14,8 @@ use crate::output::SavedRun;
 
 /// They are about one invocation, not about the run.
 const UNSAVED: [&str; 5] = ["output", "resume", "until", "report", "gradients"];
+/// Each node may have these files in a place of its own.
+const PATHS: [&str; 4] = ["model", "data", "eval-data", "chat-template"];
 /// A saved flag yields to a given one that takes its place.
 const RIVALS: [[&str; 2]; 7] = [
     ["steps", "epochs"],
@@ -37,8 +39,7 @@ pub struct Invocation {
 }
 
 impl Invocation {
-    pub fn parse() -> Result<Self> {
-        let mut arguments: Vec<OsString> = std::env::args_os().collect();
+    pub fn parse(mut arguments: Vec<OsString>) -> Result<Self> {
         let mut matches = Options::command().get_matches_from(&arguments);
         let given = Options::from_arg_matches(&matches)?;
         let resumed = given
@@ -117,6 +118,16 @@ impl Flags {
             );
         }
         arguments
+    }
+
+    pub fn lines_without_paths(&self) -> String {
+        let others = self
+            .0
+            .iter()
+            .filter(|(name, _)| !PATHS.contains(&name.as_str()));
+        others
+            .map(|(name, values)| format!("--{name} {}\n", values.join(",")))
+            .collect()
     }
 
     pub fn get(&self, name: &str) -> Option<&Vec<String>> {

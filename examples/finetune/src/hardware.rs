@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::{DType, Device};
+use candle_fused::World;
 use candle_fused::decoder::DecoderConfig;
 
 use crate::options::{DeviceKind, Options, Precision};
@@ -9,7 +10,11 @@ use crate::options::{DeviceKind, Options, Precision};
 /// GPUs before Ampere, such as the T4, have no bf16 arithmetic.
 const FIRST_CAPABILITY_WITH_BF16: i32 = 8;
 
-pub fn device(options: &Options) -> Result<Device> {
+pub fn world(options: &Options) -> Result<World> {
+    World::join_on(|ordinal| device(options, ordinal))
+}
+
+fn device(options: &Options, ordinal: usize) -> Result<Device> {
     let is_built = cfg!(feature = "cuda");
     if !options
         .device
@@ -18,7 +23,7 @@ pub fn device(options: &Options) -> Result<Device> {
         return Ok(Device::Cpu);
     }
     ensure!(is_built, "--device cuda needs `--features cuda`");
-    Device::new_cuda(0).context("cannot open the GPU; --device cpu trains without one")
+    Device::new_cuda(ordinal).context("cannot open the GPU; --device cpu trains without one")
 }
 
 pub fn dtype(options: &Options, device: &Device) -> Result<DType> {

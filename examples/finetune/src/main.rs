@@ -13,11 +13,14 @@ mod optimizer;
 mod options;
 mod output;
 mod progress;
+mod ranks;
 mod run;
 mod sample;
 mod schedule;
 mod source;
 mod stop;
+#[cfg(test)]
+mod tests;
 mod trainer;
 mod vocabulary;
 mod weights;
@@ -26,7 +29,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use candle_core::Device;
+use candle_fused::World;
 use candle_fused::decoder::Decoder;
 use candle_fused::optim::Algorithm;
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -34,7 +37,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use data::{Batches, ChatTemplate, Encoder};
 use flags::{Flags, Invocation};
 use options::{OptimizerKind, Options};
-use output::{Exporter, Folder, Output, SavedRun};
+use output::{Exporter, Folder, Notes, Output, SavedRun};
 use progress::Progress;
 use run::Run;
 use sample::Sampler;
@@ -45,19 +48,20 @@ use vocabulary::Vocabulary;
 use weights::Weights;
 
 fn main() -> ExitCode {
-    let run = |Invocation {
-                   options,
-                   flags,
-                   resumed,
-               }| {
-        let outcome = match options.optimizer {
-            OptimizerKind::Adamw => finetune(optimizer::adamw(&options), &options, flags, resumed),
-            OptimizerKind::Muon => finetune(optimizer::muon(&options), &options, flags, resumed),
-        };
-        outcome.map_err(|error| memory::with_advice(error, &options))
+    let joined = Invocation::parse(std::env::args_os().collect())
+        .and_then(|invocation| Ok((hardware::world(&invocation.options)?, invocation)));
+    let Ok((world, invocation)) = joined.inspect_err(|error| console::error("", error)) else {
+        return ExitCode::FAILURE;
     };
-    if let Err(error) = Invocation::parse().and_then(run) {
-        console::log(format!("error: {error:#}"));
+    console::set_quiet(world.rank() > 0);
+    if let Err(error) = run_rank(invocation, &world) {
+        let place = if world.size() > 1 {
+            &format!(" on rank {}", world.rank())
+        } else {
+            ""
+        };
+        console::error(place, &error);
+        world.leave(error);
         return ExitCode::FAILURE;
     }
     // Shells report a program that a signal has ended in the same way.
@@ -66,22 +70,39 @@ fn main() -> ExitCode {
     })
 }
 
+fn run_rank(mut invocation: Invocation, world: &World) -> Result<()> {
+    ranks::settle(&mut invocation, world)?;
+    let Invocation {
+        options,
+        flags,
+        resumed,
+    } = invocation;
+    let outcome = match options.optimizer {
+        OptimizerKind::Adamw => {
+            finetune(optimizer::adamw(&options), &options, flags, resumed, world)
+        }
+        OptimizerKind::Muon => finetune(optimizer::muon(&options), &options, flags, resumed, world),
+    };
+    outcome.map_err(|error| memory::with_advice(error, &options))
+}
+
 fn finetune(
     params: impl Algorithm,
     options: &Options,
     mut flags: Flags,
     resumed: Option<SavedRun>,
+    world: &World,
 ) -> Result<()> {
     let folder = options
         .output
         .as_deref()
-        .map(|path| Folder::claim(path, options.resume))
+        .map(|path| Folder::claim(path, options.resume, world))
         .transpose()?;
-    let device = &hardware::device(options)?;
+    let device = world.device();
     let dtype = hardware::dtype(options, device)?;
     candle_fused::retain_freed_memory(device)?;
-    let source = Source::find(options)?;
-    output::check_places(options, &source)?;
+    let source = Source::find(options, world)?;
+    world.on_first_rank(|| output::check_places(options, &source))?;
 
     let config = &source.config;
     let (sequence, context) = (options.sequence.map_or(0, usize::from), config.context());
@@ -114,14 +135,18 @@ fn finetune(
     let sampler = Sampler::new(options, &encoder, config, &batches)?;
     let schedule = Schedule::new(options, &batches, weights.has_adapters);
 
-    let open_output = |folder| {
+    let mut notes = Notes::new();
+    if folder.is_some() || world.size() > 1 {
         settle_defaults(&mut flags, options, &source, &weights, &batches, &schedule);
-        let notes = output::notes(options, &flags, &source, &weights, &batches)?;
+        notes = output::notes(options, &flags, &source, &weights, &batches)?;
+        output::check_ranks(&notes, world)?;
         resumed
             .iter()
             .try_for_each(|run| run.check(&notes, &source))?;
+    }
+    let open_output = |folder| {
         let exporter = Exporter::new(&source, &weights, template, batches.end_token())?;
-        Output::new(folder, exporter, &weights.variables, notes)
+        Output::new(folder, exporter, &weights.variables, notes, world)
     };
     let output = folder.map(open_output).transpose()?;
 
@@ -138,24 +163,30 @@ fn finetune(
         batches.summary
     );
     let of_model = model.expected_memory(batches.size * batches.sequence);
-    let mut trainer = Trainer::new(params, options, &model, &weights, batches, schedule)?;
-    let of_optimizer = trainer.optimizer.state_bytes(options.accumulate.get() > 1);
+    let mut trainer = Trainer::new(params, options, &model, &weights, batches, schedule, world)?;
+    let of_optimizer = trainer
+        .optimizer
+        .state_bytes(options.step_batches > world.size());
     if let Some(output) = output.as_ref().filter(|_| options.resume) {
         output.resume(&mut trainer.optimizer)?;
+        world.check_equal("the step to resume after", &trainer.steps().to_string())?;
         trainer.skip_used_batches();
     }
     let metrics = output
         .as_ref()
+        .filter(|_| world.rank() == 0)
         .map(|output| output.metrics(trainer.steps()))
         .transpose()?;
 
     stop::catch_signals()?;
     console::say(headline);
+    ranks::announce(options, world);
     console::say(memory::expectation(of_model, of_optimizer, device)?);
     announce(options, resumed.as_ref(), &trainer);
     let mut run = Run {
         options,
-        progress: Progress::new(trainer.schedule.steps, trainer.steps(), metrics)?,
+        world,
+        progress: Progress::new(trainer.schedule.steps, trainer.steps(), metrics, world)?,
         trainer,
         output,
     };
@@ -167,11 +198,11 @@ fn finetune(
         }
         anyhow::Ok(())
     };
-    sample(&mut run.progress, "before")?;
+    world.on_first_rank(|| sample(&mut run.progress, "before"))?;
     run.train()?;
-    sample(&mut run.progress, "after")?;
+    world.on_first_rank(|| sample(&mut run.progress, "after"))?;
     run.progress.report.expected_bytes = of_model.weights + of_model.passes + of_optimizer;
-    conclude(run, device)
+    world.on_first_rank(|| conclude(run))
 }
 
 /// A resumed run keeps what the defaults came to, also on another machine or in a later release.
@@ -222,12 +253,12 @@ fn announce(options: &Options, resumed: Option<&SavedRun>, trainer: &Trainer<imp
     }
 }
 
-fn conclude(mut run: Run<impl Algorithm>, device: &Device) -> Result<()> {
+fn conclude(mut run: Run<impl Algorithm>) -> Result<()> {
     run.trainer.note_memory()?;
     let mut report = run.progress.finish();
     report.driver_bytes = run.trainer.driver_bytes;
     report.is_replayed = run.trainer.is_replaying();
-    report.peak_bytes = candle_fused::peak_memory(device)?;
+    report.peak_bytes = candle_fused::peak_memory(run.world.device())?;
     if let Some(path) = &run.options.report {
         output::write(path, serde_json::to_string(&report)? + "\n")?;
     }

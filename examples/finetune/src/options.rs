@@ -110,7 +110,7 @@ pub struct Options {
     /// Tokens in a sequence [default: 256, or enough for the longest record]
     #[arg(long, help_heading = "Training")]
     pub sequence: Option<NonZeroUsize>,
-    /// Batches in a step
+    /// Batches in a step, for each rank that the run begins with
     #[arg(long, default_value = "1", help_heading = "Training")]
     pub accumulate: NonZeroUsize,
     #[arg(long, default_value = "adamw", help_heading = "Training")]
@@ -201,6 +201,9 @@ pub struct Options {
 
     #[arg(skip)]
     pub former: FormerShape,
+    /// The batches in a step, of all ranks together.
+    #[arg(skip)]
+    pub step_batches: usize,
 }
 
 /// What a run of format version 1 had. Whole records may need other values, so these are only defaults.

@@ -3,13 +3,14 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use indicatif::{ProgressBar, ProgressStyle};
+use candle_fused::World;
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use serde::Serialize;
 use serde_json::json;
 
-use crate::console;
 use crate::output::Metrics;
 use crate::trainer::Step;
+use crate::{console, stop};
 
 /// Reading a loss leaves the GPU idle until the host has caught up again.
 const TIME_BETWEEN_READS: Duration = Duration::from_millis(500);
@@ -40,9 +41,12 @@ pub struct Report {
 
 pub struct Progress {
     pub report: Report,
+    world: World,
     bar: ProgressBar,
     metrics: Option<Metrics>,
     unread: Vec<Step>,
+    /// All ranks must read together, so they count steps in place of time.
+    steps_between_reads: usize,
     /// When the first of those began.
     start: Instant,
     /// The tokens that the speed is taken over, and their time.
@@ -53,10 +57,15 @@ pub struct Progress {
 }
 
 impl Progress {
-    pub fn new(steps: usize, done: usize, metrics: Option<Metrics>) -> Result<Self> {
+    pub fn new(steps: usize, done: usize, metrics: Option<Metrics>, world: &World) -> Result<Self> {
         let style = ProgressStyle::with_template("{bar:30} {pos}/{len}  {msg}  {eta} left")?;
         let bar = ProgressBar::new(steps as u64).with_style(style);
+        if world.rank() > 0 {
+            bar.set_draw_target(ProgressDrawTarget::hidden());
+        }
         Ok(Self {
+            world: world.clone(),
+            steps_between_reads: 1,
             report: Report::default(),
             bar: bar.with_position(done as u64),
             metrics,
@@ -77,7 +86,7 @@ impl Progress {
             self.start = Instant::now();
         }
         self.unread.push(step()?);
-        if self.report.losses.len() < SLOW_STEPS || self.start.elapsed() > TIME_BETWEEN_READS {
+        if self.report.losses.len() < SLOW_STEPS || self.unread.len() >= self.steps_between_reads {
             self.catch_up()?;
         }
         Ok(())
@@ -92,15 +101,33 @@ impl Progress {
         }
     }
 
-    /// Waits for all steps so far.
+    /// Waits for all steps so far, on all ranks.
     pub fn catch_up(&mut self) -> Result<()> {
         let steps = std::mem::take(&mut self.unread);
-        let losses = steps.iter().map(Step::loss).collect::<Result<Vec<_>>>()?;
+        let mut own = steps.iter().map(Step::loss).collect::<Result<Vec<_>>>()?;
+        let count = |of: fn(&Step) -> usize| steps.iter().map(of).sum::<usize>() as f64;
+        let share_of_time = self.start.elapsed().as_secs_f64() / self.world.size() as f64;
+        own.extend([
+            count(|step| step.tokens),
+            count(|step| step.padding),
+            share_of_time,
+        ]);
+        let sums = self.world.sum(&own)?;
+        stop::share(&self.world)?;
+        let &[ref losses @ .., tokens, padding, seconds] = &sums[..] else {
+            return Ok(());
+        };
         let Some(last_loss) = losses.last() else {
             return Ok(());
         };
-        let (time, first) = (self.start.elapsed(), self.bar.position() + 1);
-        let tokens: usize = steps.iter().map(|step| step.tokens).sum();
+        let (tokens, padding, time) = (
+            tokens as usize,
+            padding as usize,
+            Duration::from_secs_f64(seconds),
+        );
+        let first = self.bar.position() + 1;
+        self.steps_between_reads =
+            (TIME_BETWEEN_READS.div_duration_f64(time) * steps.len() as f64).ceil() as usize;
         if let Some(metrics) = &mut self.metrics {
             let line = |(number, (step, loss)): (u64, (&Step, &f64))| {
                 Ok(json!({
@@ -113,12 +140,12 @@ impl Progress {
             };
             metrics.add(
                 &(first..)
-                    .zip(steps.iter().zip(&losses))
+                    .zip(steps.iter().zip(losses))
                     .map(line)
                     .collect::<Result<Vec<_>>>()?,
             )?;
         }
-        for (number, loss) in (first..).zip(&losses) {
+        for (number, loss) in (first..).zip(losses) {
             ensure!(
                 loss.is_finite(),
                 "the loss became {loss} at step {number}; try a lower --lr"
@@ -130,11 +157,10 @@ impl Progress {
         }
         self.timed = (self.timed.0 + tokens, self.timed.1 + time);
         let speed = self.timed.0 as f64 / self.timed.1.as_secs_f64();
-        let padding: usize = steps.iter().map(|step| step.padding).sum();
         self.padded = (self.padded.0 + padding, self.padded.1 + padding + tokens);
         self.report.tokens_per_second = Some(speed);
         self.report.padding = Some(self.padded.0 as f64 / self.padded.1 as f64);
-        self.report.losses.extend(&losses);
+        self.report.losses.extend(losses);
         self.bar.inc(losses.len() as u64);
         let status = format!("loss {last_loss:.3}  {speed:.0} tokens/s");
         if self.bar.is_hidden() && self.last_line.elapsed() > TIME_BETWEEN_LINES {

@@ -1,6 +1,7 @@
 //! The training loop: when to step, validate, save and stop.
 
 use anyhow::Result;
+use candle_fused::World;
 use candle_fused::optim::Algorithm;
 
 use crate::options::Options;
@@ -11,6 +12,7 @@ use crate::trainer::Trainer;
 
 pub struct Run<'a, P> {
     pub options: &'a Options,
+    pub world: &'a World,
     pub trainer: Trainer<'a, P>,
     pub progress: Progress,
     pub output: Option<Output<'a>>,
@@ -29,7 +31,7 @@ impl<P: Algorithm> Run<'_, P> {
             self.save()?;
         }
         let mut saved = first - 1;
-        for step in (first..=last).take_while(|_| !stop::is_requested()) {
+        for step in (first..=last).take_while(|_| !stop::is_agreed(self.world)) {
             self.progress.add(|| self.trainer.step())?;
             let is_due = |period: usize| step % period == 0 || step == last;
             if is_due(options.save_every.get()) {

@@ -17,7 +17,7 @@ impl Schedule {
     /// No batch may have been taken yet.
     pub fn new(options: &Options, batches: &Batches, trains_adapters: bool) -> Self {
         let steps = match options.epochs {
-            Some(_) => batches.count().div_ceil(options.accumulate.get()),
+            Some(_) => batches.count().div_ceil(options.step_batches),
             None => options.steps.unwrap_or(USUAL_STEPS),
         };
         let highest_rate = options

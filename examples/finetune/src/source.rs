@@ -6,6 +6,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use candle_fused::World;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use serde_json::{Map, Value};
 
@@ -47,7 +48,7 @@ pub struct Source {
 }
 
 impl Source {
-    pub fn find(options: &Options) -> Result<Self> {
+    pub fn find(options: &Options, world: &World) -> Result<Self> {
         let (name, path) = (&options.model, Path::new(&options.model));
         if path.is_file() {
             ensure!(
@@ -64,7 +65,7 @@ impl Source {
             });
         }
         if !path.join(ADAPTER_CONFIG).is_file() {
-            return Self::whole(name, options.revision.as_deref(), options);
+            return Self::whole(name, options.revision.as_deref(), options, world);
         }
         ensure!(
             options.lora.is_none() && !options.random_init,
@@ -78,7 +79,7 @@ impl Source {
                 false => fields.require("base_model_name_or_path")?,
             };
             let revision = options.revision.clone().or(fields.take("revision")?);
-            Self::whole(&base, revision.as_deref(), options)
+            Self::whole(&base, revision.as_deref(), options, world)
         };
         Ok(Self {
             adapter: Some(path.into()),
@@ -86,14 +87,20 @@ impl Source {
         })
     }
 
-    fn whole(name: &str, revision: Option<&str>, options: &Options) -> Result<Self> {
+    fn whole(name: &str, revision: Option<&str>, options: &Options, world: &World) -> Result<Self> {
         let path = Path::new(name);
         let (folder, name) = match path.is_dir() {
             true => (path.into(), path.canonicalize()?.display().to_string()),
-            false => (
-                download(name, options.commit.as_deref().or(revision), options)?,
-                name.into(),
-            ),
+            false => {
+                let revision = options.commit.as_deref().or(revision);
+                let folder: PathBuf = world.on_first_rank(|| download(name, revision, options))?;
+                ensure!(
+                    folder.is_dir(),
+                    "rank 0 has {name} in {}, which this node lacks: put HF_HOME where all nodes see it",
+                    folder.display()
+                );
+                (folder, name.into())
+            }
         };
         Ok(Self {
             config: Config::read(&folder.join(CONFIG), &options.ignore_field)?,

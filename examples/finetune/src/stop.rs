@@ -6,6 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
+use candle_fused::World;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 
@@ -18,6 +19,8 @@ const GRACE: Duration = Duration::from_secs(1);
 
 /// The number of the signal that asked, or 0.
 static SIGNAL: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
+
+static IS_AGREED: AtomicBool = AtomicBool::new(false);
 
 /// From here on Ctrl-C and SIGTERM are requests. A second Ctrl-C ends the program at once.
 pub fn catch_signals() -> Result<()> {
@@ -51,4 +54,18 @@ pub fn signal() -> Option<usize> {
 
 pub fn is_requested() -> bool {
     signal().is_some()
+}
+
+/// Passes any rank's request on to all, since signals reach them at different steps.
+pub fn share(world: &World) -> Result<()> {
+    if world.sum(&[is_requested().into()])?[0] > 0.0 {
+        request(SIGTERM as usize);
+        IS_AGREED.store(true, Ordering::SeqCst);
+    }
+    Ok(())
+}
+
+/// Whether all ranks know of a request.
+pub fn is_agreed(world: &World) -> bool {
+    IS_AGREED.load(Ordering::SeqCst) || (world.size() == 1 && is_requested())
 }

@@ -8,7 +8,7 @@ use candle_core::{DType, Tensor};
 use candle_fused::decoder::{Decoder, DecoderInputs};
 use candle_fused::optim::{Algorithm, DeferredReport, FusedOptimizer};
 use candle_fused::{
-    Optimizer, PassGraph, fp8_autocast, no_grad, reuse_fp8_weights, without_gradient,
+    Optimizer, PassGraph, World, fp8_autocast, no_grad, reuse_fp8_weights, without_gradient,
 };
 
 use crate::data::{Batch, Batches};
@@ -26,6 +26,7 @@ pub struct Trainer<'a, P> {
     /// The most memory in use on the GPU so far, as the driver sees it.
     pub driver_bytes: Option<usize>,
     options: &'a Options,
+    world: &'a World,
     model: &'a Decoder,
     weights: &'a Weights,
     batches: Batches,
@@ -33,10 +34,10 @@ pub struct Trainer<'a, P> {
     graph: PassGraph<'a, (DecoderInputs, Tensor)>,
 }
 
-/// Each batch's loss, and its share of the targets.
+/// Each batch's loss, and its share of all ranks' targets.
 type Terms = Vec<(Tensor, f64)>;
 
-/// What became of a step. Its numbers are read later, so that the host need not wait for the GPU.
+/// What became of a step on this rank. Its numbers are read later, so that the host need not wait for the GPU.
 pub struct Step {
     terms: Terms,
     report: Option<DeferredReport>,
@@ -66,9 +67,13 @@ impl<'a, P: Algorithm> Trainer<'a, P> {
         weights: &'a Weights,
         batches: Batches,
         schedule: Schedule,
+        world: &'a World,
     ) -> Result<Self> {
+        let mut optimizer = optimizer::new(params, options, weights)?;
+        optimizer.distribute(world, &weights.variables)?;
         Ok(Self {
-            optimizer: optimizer::new(params, options, weights)?,
+            optimizer,
+            world,
             schedule,
             driver_bytes: None,
             options,
@@ -77,7 +82,7 @@ impl<'a, P: Algorithm> Trainer<'a, P> {
             batches,
             has_seen_gradients: false,
             graph: PassGraph::new(|(inputs, targets)| model.loss(inputs, targets))
-                .with_warm_up(STEPS_BEFORE_RECORDING * options.accumulate.get()),
+                .with_warm_up(STEPS_BEFORE_RECORDING * options.step_batches.div_ceil(world.size())),
         })
     }
 
@@ -88,17 +93,16 @@ impl<'a, P: Algorithm> Trainer<'a, P> {
 
     /// Call it once the optimizer has been loaded.
     pub fn skip_used_batches(&mut self) {
-        self.batches
-            .skip(self.steps() * self.options.accumulate.get());
+        self.batches.skip(self.steps() * self.options.step_batches);
     }
 
     pub fn step(&mut self) -> Result<Step> {
-        let batches = self.batches.take(self.options.accumulate.get());
+        let (batches, total) = self.batches.take(self.options.step_batches, self.world);
         // The copies would undo much of what checkpointing saves.
         let (terms, unsummed) =
             match batches.len() > 1 && !(self.options.checkpointing || self.options.offload) {
-                true => reuse_fp8_weights(|| self.all_passes(&batches))?,
-                false => self.all_passes(&batches)?,
+                true => reuse_fp8_weights(|| self.all_passes(&batches, total))?,
+                false => self.all_passes(&batches, total)?,
             };
         let learning_rate = self.schedule.rates.after(self.optimizer.steps());
         self.optimizer.set_learning_rate(learning_rate);
@@ -118,22 +122,41 @@ impl<'a, P: Algorithm> Trainer<'a, P> {
         })
     }
 
-    /// The gradients are those of a lone batch. The optimizer sums those of several.
-    fn all_passes(&mut self, batches: &[Batch]) -> Result<(Terms, Arc<GradStore>)> {
-        let total: f64 = batches.iter().map(Batch::weight).sum();
+    /// The gradients are those of a lone batch. The optimizer sums any others, by their share of the `total` targets.
+    fn all_passes(&mut self, batches: &[Batch], total: f64) -> Result<(Terms, Arc<GradStore>)> {
         let (mut terms, mut unsummed) = (Vec::new(), Arc::default());
-        for batch in batches {
-            let (loss, gradients) = fp8_autocast(self.options.fp8(), || self.passes(batch))?;
-            self.inspect_first(&gradients)?;
-            // Each target counts the same, whichever batch it is in.
+        let is_distributed = self.optimizer.is_distributed();
+        for (batch, left) in batches.iter().zip((0..batches.len()).rev()) {
+            // Each target counts the same, whichever batch it is in. The optimizer takes the ranks' mean.
             let share = batch.weight() / total;
+            let weight = share * self.world.size() as f64;
+            let overlaps = is_distributed
+                && left == 0
+                && !self.options.plain_backward
+                && !self.is_worth_replaying(batch);
+            let (loss, gradients) = fp8_autocast(self.options.fp8(), || match overlaps {
+                true => self.last_passes(batch, weight),
+                false => self.passes(batch),
+            })?;
+            self.inspect_first(&gradients)?;
             terms.push((loss, share));
-            match batches.len() {
-                1 => unsummed = gradients,
-                _ => self.optimizer.accumulate(&gradients, share)?,
+            if batches.len() == 1 && !is_distributed {
+                unsummed = gradients;
+            } else if !overlaps {
+                self.optimizer.accumulate(&gradients, weight)?;
             }
         }
         Ok((terms, unsummed))
+    }
+
+    /// [`Self::passes`], while which the gradients go to the other ranks.
+    fn last_passes(&mut self, batch: &Batch, weight: f64) -> Result<(Tensor, Arc<GradStore>)> {
+        let (inputs, targets) = batch.upload(self.model)?;
+        let loss = self.model.loss(&inputs, &targets)?;
+        Ok((
+            loss.detach(),
+            self.optimizer.accumulate_last(&loss, weight)?.into(),
+        ))
     }
 
     pub fn note_memory(&mut self) -> Result<()> {
@@ -199,7 +222,12 @@ impl<'a, P: Algorithm> Trainer<'a, P> {
             missing.is_empty(),
             "no gradient reached {missing}: only the decoder layers' projections take adapters"
         );
-        let Some(path) = &self.options.gradients else {
+        let Some(path) = self
+            .options
+            .gradients
+            .as_ref()
+            .filter(|_| self.world.rank() == 0)
+        else {
             return Ok(());
         };
         let one = Tensor::ones((), DType::F32, self.model.head().device())?;
@@ -231,10 +259,11 @@ impl<'a, P: Algorithm> Trainer<'a, P> {
     /// `None` if nothing was held out, or if the run is asked to stop meanwhile.
     pub fn validation_loss(&self) -> Result<Option<f64>> {
         let (mut sum, mut total) = (0.0, 0.0);
-        for batch in self.batches.validation() {
-            if stop::is_requested() {
-                return Ok(None);
-            }
+        for batch in self
+            .batches
+            .validation(self.world)
+            .take_while(|_| !stop::is_requested())
+        {
             let (inputs, targets) = batch.upload(self.model)?;
             let loss: f32 = no_grad(|| self.model.loss(&inputs, &targets))?.to_scalar()?;
             (sum, total) = (
@@ -242,7 +271,9 @@ impl<'a, P: Algorithm> Trainer<'a, P> {
                 total + batch.weight(),
             );
         }
-        Ok((total > 0.0).then(|| sum / total))
+        let sums = self.world.sum(&[sum, total])?;
+        stop::share(self.world)?;
+        Ok((sums[1] > 0.0 && !stop::is_agreed(self.world)).then(|| sums[0] / sums[1]))
     }
 
     /// A step's loss comes before its update, so it cannot tell.

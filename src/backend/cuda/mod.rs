@@ -14,10 +14,13 @@ mod launch;
 #[cfg(hopper)]
 mod mainloop;
 mod matrices;
+#[cfg(feature = "nccl")]
+pub(crate) mod nccl;
 pub(crate) mod pinned;
 pub(crate) mod ptx;
 mod row_reduce;
 mod segment;
+pub(crate) mod side_stream;
 mod sort;
 mod strided_reduce;
 mod sum_rows;

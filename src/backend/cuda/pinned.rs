@@ -1,15 +1,14 @@
 //! Copies to and from pinned host memory, on a stream of their own.
-//!
-//! The stream is the driver's own: a second one of cudarc's would have it record events for every tensor.
 
 use std::ffi::c_void;
 use std::sync::{Arc, Mutex};
 
 use candle_core::cuda::WrapErr;
-use candle_core::cuda::cudarc::driver::{CudaEvent, CudaStream, result, sys};
+use candle_core::cuda::cudarc::driver::{result, sys};
 use candle_core::{DType, Device, Error, Result, Shape, Tensor};
 
 use super::Gpu;
+use super::side_stream::{Event, SideStream};
 use crate::backend::lock;
 
 #[derive(Debug)]
@@ -21,28 +20,14 @@ struct Pinned {
 /// All copies go in order on it, so a buffer can be used again as soon as its last copy has been started.
 #[derive(Debug)]
 pub(crate) struct CopyStream {
-    device: Device,
-    stream: sys::CUstream,
+    stream: SideStream,
     unused: Mutex<Vec<Pinned>>,
 }
 
-// SAFETY: the driver's handles serve any thread, and the host never touches the pinned memory.
+// SAFETY: the host never touches the pinned memory.
 unsafe impl Send for Pinned {}
 // SAFETY: as above.
 unsafe impl Sync for Pinned {}
-// SAFETY: as above.
-unsafe impl Send for CopyStream {}
-// SAFETY: as above.
-unsafe impl Sync for CopyStream {}
-
-/// The end of a copy. When it is dropped, candle's stream waits for that.
-pub(crate) struct Event(CudaEvent, Arc<CudaStream>);
-
-impl Drop for Event {
-    fn drop(&mut self) {
-        self.1.context().record_err(self.1.wait(&self.0));
-    }
-}
 
 pub(crate) struct HostCopy {
     stream: Arc<CopyStream>,
@@ -56,19 +41,12 @@ impl CopyStream {
     pub fn for_device(slot: &mut Option<Arc<Self>>, device: &Device) -> Result<Arc<Self>> {
         if let Some(known) = slot
             .as_ref()
-            .filter(|known| known.device.same_device(device))
+            .filter(|known| known.stream.device.same_device(device))
         {
             return Ok(known.clone());
         }
-        device
-            .as_cuda_device()?
-            .cuda_stream()
-            .context()
-            .bind_to_thread()
-            .w()?;
         let new = Self {
-            device: device.clone(),
-            stream: result::stream::create(result::stream::StreamKind::NonBlocking).w()?,
+            stream: SideStream::new(device)?,
             unused: Mutex::default(),
         };
         Ok(slot.insert(Arc::new(new)).clone())
@@ -89,9 +67,9 @@ impl CopyStream {
             dtype: tensor.dtype(),
         };
         // SAFETY: both have so many bytes.
-        let copied = copy.stream.start(&gpu, |stream| unsafe {
-            sys::cuMemcpyDtoHAsync_v2(to, from, bytes, stream)
-        })?;
+        let copied = copy
+            .stream
+            .start(|stream| unsafe { sys::cuMemcpyDtoHAsync_v2(to, from, bytes, stream) })?;
         Ok((copy, copied))
     }
 
@@ -116,47 +94,31 @@ impl CopyStream {
     fn free(&self, buffer: &Pinned) -> Result<()> {
         // SAFETY: the stream is live, and once it is idle nothing uses the buffer.
         unsafe {
-            result::stream::synchronize(self.stream).and_then(|()| result::free_host(buffer.data))
+            result::stream::synchronize(self.stream.raw)
+                .and_then(|()| result::free_host(buffer.data))
         }
         .w()
     }
 
-    /// Starts `copy` after all that has been launched so far.
-    fn start(&self, gpu: &Gpu, copy: impl FnOnce(sys::CUstream) -> sys::CUresult) -> Result<Event> {
-        let (launched, copied) = (
-            gpu.stream.record_event(None).w()?,
-            gpu.stream.context().new_event(None).w()?,
-        );
-        // SAFETY: the stream and both events are live.
-        unsafe {
-            sys::cuStreamWaitEvent(self.stream, launched.cu_event(), 0)
-                .result()
-                .w()?;
-            copy(self.stream).result().w()?;
-            result::event::record(copied.cu_event(), self.stream).w()?;
-        }
-        Ok(Event(copied, gpu.stream.clone()))
+    fn start(&self, copy: impl FnOnce(sys::CUstream) -> sys::CUresult) -> Result<Event> {
+        self.stream.start(|| copy(self.stream.raw).result().w())
     }
 }
 
 impl Drop for CopyStream {
     fn drop(&mut self) {
         // Nothing could be done about a failure here.
-        if let Ok(device) = self.device.as_cuda_device() {
-            _ = device.cuda_stream().context().bind_to_thread();
-        }
+        _ = self.stream.context().bind_to_thread();
         lock(&self.unused)
             .iter()
             .for_each(|buffer| _ = self.free(buffer));
-        // SAFETY: nothing else has the stream.
-        _ = unsafe { result::stream::destroy(self.stream) };
     }
 }
 
 impl HostCopy {
     /// The tensor must outlive the event, and has its values after that.
     pub fn fetch(&self) -> Result<(Tensor, Event)> {
-        let gpu = Gpu::new(&self.stream.device, self.dtype)?;
+        let gpu = Gpu::new(&self.stream.stream.device, self.dtype)?;
         let (buffer, bytes) = (
             gpu.buffer(self.shape.dims(), self.dtype)?,
             self.shape.elem_count() * self.dtype.size_in_bytes(),
@@ -170,9 +132,9 @@ impl HostCopy {
         );
         let tensor = buffer.finish()?.into_tensor();
         // SAFETY: both have so many bytes.
-        let copied = self.stream.start(&gpu, |stream| unsafe {
-            sys::cuMemcpyHtoDAsync_v2(to, from, bytes, stream)
-        })?;
+        let copied = self
+            .stream
+            .start(|stream| unsafe { sys::cuMemcpyHtoDAsync_v2(to, from, bytes, stream) })?;
         Ok((tensor, copied))
     }
 }

@@ -3,6 +3,8 @@
 pub(crate) mod tape;
 
 use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{LazyLock, Mutex, MutexGuard};
 
 use super::lock;
@@ -31,7 +33,8 @@ pub struct RandomKey {
 }
 
 /// Seeds dropout and new LoRA adapters, for every device and thread. The calls after it take the
-/// seed's streams in turn, from 0. Without it, each process has a seed of its own.
+/// seed's streams in turn, from 0. Without it, each process has a seed of its own. The ranks of a
+/// [`World`](crate::World) draw different numbers from one seed.
 ///
 /// It does not reach `Tensor::rand` or the initial values of other variables, which are candle's.
 ///
@@ -45,6 +48,13 @@ pub struct RandomKey {
 /// ```
 pub fn set_seed(seed: u64) {
     RandomKey::new(seed, 0).make_next();
+}
+
+static RANK: AtomicU64 = AtomicU64::new(0);
+
+/// The rank stays out of the saved state, which so serves any number of ranks.
+pub(crate) fn set_rank(rank: usize) {
+    RANK.store(rank as u64, Relaxed);
 }
 
 fn next_key() -> MutexGuard<'static, RandomKey> {
@@ -70,7 +80,8 @@ impl RandomKey {
             let mut next = next_key();
             let key = *next;
             next.stream = key.stream.wrapping_add(1);
-            key
+            // No run comes near 2^48 streams.
+            Self::new(key.seed, key.stream ^ RANK.load(Relaxed) << 48)
         })
     }
 

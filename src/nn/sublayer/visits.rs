@@ -12,6 +12,7 @@ use super::node::{GradientHook, Node};
 use super::passes::{Gradients, Incoming, Saved, Sublayer};
 use super::sequences::Sequences;
 use crate::autograd::autocast::{Fp8Options, fp8_autocast};
+use crate::autograd::early_grads;
 use crate::autograd::mode::Mode;
 use crate::autograd::node::carries_gradient;
 use crate::backend::fp8::FusedAmax;
@@ -197,7 +198,8 @@ impl Visits {
                 {
                     offer(&gradients.0)?;
                 }
-                for (parameter, gradient) in gradients.0 {
+                for (parameter, mut gradient) in gradients.0 {
+                    early_grads::preview(&parameter, &mut gradient)?;
                     found.entry(parameter.id()).or_default().push(gradient);
                 }
             }

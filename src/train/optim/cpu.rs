@@ -155,7 +155,7 @@ fn update_as<T: Element, G: Element, const MOMENTS: usize>(
 ) -> Result<()> {
     let operands = Operands::default();
     let gradient = operands.flat::<G>(gradient)?;
-    let tensors: Vec<&Tensor> = [variable.as_tensor()]
+    let tensors: Vec<&Tensor> = [*variable]
         .into_iter()
         .chain(state.moments[..MOMENTS].iter().map(|moment| &moment.values))
         .chain(&state.master)

@@ -16,6 +16,7 @@ mod saved;
 pub(crate) mod scaling;
 mod schedule;
 mod sgd;
+mod sharding;
 mod shell;
 mod small_state;
 mod state;

@@ -1,6 +1,6 @@
 //! The reference, in plain candle ops.
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor, Var};
 
 use super::cpu::Formula;
 use super::step::Update;
@@ -25,10 +25,7 @@ pub(super) fn update<const MOMENTS: usize>(
     factor: f64,
     formula: impl Formula<MOMENTS>,
 ) -> Result<()> {
-    let (seen, wide) = (
-        variable.as_detached_tensor(),
-        compute_dtype(variable.dtype()),
-    );
+    let (seen, wide) = (variable.detach(), compute_dtype(variable.dtype()));
     let value = match &state.master {
         Some(master) => master
             .to_dtype(seen.dtype())?
@@ -39,7 +36,7 @@ pub(super) fn update<const MOMENTS: usize>(
     let g = (gradient.to_dtype(wide)? * factor)?;
     let mut moments = Vec::from_iter(state.moments.iter().map(|moment| moment.values.clone()));
     let value = (&value - formula.reference(&g, &value, &mut moments[..MOMENTS])?)?;
-    variable.set(&value.to_dtype(variable.dtype())?)?;
+    Var::from_tensor(variable)?.set(&value.to_dtype(variable.dtype())?)?;
     state
         .moments
         .iter_mut()

@@ -18,7 +18,11 @@ const LEVEL_SHIFT: u32 = 20;
 
 /// Where an element's noise comes from.
 #[derive(Clone, Copy)]
-pub(super) struct Noise(RandomKey);
+pub(super) struct Noise {
+    key: RandomKey,
+    /// The variable's element that a tensor begins with.
+    first: usize,
+}
 
 impl Noise {
     /// For a variable's step of this number.
@@ -32,19 +36,27 @@ impl Noise {
     }
 
     fn of_stream(stream: u64) -> Self {
-        Self(RandomKey::new(u64::from_be_bytes(*b"rounding"), stream))
+        Self {
+            key: RandomKey::new(u64::from_be_bytes(*b"rounding"), stream),
+            first: 0,
+        }
+    }
+
+    /// For a shard that begins with this element, so that it rounds as it would within the whole.
+    pub fn for_shard(self, first: usize) -> Self {
+        Self { first, ..self }
     }
 
     #[cfg(feature = "cuda")]
     pub fn stream(self) -> u64 {
-        self.0.stream
+        self.key.stream
     }
 
     /// For the block that starts at element `first`.
     #[inline(always)]
     pub fn of_block(self, first: usize) -> [u32; BLOCK] {
         const _: () = assert!(BATCH_WORDS == BLOCK);
-        self.0.words(first as u64 / 4)
+        self.key.words((self.first + first) as u64 / 4)
     }
 }
 

@@ -1,14 +1,18 @@
 //! The file that resumes a run. docs/optimizers.md describes its format.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
 use std::path::Path;
 use std::str::FromStr;
 
-use candle_core::{DType, Device, Result, Tensor, Var};
+use candle_core::{DType, Device, Result, Shape, Tensor, Var};
 use candle_nn::VarMap;
 
 use super::algorithm::{Algorithm, Method};
 use super::options::{ParamGroup, is_loss_scale};
+use super::sharding::saving::{self, Part};
+use super::sharding::{Sharding, Shards};
+use super::shell::ParamState;
 use super::state::{Moment, State};
 use super::step::Status;
 use super::{FusedOptimizer, StatePrecision};
@@ -73,7 +77,7 @@ impl SaveOptions {
     }
 }
 
-fn sorted(variables: &VarMap) -> BTreeMap<String, Var> {
+pub(super) fn sorted(variables: &VarMap) -> BTreeMap<String, Var> {
     lock(variables.data()).clone().into_iter().collect()
 }
 
@@ -84,7 +88,8 @@ fn key(optimizer: &str, name: &str, part: &str) -> String {
 impl<P: Algorithm> FusedOptimizer<P> {
     /// Writes the optimizer's state and dropout's to a safetensors file, under the names that its
     /// variables have in `variables`. The file is replaced whole or not at all, and not if a variable
-    /// is no longer finite.
+    /// is no longer finite. After [`Self::distribute`] every rank must call it, and rank 0 writes the file that a
+    /// single process would.
     pub fn save(&self, variables: &VarMap, path: impl AsRef<Path>) -> Result<()> {
         self.save_with(variables, path, &SaveOptions::new())
     }
@@ -106,8 +111,7 @@ impl<P: Algorithm> FusedOptimizer<P> {
         }
         // `load` would refuse these.
         self.params.check(ParamGroup::new())?;
-        let (variables, precision, mut tensors) =
-            (sorted(variables), self.options.state, Vec::new());
+        let (variables, precision, mut parts) = (sorted(variables), self.options.state, Vec::new());
         for (name, variable) in &variables {
             check_finite(path.as_ref(), name, variable)?;
         }
@@ -115,29 +119,34 @@ impl<P: Algorithm> FusedOptimizer<P> {
             let (method, blank) = (self.method(param), &mut None);
             let state = match &param.state {
                 Some(state) => state,
-                None => blank.insert(State::new(
-                    &param.variable,
-                    &method,
-                    precision,
-                    &Device::Cpu,
-                )?),
+                None => blank.insert(State::new(&param.owned, &method, precision, &Device::Cpu)?),
             };
-            let mut add = |part: &str, tensor: Option<&Tensor>| {
-                tensors.extend(tensor.map(|tensor| (key(P::KEY, name, part), tensor.clone())));
+            let mut add = |part: &str, own: Option<&Tensor>, whole: &(Shards, Shape)| {
+                parts.extend(own.map(|own| Part {
+                    key: key(P::KEY, name, part),
+                    own: own.clone(),
+                    shards: Some(whole.clone()),
+                }));
             };
-            add(STEPS, Some(&state.steps));
+            let (shards, tops) = (param.shards, precision.tops(&param.variable).unwrap_or(0));
+            let elements = (shards, param.variable.shape().clone());
+            add(STEPS, Some(&state.steps), &(shards.of_scalar(), ().into()));
             for (part, moment) in method.moments().iter().zip(&state.moments) {
-                add(part, Some(&moment.values));
-                add(&[part, TOPS].concat(), moment.tops.as_ref());
+                add(part, Some(&moment.values), &elements);
+                add(
+                    &[part, TOPS].concat(),
+                    moment.tops.as_ref(),
+                    &(shards.of_blocks(), tops.into()),
+                );
             }
-            add(MASTER, state.master.as_ref());
+            add(MASTER, state.master.as_ref(), &elements);
         }
         if options.variables {
-            tensors.extend(
-                variables
-                    .iter()
-                    .map(|(name, variable)| (name.clone(), variable.as_detached_tensor())),
-            );
+            parts.extend(variables.iter().map(|(name, variable)| Part {
+                key: name.clone(),
+                own: variable.as_detached_tensor(),
+                shards: None,
+            }));
         }
 
         let (version_key, random) = ([VERSION_PREFIX, P::KEY].concat(), RandomKey::next());
@@ -174,14 +183,23 @@ impl<P: Algorithm> FusedOptimizer<P> {
         let fields = fields
             .into_iter()
             .map(|(key, value)| (key.to_string(), value));
-        write_tensors(path.as_ref(), tensors, fields.chain(notes).collect())
+        let (path, metadata) = (path.as_ref(), fields.chain(notes).collect());
+        match &self.sharding {
+            Some(sharding) => saving::write(&sharding.world, path, parts, metadata),
+            None => write_tensors(
+                path,
+                parts.into_iter().map(|part| (part.key, part.own)).collect(),
+                metadata,
+            ),
+        }
     }
 
     /// Restores what [`Self::save`] wrote, with [`Self::params`] and [`Self::steps`], and the variables
     /// if the file has them. Groups and options stay as they are, so state of another precision is
     /// converted. It returns the file's notes.
     ///
-    /// After an error nothing has changed.
+    /// After an error nothing has changed. After [`Self::distribute`] every rank must call it, and reads its own
+    /// share of the state, however many ranks saved it.
     pub fn load(
         &mut self,
         variables: &VarMap,
@@ -191,7 +209,7 @@ impl<P: Algorithm> FusedOptimizer<P> {
         let names = self.names(&variables)?;
         let all = self.param_states().zip(names);
         let states = saved.states(
-            all.map(|(param, name)| (&param.variable, name, self.method(param))),
+            all.map(|(param, name)| (param, name, self.method(param))),
             self.options.state,
         )?;
         let values = saved.values(&variables)?;
@@ -230,6 +248,9 @@ impl<P: Algorithm> FusedOptimizer<P> {
             .zip(statuses)
             .for_each(|(device_state, status)| device_state.status = status);
         (self.params, self.steps, self.terms, self.has_report) = (params, steps, 0, false);
+        self.sharding
+            .iter_mut()
+            .for_each(Sharding::forget_gradients);
         random.make_next();
         let notes = saved.file.metadata().iter();
         Ok(notes
@@ -238,7 +259,7 @@ impl<P: Algorithm> FusedOptimizer<P> {
     }
 
     /// Each variable's name; the first, if it has several.
-    fn names<'a>(&self, variables: &'a BTreeMap<String, Var>) -> Result<Vec<&'a str>> {
+    pub(super) fn names<'a>(&self, variables: &'a BTreeMap<String, Var>) -> Result<Vec<&'a str>> {
         let names: HashMap<_, _> = variables
             .iter()
             .rev()
@@ -316,19 +337,27 @@ impl Saved {
         self.file.fail(format!("is from another model: {cause}"))
     }
 
-    fn read(&self, key: &str, dims: &[usize], dtype: DType) -> Result<Tensor> {
-        if self.file.dims(key).is_none() {
+    /// A `range` of the elements, flat unless it is all of them.
+    fn read(&self, key: &str, dims: &[usize], dtype: DType, range: Range<usize>) -> Result<Tensor> {
+        let Some(got) = self.file.dims(key) else {
             return self.foreign(format!("it has no {key}"));
-        }
-        let tensor = self.file.read(key, &Device::Cpu)?;
-        if (tensor.dims(), tensor.dtype()) != (dims, dtype) {
-            let (got, kind) = (tensor.dims(), tensor.dtype().as_str());
+        };
+        let kind = self.file.candle_dtype(key)?;
+        if (got, kind) != (dims, dtype) {
+            let (kind, expected) = (kind.as_str(), dtype.as_str());
             return self.foreign(format!(
-                "its {key} is {kind} {got:?}, not {} {dims:?}",
-                dtype.as_str()
+                "its {key} is {kind} {got:?}, not {expected} {dims:?}"
             ));
         }
-        Ok(tensor)
+        match range.len() {
+            all if all == dims.iter().product::<usize>() => self.file.read(key, &Device::Cpu),
+            0 => Tensor::zeros(0, dtype, &Device::Cpu),
+            length => {
+                let size = dtype.size_in_bytes();
+                let bytes = self.file.bytes(key, range.start * size..range.end * size)?;
+                Tensor::from_raw_buffer(&bytes, dtype, &[length], &Device::Cpu)
+            }
+        }
     }
 
     /// Fails if the file has a name among those that `concern` it, but not among `expected`.
@@ -359,28 +388,43 @@ impl Saved {
 
     fn states<'a>(
         &self,
-        named: impl Iterator<Item = (&'a Var, &'a str, Method)>,
+        named: impl Iterator<Item = (&'a ParamState, &'a str, Method)>,
         wanted: StatePrecision,
     ) -> Result<Vec<Option<State>>> {
         let precision = self.precision()?;
         let (mut states, mut keys) = (Vec::new(), BTreeSet::new());
-        for (variable, name, method) in named {
+        for (
+            ParamState {
+                variable,
+                shards,
+                owned,
+                ..
+            },
+            name,
+            method,
+        ) in named
+        {
             if self.may_lack(name, &key(self.optimizer, name, STEPS)) {
                 states.push(None);
                 continue;
             }
-            let mut read = |part: &str, dims: &[usize], dtype| {
+            let mut read = |part: &str, dims: &[usize], dtype, range| {
                 let key = key(self.optimizer, name, part);
                 keys.insert(key.clone());
-                self.read(&key, dims, dtype)
+                self.read(&key, dims, dtype, range)
             };
-            let (steps, dims) = (read(STEPS, &[], DType::U32)?, variable.dims());
+            let (steps, dims) = (read(STEPS, &[], DType::U32, 0..1)?, variable.dims());
             let mut moments = Vec::new();
             for part in method.moments() {
-                let values = read(part, dims, precision.dtype(variable))?;
-                let tops = precision
-                    .tops(variable)
-                    .map(|count| read(&[part, TOPS].concat(), &[count], DType::BF16));
+                let values = read(part, dims, precision.dtype(variable), shards.range())?;
+                let tops = precision.tops(variable).map(|count| {
+                    read(
+                        &[part, TOPS].concat(),
+                        &[count],
+                        DType::BF16,
+                        shards.of_blocks().range(),
+                    )
+                });
                 moments.push(Moment {
                     values,
                     tops: tops.transpose()?,
@@ -388,7 +432,7 @@ impl Saved {
             }
             let master = precision
                 .has_master(variable)
-                .then(|| read(MASTER, dims, DType::F32));
+                .then(|| read(MASTER, dims, DType::F32, shards.range()));
             let state = State {
                 precision,
                 steps,
@@ -398,7 +442,12 @@ impl Saved {
             if precision.is_small() && variable.dtype() == DType::F64 {
                 return self.foreign(format!("its {name} is not {}", variable.dtype().as_str()));
             }
-            states.push(Some(state.converted(variable, wanted)?));
+            let has_part = shards.is_whole() || owned.elem_count() > 0;
+            states.push(
+                has_part
+                    .then(|| state.converted(owned, wanted))
+                    .transpose()?,
+            );
         }
         self.check_no_other(&keys, |name| self.is_state(name))?;
         Ok(states)
@@ -413,7 +462,12 @@ impl Saved {
             !self.is_state(name)
         })?;
         let read = |(name, variable): (&String, &'a Var)| {
-            let value = self.read(name, variable.dims(), variable.dtype())?;
+            let value = self.read(
+                name,
+                variable.dims(),
+                variable.dtype(),
+                0..variable.elem_count(),
+            )?;
             Ok((variable, value))
         };
         let saved = variables

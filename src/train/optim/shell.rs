@@ -9,9 +9,10 @@ use candle_nn::Optimizer;
 use super::algorithm::{Algorithm, Method, check_finite};
 use super::rounding::Noise;
 use super::scaling::Scaler;
+use super::sharding::{Sharding, Shards};
 use super::state::State;
 use super::step::{self, Status, Term, Update};
-use super::{AdamWOptions, DeferredReport, ParamGroup, StepReport};
+use super::{AdamWOptions, DeferredReport, ParamGroup, StatePrecision, StepReport};
 use crate::autograd::dispatch::has_kernel;
 use crate::autograd::leaf_grads::gradients;
 use crate::autograd::versions::mark_updated;
@@ -51,6 +52,7 @@ pub struct FusedOptimizer<P> {
     pub(super) has_report: bool,
     /// The scaler exists with a loss scale, once there are variables.
     scaler: Option<Scaler>,
+    pub(super) sharding: Option<Sharding>,
 }
 
 /// The variables of one device.
@@ -65,14 +67,42 @@ pub(super) struct DeviceState {
 pub(super) struct ParamState {
     pub variable: Var,
     pub group: usize,
+    pub shards: Shards,
+    /// What this rank updates, and has state for: the variable, or a view of a shard.
+    pub owned: Tensor,
     /// It exists from the variable's first gradient on.
     pub state: Option<State>,
     /// The sum of the gradients that wait for a step.
     pub sum: Option<Tensor>,
 }
 
+impl ParamState {
+    pub fn allocate_state(&mut self, method: &Method, precision: StatePrecision) -> Result<()> {
+        if self.state.is_none() && self.owned.elem_count() > 0 {
+            self.state = Some(State::new(
+                &self.owned,
+                method,
+                precision,
+                self.owned.device(),
+            )?);
+        }
+        Ok(())
+    }
+
+    /// `None` without state.
+    pub fn update(&mut self, gradient: Tensor, method: Method) -> Option<Update<'_>> {
+        Some(Update {
+            variable: &self.owned,
+            first: self.shards.range().start,
+            gradient,
+            state: self.state.as_mut()?,
+            method,
+        })
+    }
+}
+
 /// One entry for each variable of each device.
-type Gradients = Vec<Vec<Option<Tensor>>>;
+pub(super) type Gradients = Vec<Vec<Option<Tensor>>>;
 
 impl<P: Algorithm> Optimizer for FusedOptimizer<P> {
     type Config = P;
@@ -87,69 +117,14 @@ impl<P: Algorithm> Optimizer for FusedOptimizer<P> {
         for &group in &self.groups {
             self.params.check(group)?;
         }
-        let methods: Vec<Method> = self
-            .param_states()
-            .map(|param| self.method(param))
-            .collect();
         unclaimed::check(
             P::NAME,
             self.param_states().map(|param| param.variable.as_tensor()),
         )?;
-        let mut gradients = self.gradients(grads)?;
-        // The large allocations come first, so that running out of memory changes nothing.
-        let precision = self.options.state;
-        let all = self.param_states_mut().zip(gradients.iter().flatten());
-        for ((param, gradient), method) in all.zip(&methods) {
-            if param.state.is_none() && (gradient.is_some() || param.sum.is_some()) {
-                param.state = Some(State::new(
-                    &param.variable,
-                    method,
-                    precision,
-                    param.variable.device(),
-                )?);
-            }
-        }
-        if self.is_accumulating() {
-            self.accumulate(grads, 1.0)?;
-            let sums = |device_state: &DeviceState| {
-                device_state
-                    .param_states
-                    .iter()
-                    .map(|param| param.sum.clone())
-                    .collect()
-            };
-            gradients = self.device_states.iter().map(sums).collect();
-        }
-        self.has_report = false;
-        let mut methods = methods.into_iter();
-        for (
-            DeviceState {
-                param_states,
-                status,
-            },
-            gradients,
-        ) in self.device_states.iter_mut().zip(gradients)
-        {
-            let updates = param_states
-                .iter_mut()
-                .zip(gradients)
-                .zip(&mut methods)
-                .filter_map(|((param, gradient), method)| {
-                    Some(Update {
-                        variable: &param.variable,
-                        gradient: gradient?,
-                        state: param.state.as_mut()?,
-                        method,
-                    })
-                });
-            let mut updates: Vec<_> = updates.collect();
-            if !updates.is_empty() {
-                step::step(&mut updates, status, self.options)?;
-                mark_updated(P::STEP, updates.iter().map(|u| u.variable.as_tensor()));
-                self.has_report = true;
-            }
-            param_states.iter_mut().for_each(|param| param.sum = None);
-        }
+        self.has_report = match self.sharding {
+            Some(_) => self.sharded_step(grads)?,
+            None => self.local_step(grads)?,
+        };
         self.scaler.iter().for_each(Scaler::use_all_passes);
         (self.steps, self.terms) = (self.steps + 1, 0);
         Ok(())
@@ -157,7 +132,11 @@ impl<P: Algorithm> Optimizer for FusedOptimizer<P> {
 
     /// Takes [`gradients`](crate::gradients) of the loss, which is scaled if the options ask for it.
     fn backward_step(&mut self, loss: &Tensor) -> Result<()> {
-        self.step(&gradients(&self.scale_loss(loss)?)?)
+        if self.sharding.is_none() {
+            return self.step(&gradients(&self.scale_loss(loss)?)?);
+        }
+        self.accumulate_last(loss, 1.0)?;
+        self.step_accumulated()
     }
 
     fn learning_rate(&self) -> f64 {
@@ -182,6 +161,7 @@ impl<P: Algorithm> FusedOptimizer<P> {
             terms: 0,
             has_report: false,
             scaler: None,
+            sharding: None,
         };
         optimizer.add_group(vars, ParamGroup::new())?;
         Ok(optimizer)
@@ -191,6 +171,14 @@ impl<P: Algorithm> FusedOptimizer<P> {
     /// is already in a group is an error. Those of no float dtype are left out.
     pub fn add_group(&mut self, mut vars: Vec<Var>, group: ParamGroup) -> Result<()> {
         self.params.check(group)?;
+        if self.sharding.is_some() {
+            return fail(
+                P::NAME,
+                "a group",
+                "be added before `distribute`",
+                "one after it",
+            );
+        }
         let mut seen = HashSet::new();
         vars.retain(|variable| variable.dtype().is_float() && seen.insert(variable.id()));
         if let Some(param) = self
@@ -246,6 +234,8 @@ impl<P: Algorithm> FusedOptimizer<P> {
         for variable in vars {
             let param_states = &mut self.device_states[homes[&variable.id()]].param_states;
             param_states.push(ParamState {
+                shards: Shards::undivided(variable.elem_count()),
+                owned: variable.as_tensor().clone(),
                 variable,
                 group: self.groups.len(),
                 state: None,
@@ -272,16 +262,21 @@ impl<P: Algorithm> FusedOptimizer<P> {
     }
 
     /// The bytes that its state takes once every variable has had a gradient, with or without the sums of
-    /// an accumulation.
+    /// an accumulation. After [`Self::distribute`] they are this rank's, with its share of the gradients' sum.
     pub fn state_bytes(&self, accumulates: bool) -> usize {
         let precision = self.options.state;
         let of = |param: &ParamState| {
-            let (variable, count) = (&param.variable, param.variable.elem_count());
-            let moment = count * precision.dtype(variable).size_in_bytes()
-                + 2 * precision.tops(variable).unwrap_or(0);
+            let (owned, count) = (&param.owned, param.owned.elem_count());
+            let moment = count * precision.dtype(owned).size_in_bytes()
+                + 2 * precision.tops(owned).unwrap_or(0);
+            let summed = match (accumulates, &self.sharding) {
+                (true, _) => param.variable.elem_count(),
+                (false, Some(_)) => count,
+                (false, None) => 0,
+            };
             self.method(param).moments().len() * moment
-                + usize::from(precision.has_master(variable)) * 4 * count
-                + usize::from(accumulates) * count * precision.sum_dtype(variable).size_in_bytes()
+                + usize::from(precision.has_master(owned)) * 4 * count
+                + summed * precision.sum_dtype(owned).size_in_bytes()
         };
         self.param_states().map(of).sum()
     }
@@ -304,8 +299,44 @@ impl<P: Algorithm> FusedOptimizer<P> {
     /// For the mean of `n` batches, give each a weight of `1 / n`.
     pub fn accumulate(&mut self, grads: &GradStore, weight: f64) -> Result<()> {
         check_finite(P::NAME, "weight", weight)?;
-        let gradients = self.gradients(grads)?;
-        let noise = Noise::of_sum(self.steps, self.terms);
+        self.add_to_sums(self.gradients(grads)?, self.weighing(weight))?;
+        self.terms += 1;
+        Ok(())
+    }
+
+    /// [`Self::accumulate`] for the last batch before [`Self::step_accumulated`], from its loss, which is
+    /// scaled if the options ask for it. After [`Self::distribute`], the ranks sum their gradients during this
+    /// backward pass. It returns this rank's own gradients of that batch.
+    pub fn accumulate_last(&mut self, loss: &Tensor, weight: f64) -> Result<GradStore> {
+        check_finite(P::NAME, "weight", weight)?;
+        let loss = self.scale_loss(loss)?;
+        if self
+            .sharding
+            .as_ref()
+            .is_some_and(|sharding| !sharding.is_reducing())
+        {
+            return self.reduce_during_backward(&loss, weight);
+        }
+        let store = gradients(&loss)?;
+        self.accumulate(&store, weight).map(|()| store)
+    }
+
+    /// What a batch of this `weight` is multiplied by in a sum that is the ranks' mean, and its rounding noise.
+    pub(super) fn weighing(&self, weight: f64) -> (f64, Noise) {
+        let world = self.sharding.as_ref().map(|sharding| &sharding.world);
+        let (rank, ranks) =
+            world.map_or((0, 1), |world| (world.rank() as u64, world.size() as u64));
+        (
+            weight / ranks as f64,
+            Noise::of_sum(self.steps, self.terms * ranks + rank),
+        )
+    }
+
+    pub(super) fn add_to_sums(
+        &mut self,
+        gradients: Gradients,
+        (weight, noise): (f64, Noise),
+    ) -> Result<()> {
         for (device_state, gradients) in self.device_states.iter_mut().zip(gradients) {
             let terms = device_state.param_states.iter_mut().zip(gradients);
             let terms = terms.filter_map(|(param, gradient)| {
@@ -321,7 +352,6 @@ impl<P: Algorithm> FusedOptimizer<P> {
                 self.scaler.iter().for_each(Scaler::use_one_pass);
             }
         }
-        self.terms += 1;
         Ok(())
     }
 
@@ -368,10 +398,56 @@ impl<P: Algorithm> FusedOptimizer<P> {
 
     pub(super) fn is_accumulating(&self) -> bool {
         self.param_states().any(|param| param.sum.is_some())
+            || self.sharding.as_ref().is_some_and(Sharding::is_reducing)
+    }
+
+    /// Returns whether there was any gradient.
+    fn local_step(&mut self, grads: &GradStore) -> Result<bool> {
+        let methods = Vec::from_iter(self.param_states().map(|param| self.method(param)));
+        let mut gradients = self.gradients(grads)?;
+        // The large allocations come first, so that running out of memory changes nothing.
+        let precision = self.options.state;
+        let all = self.param_states_mut().zip(gradients.iter().flatten());
+        for ((param, gradient), method) in all.zip(&methods) {
+            if gradient.is_some() || param.sum.is_some() {
+                param.allocate_state(method, precision)?;
+            }
+        }
+        if self.is_accumulating() {
+            self.accumulate(grads, 1.0)?;
+            let sums = |device_state: &DeviceState| {
+                (device_state.param_states.iter())
+                    .map(|param| param.sum.clone())
+                    .collect()
+            };
+            gradients = self.device_states.iter().map(sums).collect();
+        }
+        self.has_report = false;
+        let (mut methods, mut has_any) = (methods.into_iter(), false);
+        for (
+            DeviceState {
+                param_states,
+                status,
+            },
+            gradients,
+        ) in self.device_states.iter_mut().zip(gradients)
+        {
+            let all = param_states.iter_mut().zip(gradients).zip(&mut methods);
+            let updates =
+                all.filter_map(|((param, gradient), method)| param.update(gradient?, method));
+            let mut updates: Vec<_> = updates.collect();
+            if !updates.is_empty() {
+                step::step(&mut updates, status, self.options, None)?;
+                mark_updated(P::STEP, updates.iter().map(|update| update.variable));
+                has_any = true;
+            }
+            param_states.iter_mut().for_each(|param| param.sum = None);
+        }
+        Ok(has_any)
     }
 
     /// The gradients that are not empty, checked, and apart from what a step writes.
-    fn gradients(&self, grads: &GradStore) -> Result<Gradients> {
+    pub(super) fn gradients(&self, grads: &GradStore) -> Result<Gradients> {
         let written: HashSet<_> = self
             .param_states()
             .map(|param| storage_address(&param.variable))

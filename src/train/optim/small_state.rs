@@ -115,7 +115,7 @@ fn update_as<T: Element, G: Element, const MOMENTS: usize>(
 ) -> Result<()> {
     let (operands, moments) = (Operands::default(), &update.state.moments[..MOMENTS]);
     let gradient = operands.flat::<G>(&update.gradient)?;
-    let variable = [update.variable.as_tensor()].into_iter();
+    let variable = [update.variable].into_iter();
     let tensors = Vec::from_iter(variable.chain(moments.iter().flat_map(Moment::tensors)));
     update_in_place(NAME, &tensors, |held| {
         let mut held = held.into_iter();

@@ -1,6 +1,6 @@
 //! What an optimizer keeps for one variable.
 
-use candle_core::{DType, Device, Result, Tensor, Var};
+use candle_core::{DType, Device, Result, Tensor};
 
 use super::StatePrecision;
 use super::algorithm::Method;
@@ -86,7 +86,7 @@ impl Moment {
 
 impl State {
     pub fn new(
-        variable: &Var,
+        variable: &Tensor,
         method: &Method,
         precision: StatePrecision,
         device: &Device,
@@ -104,7 +104,7 @@ impl State {
     }
 
     /// This state of `variable`, which is on the host, on the variable's device and in `precision`.
-    pub fn converted(self, variable: &Var, precision: StatePrecision) -> Result<Self> {
+    pub fn converted(self, variable: &Tensor, precision: StatePrecision) -> Result<Self> {
         let (device, is_kept) = (variable.device(), precision == self.precision);
         let convert = |(number, moment): (usize, &Moment)| match is_kept {
             true => moment.to_device(device),
@@ -134,7 +134,7 @@ impl State {
 }
 
 fn blank_master(
-    variable: &Var,
+    variable: &Tensor,
     precision: StatePrecision,
     device: &Device,
 ) -> Result<Option<Tensor>> {

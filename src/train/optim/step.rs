@@ -1,7 +1,7 @@
 //! One step on the host: whether it is taken, and each variable's part in it. cuda/optim/guards.cu
 //! decides the same on the GPU.
 
-use candle_core::{DType, Device, Result, Tensor, Var};
+use candle_core::{DType, Device, Result, Tensor};
 
 use super::algorithm::Method;
 use super::cpu::Formula;
@@ -9,10 +9,13 @@ use super::rounding::Noise;
 use super::state::State;
 use super::{AdamWOptions, adamw, cpu, reference, small_state};
 use crate::autograd::dispatch::has_kernel;
+use crate::train::world::World;
 
 /// One variable's part in a step.
 pub(super) struct Update<'a> {
-    pub variable: &'a Var,
+    /// The variable, or this rank's shard of it, which begins with element `first`.
+    pub variable: &'a Tensor,
+    pub first: usize,
     /// The gradient has the dtype of the variable or of its moments.
     pub gradient: Tensor,
     pub state: &'a mut State,
@@ -92,15 +95,16 @@ fn has_cpu_kernel(tensor: &Tensor) -> bool {
     tensor.device().is_cpu() && has_kernel(tensor)
 }
 
-/// Updates variables of one device, and its status.
+/// Updates variables of one device, and its status. The norm is that of all ranks of the `world`.
 pub(super) fn step(
     updates: &mut [Update],
     status: &mut Tensor,
     options: AdamWOptions,
+    world: Option<&World>,
 ) -> Result<()> {
     #[cfg(feature = "cuda")]
     if status.device().is_cuda() && updates.iter().all(|update| has_kernel(update.variable)) {
-        return super::cuda::step(updates, status, options);
+        return super::cuda::step(updates, status, options, world);
     }
     let before = Status::of(status)?;
     let unscale = f64::from(before.loss_scale).recip();
@@ -115,7 +119,8 @@ pub(super) fn step(
         .collect::<Result<Vec<_>>>()?;
     // The order of the variables must change no bit.
     squares.sort_by(f64::total_cmp);
-    let norm = squares.iter().fold(0.0, |sum, square| sum + square).sqrt();
+    let own = squares.iter().fold(0.0, |sum, square| sum + square);
+    let norm = world.map_or(Ok(vec![own]), |world| world.sum(&[own]))?[0].sqrt();
     let after = before.after(norm, options);
     let clip = options
         .max_grad_norm
@@ -125,7 +130,7 @@ pub(super) fn step(
 
     for update in updates.iter_mut().filter(|_| !after.skipped) {
         let steps = update.state.steps.to_scalar::<u32>()?.saturating_add(1);
-        let noise = Noise::of_step(steps);
+        let noise = Noise::of_step(steps).for_shard(update.first);
         match update.method.clone() {
             Method::AdamW(params) => {
                 apply(update, (factor, noise), adamw::Step::new(&params, steps))?
@@ -160,9 +165,10 @@ fn apply<const MOMENTS: usize>(
 /// Adds gradients of one device to their sums.
 pub(super) fn accumulate(terms: &mut [Term], weight: f64, noise: Noise) -> Result<()> {
     #[cfg(feature = "cuda")]
-    if terms
-        .iter()
-        .all(|term| term.gradient.device().is_cuda() && has_kernel(&term.gradient))
+    if !terms.is_empty()
+        && terms
+            .iter()
+            .all(|term| term.gradient.device().is_cuda() && has_kernel(&term.gradient))
     {
         return super::cuda::accumulate(terms, weight, noise);
     }

@@ -7,4 +7,5 @@ pub mod models;
 pub mod records;
 pub mod reference;
 pub mod seed;
+pub mod stand_in;
 pub mod timer;

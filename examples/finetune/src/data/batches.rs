@@ -5,6 +5,7 @@ use std::num::NonZeroUsize;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use candle_fused::World;
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
@@ -17,6 +18,7 @@ use super::packing::Packer;
 use super::record::Encoder;
 use crate::config::Config;
 use crate::options::Options;
+use crate::ranks::{Portion, portions};
 
 const USUAL_SEQUENCE: usize = 256;
 const USUAL_BATCH: usize = 4;
@@ -110,17 +112,28 @@ impl Batches {
         self.packer.by_ref().take(count).for_each(drop);
     }
 
-    /// The next `count` training batches, or fewer at the end of the last epoch.
-    pub fn take(&mut self, count: usize) -> Vec<Batch> {
-        let chosen = self.packer.by_ref().take(count);
-        chosen
-            .map(|indices| self.training.batch(&self.corpus, &indices))
-            .collect()
+    /// This rank's share of the next `count` training batches, or of fewer at the end of the last epoch. And
+    /// the number of targets in all of them.
+    pub fn take(&mut self, count: usize, world: &World) -> (Vec<Batch>, f64) {
+        let all = Vec::from_iter(self.packer.by_ref().take(count));
+        let own = portions(all.len(), world.rank(), world.size()).filter_map(
+            |Portion { batch, part, parts }| {
+                let indices = Vec::from_iter(all[batch].iter().copied().skip(part).step_by(parts));
+                (!indices.is_empty())
+                    .then(|| self.training.batch(&self.corpus, &indices, parts > 1))
+            },
+        );
+        (
+            own.collect(),
+            self.training.weight(&self.corpus, &all.concat()) as f64,
+        )
     }
 
-    pub fn validation(&self) -> impl Iterator<Item = Batch> {
-        (self.validation.packer(None, Some(1.0)))
-            .map(|indices| self.validation.batch(&self.corpus, &indices))
+    /// This rank's share.
+    pub fn validation(&self, world: &World) -> impl Iterator<Item = Batch> {
+        let all = self.validation.packer(None, Some(1.0));
+        (all.skip(world.rank()).step_by(world.size()))
+            .map(|indices| self.validation.batch(&self.corpus, &indices, false))
     }
 
     /// Tells this data from other data, the same way in every build.

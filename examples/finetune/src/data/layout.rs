@@ -118,12 +118,21 @@ impl Split {
         )
     }
 
-    pub fn batch(&self, corpus: &Corpus, indices: &[usize]) -> Batch {
+    /// How many targets these pieces have to learn.
+    pub fn weight(&self, corpus: &Corpus, indices: &[usize]) -> usize {
+        let places = indices.iter().flat_map(|&index| self.pieces[index].clone());
+        places.filter(|at| corpus.label(at + 1) != IGNORED).count()
+    }
+
+    /// A part of a batch is not padded to the whole's size.
+    pub fn batch(&self, corpus: &Corpus, indices: &[usize], is_part: bool) -> Batch {
         let pieces = || indices.iter().map(|&index| self.pieces[index].clone());
         let (mut inputs, mut targets) = (Vec::new(), Vec::new());
+        let tokens = pieces().map(|piece| piece.len()).sum();
+        let capacity = if is_part { tokens } else { self.capacity };
         let width = self
             .slots
-            .map_or(self.sequence, |_| self.capacity.next_multiple_of(8));
+            .map_or(self.sequence, |_| capacity.next_multiple_of(8));
         let pad = |inputs: &mut Vec<u32>, targets: &mut Vec<u32>| {
             inputs.resize(inputs.len().next_multiple_of(width), 0);
             targets.resize(inputs.len(), IGNORED);
@@ -136,7 +145,6 @@ impl Split {
             }
         }
         pad(&mut inputs, &mut targets);
-        let tokens = pieces().map(|piece| piece.len()).sum();
         let layout = match self.slots {
             None => Layout::Rows(pieces().map(|piece| piece.len()).collect()),
             Some(slots) => {

@@ -5,19 +5,29 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use candle_fused::World;
 
 use super::files::{draft_beside, is_draft};
 use super::{BEST, LOCK, MERGED, METRICS, STATE};
 
 pub struct Folder {
     pub path: PathBuf,
-    /// The system releases it however the process ends, so it is never stale.
-    _lock: File,
+    /// Rank 0 has it. The system releases it however the process ends, so it is never stale.
+    _lock: Option<File>,
 }
 
 impl Folder {
     /// Nothing will be overwritten but the run that is resumed.
-    pub fn claim(path: &Path, resumes: bool) -> Result<Self> {
+    pub fn claim(path: &Path, resumes: bool, world: &World) -> Result<Self> {
+        let mut lock = None;
+        world.on_first_rank(|| Self::lock(path, resumes).map(|file| lock = Some(file)))?;
+        Ok(Self {
+            path: path.into(),
+            _lock: lock,
+        })
+    }
+
+    fn lock(path: &Path, resumes: bool) -> Result<File> {
         let name = path.display();
         // A folder that is somebody else's does not even get a lock file.
         if !path.join(LOCK).exists() {
@@ -46,10 +56,7 @@ impl Folder {
             }
         }
         draft_beside(&path.join(STATE))?;
-        Ok(Self {
-            path: path.into(),
-            _lock: lock,
-        })
+        Ok(lock)
     }
 }
 

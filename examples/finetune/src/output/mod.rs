@@ -7,8 +7,8 @@ mod metrics;
 mod state;
 
 use anyhow::Result;
-use candle_fused::VarMap;
 use candle_fused::optim::{Algorithm, FusedOptimizer, SaveOptions};
+use candle_fused::{VarMap, World};
 use serde_json::json;
 
 use crate::fields::Fields;
@@ -17,7 +17,7 @@ pub use export::Exporter;
 pub use files::{check_places, write};
 pub use folder::Folder;
 pub use metrics::Metrics;
-pub use state::{Notes, SavedRun, notes};
+pub use state::{Notes, SavedRun, check_ranks, notes};
 
 const STATE: &str = "training-state.safetensors";
 const LOCK: &str = ".lock";
@@ -47,7 +47,9 @@ fn is_own_name(name: &str) -> bool {
         .any(|own| own.eq_ignore_ascii_case(name))
 }
 
+/// Every rank has it, and rank 0 writes.
 pub struct Output<'a> {
+    world: &'a World,
     folder: Folder,
     exporter: Exporter<'a>,
     variables: &'a VarMap,
@@ -62,6 +64,7 @@ impl<'a> Output<'a> {
         exporter: Exporter<'a>,
         variables: &'a VarMap,
         notes: Notes,
+        world: &'a World,
     ) -> Result<Self> {
         let record = folder.path.join(BEST).join(VALIDATION);
         let best_loss = match record.is_file() {
@@ -70,6 +73,7 @@ impl<'a> Output<'a> {
         };
         let saving = SaveOptions::new().with_variables(true);
         Ok(Self {
+            world,
             folder,
             exporter,
             variables,
@@ -94,24 +98,28 @@ impl<'a> Output<'a> {
     pub fn save(&self, optimizer: &FusedOptimizer<impl Algorithm>) -> Result<()> {
         // First, because a resumed run can write all else again.
         optimizer.save_with(self.variables, self.folder.path.join(STATE), &self.saving)?;
-        self.exporter.save(&self.folder.path)
+        self.world
+            .on_first_rank(|| self.exporter.save(&self.folder.path))
     }
 
     pub fn save_merged(&self) -> Result<()> {
-        self.exporter.save_merged(&self.folder.path.join(MERGED))
+        self.world
+            .on_first_rank(|| self.exporter.save_merged(&self.folder.path.join(MERGED)))
     }
 
     /// Keeps the model if no validation loss so far was as low.
     pub fn keep_if_best(&mut self, step: usize, loss: f64) -> Result<()> {
-        if loss < self.best_loss {
-            let folder = self.folder.path.join(BEST);
-            self.exporter.save(&folder)?;
-            files::write_json(
-                &folder.join(VALIDATION),
-                &json!({"step": step, "validation_loss": loss}),
-            )?;
-            self.best_loss = loss;
-        }
-        Ok(())
+        self.world.on_first_rank(|| {
+            if loss < self.best_loss {
+                let folder = self.folder.path.join(BEST);
+                self.exporter.save(&folder)?;
+                files::write_json(
+                    &folder.join(VALIDATION),
+                    &json!({"step": step, "validation_loss": loss}),
+                )?;
+                self.best_loss = loss;
+            }
+            Ok(())
+        })
     }
 }

@@ -7,6 +7,7 @@ use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use candle_fused::World;
 use safetensors::tensor::Metadata;
 use serde_json::Value;
 use twox_hash::XxHash3_64;
@@ -24,6 +25,8 @@ const VERSION: &str = "2";
 const FLAGS: &str = "flags";
 const CONFIGURATION: &str = "a configuration whose hash is";
 const BASE: &str = "base weights whose hash is";
+/// What one process would need, whatever the number of ranks.
+const STEP_BATCHES: &str = "--accumulate";
 const QUANTIZE: &str = "--quantize";
 const DATA: &str = "data whose hash is";
 /// safetensors' own limit.
@@ -43,7 +46,7 @@ pub fn notes(
         (FLAGS, serde_json::to_string(flags)?),
         ("--batch", batches.size.to_string()),
         ("--sequence", batches.sequence.to_string()),
-        ("--accumulate", options.accumulate.to_string()),
+        (STEP_BATCHES, options.step_batches.to_string()),
         ("--validation", batches.held_out().to_string()),
         ("--seed", options.seed.to_string()),
         ("--in-order", options.in_order.to_string()),
@@ -65,6 +68,18 @@ pub fn notes(
         .chain(quantisation)
         .map(|(key, value)| (key.into(), value))
         .collect())
+}
+
+/// Fails unless all ranks have read the same model and data.
+pub fn check_ranks(notes: &Notes, world: &World) -> Result<()> {
+    let lines = |keys: &[&str]| {
+        String::from_iter(keys.iter().map(|key| format!("{key} {}\n", notes[*key])))
+    };
+    world.check_equal("the model", &lines(&[CONFIGURATION, BASE, "--dtype"]))?;
+    Ok(world.check_equal(
+        "the data",
+        &lines(&[DATA, "--batch", "--sequence", "--validation"]),
+    )?)
 }
 
 fn configuration_hash(source: &Source) -> u64 {
@@ -142,6 +157,16 @@ impl SavedRun {
     /// Its batches were cut from all records joined together.
     pub fn is_version_1(&self) -> bool {
         !self.notes.contains_key(FORMAT)
+    }
+
+    /// The batches in its steps, unless `accumulate` is another than it had.
+    pub fn step_batches(&self, accumulate: usize) -> Option<usize> {
+        let own = self
+            .flags
+            .get("accumulate")
+            .and_then(|values| values.first()?.parse().ok());
+        let batches = self.notes.get(STEP_BATCHES)?.parse().ok();
+        batches.filter(|&batches| batches > 0 && own.unwrap_or(1) == accumulate)
     }
 
     pub fn former_shape(&self) -> FormerShape {

@@ -10,6 +10,8 @@ mod fp8;
 #[cfg(unix)]
 mod interruption;
 mod memory;
+#[cfg(unix)]
+mod ranks;
 mod records;
 mod resuming;
 mod saving;

@@ -13,7 +13,9 @@ use super::rounding::Noise;
 use super::step::{Status, Term, Update};
 use super::{AdamWOptions, StatePrecision, momentum};
 use crate::backend::clock::created_at;
+use crate::backend::collectives::Transfer;
 use crate::backend::cuda::{Address, Buffer, Gpu, PtxModule, config, kind, ptx_module};
+use crate::train::world::World;
 
 /// The kernels of each module take every dtype.
 static GUARDS: PtxModule = ptx_module!("guards" in "f32", {
@@ -100,6 +102,7 @@ struct ParamState {
     tops: [Address; 2],
     master: Address,
     steps: Address,
+    first: usize,
     lr: f64,
     betas: [f64; 2],
     decay: f32,
@@ -123,6 +126,7 @@ impl ParamState {
             tops: [updated(tops(0))?, updated(tops(1))?],
             master: updated(state.master.as_ref())?,
             steps: gpu.updated(&state.steps)?,
+            first: update.first,
             kind: kind(variable.dtype()),
             ..Self::default()
         };
@@ -197,7 +201,12 @@ struct Control {
     growth_interval: f32,
 }
 
-pub(super) fn step(updates: &mut [Update], status: &Tensor, options: AdamWOptions) -> Result<()> {
+pub(super) fn step(
+    updates: &mut [Update],
+    status: &Tensor,
+    options: AdamWOptions,
+    world: Option<&World>,
+) -> Result<()> {
     // Muon's matrices go last, in batches. Their order must not be the caller's, which a `VarMap` leaves
     // to chance, since a product's bits may depend on its batch.
     let batch_of = |update: &Update| {
@@ -234,13 +243,18 @@ pub(super) fn step(updates: &mut [Update], status: &Tensor, options: AdamWOption
             )
         }
     };
-    if bins.is_some() {
+    let bins = Buffer::finish_optional(bins)?.map(|bins| bins.into_tensor());
+    if let Some(bins) = &bins {
         launch(
             &GUARDS,
             "squares",
             (&params.whole, params.blocks),
             READING_THREADS,
         )?;
+        if let Some(world) = world {
+            // The bins are integers, so all ranks get the same norm, and reach the same decision.
+            drop(world.start(vec![Transfer::AllReduce(bins.clone())])?);
+        }
     }
     launch(
         &GUARDS,

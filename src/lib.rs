@@ -93,6 +93,8 @@ mod manual {
     mod attention {}
     #[doc = include_str!("../docs/convolutions.md")]
     mod convolutions {}
+    #[doc = include_str!("../docs/data-parallel.md")]
+    mod data_parallel {}
     #[doc = include_str!("../docs/decoder.md")]
     mod decoder {}
     #[doc = include_str!("../docs/drop-in.md")]

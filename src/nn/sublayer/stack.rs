@@ -101,8 +101,7 @@ impl Stack {
     }
 
     /// The backward pass calls `hook` as soon as it has finished a sublayer, from the last to the first,
-    /// with each of that one's tracked parameters and its gradient. Data parallelism can so reduce them
-    /// while the pass goes on.
+    /// with each of that one's tracked parameters and its gradient, as for logging them.
     ///
     /// The gradients are this stack's terms alone, and those that the pass returns. A tracked pass that
     /// needs the single operators is an error, since it would not call the hook.

@@ -221,8 +221,6 @@ fn ordinal(local_rank: usize) -> usize {
 
 #[cfg(feature = "nccl")]
 fn connect(launch: &Launch, device: &Device) -> Result<Option<Box<dyn Collectives>>> {
-    use candle_core::Context;
-
     let Launch {
         rank,
         size,
@@ -232,7 +230,11 @@ fn connect(launch: &Launch, device: &Device) -> Result<Option<Box<dyn Collective
     match &launch.address {
         Some(address) if device.is_cuda() => {
             let nccl = crate::backend::cuda::nccl::Nccl::connect(device, rank, size, timeout)
-                .with_context(|| format!("{NAME}: the {size} ranks cannot meet at {address}"))?;
+                .map_err(|cause| {
+                    Error::msg(format!(
+                        "{NAME}: the {size} ranks cannot meet at {address}: {cause}"
+                    ))
+                })?;
             Ok(Some(Box::new(nccl)))
         }
         _ if size == 1 => Ok(None),

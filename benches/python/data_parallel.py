@@ -78,9 +78,10 @@ def timeline(workload: Workload, step: list[Span]) -> list[Record]:
 def overlap(workload: Workload, step: list[Span]) -> list[Record]:
     """Each bucket's transfer, with the kernels of the backward pass that begin during it and after."""
     packs = [span for span in step if span.name == "accumulate"]
-    others = ("nccl", "accumulate", "mem")
-    backward = [s for s in step if s.start < packs[-1].start and not s.name.startswith(others)]
-    sends = [span for span in step if span.name.startswith("nccl") and "Reduce" in span.name]
+    others = ("nccl", "accumulate", "memcpy", "memset")
+    earlier = (span for span in step if span.start < packs[-1].start)
+    backward = [span for span in earlier if not any(name in span.name for name in others)]
+    sends = [span for span in step if "nccl" in span.name and "Reduce" in span.name]
     return [
         record(device_name(), workload.name, "overlap", send.name, (send.end - send.start) / 1e6)
         | {

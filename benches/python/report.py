@@ -2,6 +2,7 @@
 
 from attention_report import attention_tables
 from conv_report import conv_tables
+from data_parallel_report import data_parallel_tables
 from engine_report import engine_tables
 from fp8_report import fp8_tables, plot_curves
 from grouped_report import grouped_tables
@@ -54,7 +55,7 @@ def kernels_table() -> str:
 def main() -> None:
     tables = operator_tables() | grouped_tables() | training_tables() | attention_tables()
     tables |= conv_tables() | step_tables() | model_tables() | engine_tables()
-    tables |= post_training_tables() | fp8_tables() | memory_tables()
+    tables |= post_training_tables() | fp8_tables() | memory_tables() | data_parallel_tables()
     tables |= {"headline-kernels": kernels_table()}
     for page in (DOCS.parent / "README.md", *DOCS.rglob("*.md")):
         fill(page, tables)

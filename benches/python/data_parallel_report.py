@@ -67,7 +67,7 @@ def runs_table(records: list[Record]) -> str:
 def overlap_table(records: list[Record]) -> str:
     sends = matching(records, by="overlap")
     header = ["Transfer", *(str(i + 1) for i in range(len(sends)))]
-    rows = (("Begin while it runs", "during"), ("Begin after it has", "after"))
+    rows = (("Kernels that begin while it runs", "during"), ("Kernels that begin after its start", "after"))
     return table(header, ([title, *(str(send[key]) for send in sends)] for title, key in rows))
 
 

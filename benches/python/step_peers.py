@@ -61,7 +61,7 @@ def run_peer(workload: Workload, peer: str) -> Record:
     torch.cuda.empty_cache()
     left_over = torch.cuda.memory_allocated() if is_on_gpu else 0
 
-    dtype = torch.bfloat16 if is_on_gpu else torch.float32
+    dtype = torch.bfloat16 if workload.dtype == "bf16" else torch.float32
     with torch.device(workload.device):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa")
     return time_steps(workload, peer, model, PEERS[peer](model.train()), left_over)

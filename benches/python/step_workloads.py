@@ -23,10 +23,12 @@ class Workload:
     sequence: int
     steps: int
     device: str = "cuda"
+    dtype: str = "bf16"
 
     @property
     def name(self) -> str:
-        return f"{self.shape} {self.batch}x{self.sequence}"
+        precision = f" {self.dtype}" if self.device == "cpu" else ""
+        return f"{self.shape} {self.batch}x{self.sequence}{precision}"
 
     @property
     def config(self) -> Path:
@@ -47,6 +49,7 @@ WORKLOADS = [
     Workload("smollm2-135m", 4, 1024, steps=60),
     Workload("smollm2-135m", 32, 1024, steps=25),
     Workload("llama-3.2-1b", 16, 1024, steps=10),
+    Workload("smollm2-135m", 4, 256, steps=5, device="cpu", dtype="f32"),
     Workload("smollm2-135m", 4, 256, steps=5, device="cpu"),
 ]
 # The other families are timed beside the two fastest peers alone.
@@ -82,7 +85,7 @@ def finetune_command(
     return [
         str(program.resolve()),
         *([f"--model={start}"] if start else [f"--model={workload.config}", "--random-init"]),
-        f"--device={workload.device}",
+        *(f"--device={workload.device}", f"--dtype={workload.dtype}"),
         *(f"--data={data}", f"--batch={workload.batch}", f"--sequence={workload.sequence}"),
         *(f"--steps={UNTIMED_STEPS + workload.steps}", "--validation=0", "--sample=0"),
         *(f"--report={report}", *flags),

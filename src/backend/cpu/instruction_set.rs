@@ -92,6 +92,12 @@ impl InstructionSet {
         CHOSEN.clone().map(Self).map_err(Error::Msg)
     }
 
+    /// Whether the environment names none, so that instructions beyond these sets may be used too.
+    #[cfg(target_arch = "x86_64")]
+    pub fn is_detected() -> bool {
+        std::env::var_os(SETTING).is_none_or(|name| name.is_empty())
+    }
+
     /// Runs `op`, which belongs to `Kernel`.
     pub fn run<Kernel, Op: WithSimd>(self, op: Op) -> Op::Output {
         // SAFETY: `chosen` only picks what the CPU has.

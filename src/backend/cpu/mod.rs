@@ -8,6 +8,7 @@ pub(crate) mod any;
 pub(crate) mod buffers;
 mod elementwise;
 pub(crate) mod floats;
+pub(crate) mod gemm;
 mod instruction_set;
 mod lanes;
 mod math;

@@ -1,12 +1,13 @@
-//! The CPU's product. Half precision is widened a tile at a time, and threads take the tiles.
+//! The CPU's product. Threads take its tiles, which widen half precision unless the CPU multiplies bf16.
 
 use std::ops::Range;
 
 use candle_core::{Result, Tensor};
 
-use super::tile::{self, column_sums, cut, for_tiles, sizes_for};
+use super::tile::{self, column_sums, cut, for_tiles, sizes_for, tiles_for_threads};
 use super::{Dest, Operand, Product, in_place};
 use crate::backend::cpu::floats::{FloatBuffer, FloatRows};
+use crate::backend::cpu::gemm::Bf16Kernel;
 use crate::backend::operands::Operands;
 use crate::backend::output::Output;
 
@@ -44,7 +45,12 @@ pub(super) fn multiply(product: &Product, dest: Dest) -> Result<Output> {
     }
     // With few rows, reading the weights takes longer than multiplying.
     let work = (height + 8).saturating_mul(width * k);
-    let (tiles, is_parallel) = sizes_for(work, |long, short| cut([height, width], [long, short]));
+    let kernel = Bf16Kernel::for_shape([height, width, k])
+        .filter(|_| matches!((a, b), (FloatRows::Bf16(_), FloatRows::Bf16(_))));
+    let (tiles, is_parallel) = match kernel {
+        Some(_) => tiles_for_threads([height, width, k]),
+        None => sizes_for(work, |long, short| cut([height, width], [long, short])),
+    };
     for_tiles(&tiles, is_parallel, |[rows, columns], scratch| {
         let operand = |matrix, lines: &Range<usize>, transposed| tile::Panel {
             matrix,
@@ -55,6 +61,7 @@ pub(super) fn multiply(product: &Product, dest: Dest) -> Result<Output> {
             &operand(a, rows, transposed[0]),
             &operand(b, columns, transposed[1]),
             k,
+            kernel,
         )?;
         let mut before = vec![0.0; if adds { columns.len() } else { 0 }];
         for (row, values) in rows

@@ -10,25 +10,30 @@ use gemm::Parallelism;
 use super::tile::{Tile, cut, even_ranges};
 use super::{Operand, Product};
 use crate::backend::cpu::buffers::{Buffer, Rows};
+use crate::backend::cpu::gemm::Strided;
 use crate::backend::cpu::{Grain, parallel_for};
 
-/// Values with their strides down and across.
-struct Strided<'a>(&'a [f32], [usize; 2]);
+fn strided<'a>(rows: Rows<'a, f32>, operand: &Operand) -> Strided<'a> {
+    let (values, stride) = rows.strided_from(0);
+    Strided(
+        values,
+        if operand.transposed {
+            [1, stride]
+        } else {
+            [stride, 1]
+        },
+    )
+}
 
-impl<'a> Strided<'a> {
-    fn of(rows: Rows<'a, f32>, operand: &Operand) -> Self {
-        let (values, stride) = rows.strided_from(0);
-        match operand.transposed {
-            true => Self(values, [1, stride]),
-            false => Self(values, [stride, 1]),
-        }
-    }
-
-    fn from(&self, row: usize, column: usize) -> (*const f32, [isize; 2]) {
-        let Self(values, [down, across]) = *self;
-        let corner = values[row * down + column * across..].as_ptr();
-        (corner, [down as isize, across as isize])
-    }
+fn corner(
+    Strided(values, [down, across]): Strided,
+    row: usize,
+    column: usize,
+) -> (*const f32, [isize; 2]) {
+    (
+        values[row * down + column * across..].as_ptr(),
+        [down as isize, across as isize],
+    )
 }
 
 /// # Safety
@@ -43,7 +48,7 @@ pub(super) unsafe fn multiply(
     const LEAST_WORK_FOR_THREADS: usize = 1 << 20;
 
     let ([height, width, k], scale) = (product.shape(), product.scale as f32);
-    let (a, b) = (Strided::of(a, &product.a), Strided::of(b, &product.b));
+    let (a, b) = (strided(a, &product.a), strided(b, &product.b));
     // A step's part of `b` should stay in L2. Each tile packs a transposed `a` again, so those are
     // wide.
     let (largest, longest_step) = match product.a.transposed {
@@ -53,8 +58,8 @@ pub(super) unsafe fn multiply(
     let run = |[rows, columns]: &Tile, parallelism| {
         let line = |row: usize| result.part(row * width + columns.start, columns.len());
         for Range { start, end } in even_ranges(k, longest_step) {
-            let (left, [a_down, a_across]) = a.from(rows.start, start);
-            let (right, [b_down, b_across]) = b.from(start, columns.start);
+            let (left, [a_down, a_across]) = corner(a, rows.start, start);
+            let (right, [b_down, b_across]) = corner(b, start, columns.start);
             // SAFETY: the caller vouches for the shapes, and tiles do not overlap.
             #[rustfmt::skip]
             unsafe {

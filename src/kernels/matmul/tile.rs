@@ -1,12 +1,14 @@
-//! The CPU's matrix products, a tile at a time: each in f32, by the `gemm` crate on one thread.
-//! Tiles depend on the shapes alone, so any number of threads gives the same bits.
+//! The CPU's matrix products, a tile at a time: each in f32, on one thread. Any number of threads gives the
+//! same bits, since tiles depend on the shapes alone wherever they could change one.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Mutex;
 
 use candle_core::Result;
 
 use crate::backend::cpu::floats::FloatRows;
+use crate::backend::cpu::gemm::{self, Bf16Kernel, Strided};
 use crate::backend::cpu::{Grain, parallel_map};
 use crate::backend::lock;
 
@@ -27,6 +29,32 @@ pub(crate) fn sizes_for<T>(work: usize, cut: impl Fn(usize, usize) -> Vec<T>) ->
         }
     }
     (tiles, wanted > 1)
+}
+
+/// [`sizes_for`] for a [`Bf16Kernel`], where packing weighs more, and no bit depends on the tiles.
+pub(super) fn tiles_for_threads([height, width, k]: [usize; 3]) -> (Vec<Tile>, bool) {
+    const SIZES: [[usize; 2]; 6] = [
+        [1024, 576],
+        [512, 576],
+        [512, 288],
+        [256, 288],
+        [256, 96],
+        [64, 96],
+    ];
+    const PRODUCTS_PER_THREAD: usize = 1 << 23;
+
+    let work = (height + 64).saturating_mul(width * k);
+    let threads = rayon::current_num_threads()
+        .min(work / PRODUCTS_PER_THREAD)
+        .max(1);
+    let mut tiles = Vec::new();
+    for size in SIZES {
+        tiles = cut([height, width], size);
+        if tiles.len().is_multiple_of(threads) || tiles.len() >= 4 * threads {
+            break;
+        }
+    }
+    (tiles, threads > 1)
 }
 
 /// Ranges of about equal length, at most `longest`, that cover `0..len`.
@@ -59,10 +87,16 @@ pub(crate) fn for_tiles<T: Sync, R: Send>(
     is_parallel: bool,
     run: impl Fn(&T, &mut Scratch) -> Result<R> + Sync,
 ) -> Result<Vec<R>> {
-    for_tasks(tiles, is_parallel, run)
+    thread_local!(static KEPT: Cell<Scratch> = Cell::default());
+    for_tasks(tiles, is_parallel, |tile, ()| {
+        let mut scratch = KEPT.take();
+        let result = run(tile, &mut scratch);
+        KEPT.set(scratch);
+        result
+    })
 }
 
-/// [`for_tiles`] with any kind of memory.
+/// [`for_tiles`] with any kind of memory, which lasts for the call.
 pub(crate) fn for_tasks<T: Sync, S: Default + Send, R: Send>(
     tiles: &[T],
     is_parallel: bool,
@@ -110,9 +144,6 @@ pub(crate) struct Panel<'a> {
     pub transposed: bool,
 }
 
-/// Values with their strides across and along K.
-struct Strided<'a>(&'a [f32], isize, isize);
-
 impl Panel<'_> {
     /// Whether this has enough lines for reading the other operand to cost less than multiplying.
     fn has_many_lines(&self) -> bool {
@@ -130,6 +161,19 @@ impl Panel<'_> {
         [if is_short { 1 } else { 64 }, k]
     }
 
+    /// All of it in place, if it is bf16.
+    fn in_bf16(&self) -> Option<Strided<'_, half::bf16>> {
+        let FloatRows::Bf16(matrix) = self.matrix else {
+            return None;
+        };
+        let (values, stride) =
+            matrix.strided_from(if self.transposed { 0 } else { self.lines.start });
+        Some(match self.transposed {
+            true => Strided(&values[self.lines.start..], [1, stride]),
+            false => Strided(values, [stride, 1]),
+        })
+    }
+
     fn part<'a>(
         &'a self,
         k: Range<usize>,
@@ -141,12 +185,12 @@ impl Panel<'_> {
             let (values, stride) = self
                 .matrix
                 .window(k, self.lines.clone(), is_reread, scratch)?;
-            Strided(values, 1, stride as isize)
+            Strided(values, [1, stride])
         } else {
             let (values, stride) = self
                 .matrix
                 .window(self.lines.clone(), k, is_reread, scratch)?;
-            Strided(values, stride as isize, 1)
+            Strided(values, [stride, 1])
         })
     }
 }
@@ -166,8 +210,14 @@ impl Scratch {
         self.products.resize(len, 0.0);
     }
 
-    /// Computes `a b^T`.
-    pub fn multiply(&mut self, a: &Panel, b: &Panel, k: usize) -> Result<()> {
+    /// Computes `a b^T`, with `kernel` if both are bf16.
+    pub fn multiply(
+        &mut self,
+        a: &Panel,
+        b: &Panel,
+        k: usize,
+        kernel: Option<Bf16Kernel>,
+    ) -> Result<()> {
         let (height, width) = (a.lines.len(), b.lines.len());
         if k == 0 || width == 0 {
             self.zero(height * width);
@@ -175,25 +225,31 @@ impl Scratch {
         }
         self.products
             .resize(self.products.len().max(height * width), 0.0);
+        if let (Some(kernel), Some(a), Some(b)) = (kernel, a.in_bf16(), b.in_bf16()) {
+            kernel.multiply(
+                [height, width, k],
+                [a, b.t()],
+                (&mut self.products, width),
+                false,
+            );
+            return Ok(());
+        }
         let [most_lines, longest_step] = b.largest_part(a, k);
         for step in even_ranges(k, longest_step) {
-            let Strided(left, a_across, a_along) = a.part(step.clone(), b, &mut self.a)?;
+            let left = a.part(step.clone(), b, &mut self.a)?;
             for first in (0..width).step_by(most_lines) {
                 let (start, count) = (b.lines.start + first, most_lines.min(width - first));
                 let lines = start..start + count;
                 let b = Panel { lines, ..*b };
-                let Strided(right, b_across, b_along) = b.part(step.clone(), a, &mut self.b)?;
-                // SAFETY: the parts have these shapes and strides, and the products have room.
-                #[rustfmt::skip]
-                unsafe {
-                    gemm::gemm(
-                        height, count, step.len(),
-                        self.products.as_mut_ptr().wrapping_add(first), 1, width as isize, step.start > 0,
-                        left.as_ptr(), a_along, a_across,
-                        right.as_ptr(), b_across, b_along,
-                        1.0, 1.0, false, false, false, gemm::Parallelism::None,
-                    );
-                };
+                let right = b.part(step.clone(), a, &mut self.b)?.t();
+                let result = (&mut self.products[first..], width);
+                gemm::multiply(
+                    [height, count, step.len()],
+                    [left, right],
+                    result,
+                    step.start > 0,
+                    false,
+                );
             }
         }
         Ok(())

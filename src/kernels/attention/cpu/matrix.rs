@@ -1,8 +1,11 @@
-//! A thread's f32 matrices, and their products by the `gemm` crate.
+//! A thread's f32 matrices, and their products.
 
 use std::ops::Range;
 
+use candle_core::DType;
+
 use crate::backend::cpu::floats::padded_stride;
+use crate::backend::cpu::{Element, gemm};
 
 #[derive(Default)]
 pub(super) struct Matrix {
@@ -100,17 +103,18 @@ impl View<'_> {
 
 /// Writes `a b` to the rows of `to` from `first` on, or `adds` it there.
 pub(super) fn multiply(to: &mut Matrix, first: usize, adds: bool, a: View, b: View) {
+    product(to, first, adds, [a, b], false);
+}
+
+/// Sets `to` to the product of two inputs. They were widened from `T`, so bf16's instructions round nothing.
+pub(super) fn multiply_inputs<T: Element>(to: &mut Matrix, a: View, b: View) {
+    product(to, 0, false, [a, b], T::DTYPE == DType::BF16);
+}
+
+fn product(to: &mut Matrix, first: usize, adds: bool, [a, b]: [View; 2], in_bf16: bool) {
     let ([height, k], width) = (a.dims, to.columns);
     assert!(first + height <= to.rows && b.dims == [k, width]);
-    // SAFETY: views lie within their matrices, and the shapes agree.
-    #[rustfmt::skip]
-    unsafe {
-        gemm::gemm(
-            height, width, k,
-            to.values[first * to.stride..].as_mut_ptr(), 1, to.stride as isize, adds,
-            a.values.as_ptr(), a.strides[1] as isize, a.strides[0] as isize,
-            b.values.as_ptr(), b.strides[1] as isize, b.strides[0] as isize,
-            1.0, 1.0, false, false, false, gemm::Parallelism::None,
-        );
-    };
+    let factors = [a, b].map(|view| gemm::Strided(view.values, view.strides));
+    let result = (&mut to.values[first * to.stride..], to.stride);
+    gemm::multiply([height, width, k], factors, result, adds, in_bf16);
 }

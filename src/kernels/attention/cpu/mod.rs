@@ -14,7 +14,7 @@ use crate::backend::cpu::{Element, convert, on_slice};
 use crate::backend::operands::Operands;
 use crate::backend::output::Output;
 use crate::kernels::matmul::tile::even_ranges;
-use matrix::multiply;
+use matrix::{multiply, multiply_inputs};
 use task::{KeySums, Source, Task, Tasks, Workspace};
 use weights::{Gradients, Logits, OnlineSoftmax, Weights};
 
@@ -75,10 +75,8 @@ pub(super) fn forward<T: Element>(
             space.sums.zero(seen.len(), sizes.head_size);
             for keys in key_tiles(&seen) {
                 space.scores.reshape(seen.len(), keys.len());
-                multiply(
+                multiply_inputs::<T>(
                     &mut space.scores,
-                    0,
-                    false,
                     space.q.view(),
                     space.k_transposed.columns(&keys),
                 );
@@ -219,20 +217,8 @@ impl<T: Element> Backward<'_, T> {
         for keys in key_tiles(&seen) {
             scores.reshape(seen.len(), keys.len());
             gradients.reshape(seen.len(), keys.len());
-            multiply(
-                scores,
-                0,
-                false,
-                q.view(),
-                space.k_transposed.columns(&keys),
-            );
-            multiply(
-                gradients,
-                0,
-                false,
-                dy.view(),
-                space.v_transposed.columns(&keys),
-            );
+            multiply_inputs::<T>(scores, q.view(), space.k_transposed.columns(&keys));
+            multiply_inputs::<T>(gradients, dy.view(), space.v_transposed.columns(&keys));
             let kernel = Gradients {
                 logits: Logits::of(self.call),
                 scores,

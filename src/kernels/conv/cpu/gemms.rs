@@ -7,6 +7,7 @@ use candle_core::Result;
 use super::Filter;
 use super::im2col::Im2col;
 use crate::backend::cpu::floats::{FloatBuffer, FloatRows, padded_stride};
+use crate::backend::cpu::gemm::{Strided, multiply};
 use crate::kernels::conv::shape::ConvShape;
 use crate::kernels::matmul::tile::for_tasks;
 
@@ -44,41 +45,6 @@ impl Columns {
     fn each(&self) -> impl Iterator<Item = (usize, usize)> + use<> {
         self.samples.clone().zip((0..).step_by(self.pixels.len()))
     }
-}
-
-/// A matrix, with its strides down and across.
-#[derive(Clone, Copy)]
-struct Strided<'a>(&'a [f32], [usize; 2]);
-
-impl Strided<'_> {
-    fn t(self) -> Self {
-        Self(self.0, [self.1[1], self.1[0]])
-    }
-}
-
-/// Sets or `adds` to a `result` whose rows are `stride` apart.
-fn multiply(
-    [m, n, k]: [usize; 3],
-    [a, b]: [Strided; 2],
-    (result, stride): (&mut [f32], usize),
-    adds: bool,
-) {
-    let holds = |len: usize, [rows, columns]: [usize; 2], [down, across]: [usize; 2]| {
-        (rows - 1) * down + (columns - 1) * across < len
-    };
-    assert!(holds(a.0.len(), [m, k], a.1) && holds(b.0.len(), [k, n], b.1));
-    assert!(holds(result.len(), [m, n], [stride, 1]));
-    // SAFETY: the three have these shapes.
-    #[rustfmt::skip]
-    unsafe {
-        gemm::gemm(
-            m, n, k,
-            result.as_mut_ptr(), 1, stride as isize, adds,
-            a.0.as_ptr(), a.1[1] as isize, a.1[0] as isize,
-            b.0.as_ptr(), b.1[1] as isize, b.1[0] as isize,
-            1.0, 1.0, false, false, false, gemm::Parallelism::None,
-        );
-    };
 }
 
 fn grown(buffer: &mut Vec<f32>, len: usize) -> &mut [f32] {
@@ -244,6 +210,7 @@ pub(super) fn fprop(filter: &Filter, x: FloatRows, y: &FloatBuffer) -> Result<()
                     [Strided(weight, [shape.depth(), 1]), windows],
                     (products, stride),
                     inputs.start > 0,
+                    filter.is_bf16,
                 );
             }
             for (channel, line) in (first..).zip(products.chunks_exact_mut(stride)) {
@@ -302,6 +269,7 @@ pub(super) fn dgrad(filter: &Filter, y: FloatRows, x: &FloatBuffer) -> Result<()
                         [Strided(weight, [1, shape.depth()]), dy],
                         (windows, stride),
                         outputs.start > 0,
+                        filter.is_bf16,
                     );
                 }
                 im2col.aim(shape, pixels);
@@ -359,6 +327,7 @@ pub(super) fn wgrad(
                 [dy, windows.t()],
                 (sums, width),
                 nth > 0,
+                matches!(x, FloatRows::Bf16(_)),
             );
         }
         match splits.len() {

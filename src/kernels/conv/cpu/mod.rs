@@ -23,6 +23,8 @@ struct Filter<'a> {
     shape: &'a ConvShape,
     weight: Cow<'a, [f32]>,
     bias: Option<Cow<'a, [f32]>>,
+    /// Whether the weight and the planes are stored so.
+    is_bf16: bool,
 }
 
 impl Filter<'_> {
@@ -48,6 +50,7 @@ pub(super) fn run(passes: &Passes) -> Result<PerPass<Option<Output>>> {
         shape,
         weight: wide(&passes.weight)?,
         bias: passes.bias.as_ref().map(wide).transpose()?,
+        is_bf16: passes.weight.dtype() == DType::BF16,
     };
     let read = |tensor: &Option<Tensor>, is_read: bool| {
         is_read

@@ -10,6 +10,7 @@ use candle_core::{Result, Tensor};
 use super::call::{GroupedGemm, Packing, Results};
 use super::options::Groups;
 use crate::backend::cpu::floats::{FloatRows, round_to};
+use crate::backend::cpu::gemm::Bf16Kernel;
 use crate::backend::operands::Operands;
 use crate::kernels::matmul::tile::{
     Panel, Scratch, add_row, column_sums, even_ranges, for_tiles, sizes_for,
@@ -232,6 +233,7 @@ impl Kernel<'_> {
             &a,
             &factor(self.b[tile.group], &tile.columns, self.b_transposed),
             k,
+            Bf16Kernel::for_shape([tile.rows.len(), tile.columns.len(), k]),
         )
     }
 

@@ -1,0 +1,83 @@
+//! The backward pass of a graph that has only this crate's nodes, on the published candle-core.
+//!
+//! candle's engine adds every gradient to a tensor of zeros. On a GPU that costs two launches an edge, and on a
+//! first run several seconds, in which the driver compiles all of candle's binary kernels.
+
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock, Mutex, Weak};
+
+use candle_core::backprop::GradStore;
+use candle_core::{Context, Result, Tensor, TensorId};
+
+use super::custom_op::Rule;
+use super::leaf_grads::add;
+use crate::backend::in_place::storage_address;
+use crate::backend::lock;
+
+/// The rule and the edges of each of this crate's nodes, which candle does not show.
+type Known = HashMap<TensorId, (Weak<Rule>, Vec<TensorId>)>;
+
+static KNOWN: LazyLock<Mutex<Known>> = LazyLock::new(Mutex::default);
+
+#[cfg_attr(patched, expect(dead_code))]
+pub(super) fn register(node: &Tensor, rule: Weak<Rule>, edges: &[&Tensor]) {
+    let mut known = lock(&KNOWN);
+    // Nodes that are gone make room, in place of growing the map.
+    if known.len() == known.capacity() {
+        known.retain(|_, (rule, _)| rule.strong_count() > 0);
+        let left = known.len();
+        known.reserve(left);
+    }
+    known.insert(node.id(), (rule, edges.iter().map(|edge| edge.id()).collect()));
+}
+
+enum Step<'g> {
+    Node(Arc<Rule>, Vec<&'g Tensor>),
+    /// A view with all elements of this tensor, in their order.
+    Reshape(&'g Tensor),
+}
+
+pub(super) struct Walk<'g>(Vec<(&'g Tensor, Step<'g>)>);
+
+impl<'g> Walk<'g> {
+    /// `None` unless the sorted `nodes` are this crate's, variables, or reshapes of those.
+    pub fn of(nodes: &[&'g Tensor]) -> Option<Self> {
+        let addresses = Vec::from_iter(nodes.iter().map(|node| storage_address(node)));
+        let (known, mut steps) = (lock(&KNOWN), Vec::new());
+        let (mut by_id, mut owners) = (HashMap::new(), HashMap::new());
+        for (&node, address) in nodes.iter().zip(addresses).rev() {
+            by_id.insert(node.id(), node);
+            if let Some((rule, edges)) = known.get(&node.id()) {
+                let edges = edges.iter().map(|id| by_id.get(id).copied()).collect::<Option<_>>()?;
+                steps.push((node, Step::Node(rule.upgrade()?, edges)));
+            } else if !node.is_variable() {
+                let is_whole = |owner: &&Tensor| node.is_contiguous() && node.elem_count() == owner.elem_count();
+                steps.push((node, Step::Reshape(owners.get(&address).copied().filter(is_whole)?)));
+                continue;
+            }
+            owners.insert(address, node);
+        }
+        (!steps.is_empty()).then_some(Self(steps))
+    }
+
+    /// What `loss.backward()` would return.
+    pub fn run(self, loss: &Tensor) -> Result<GradStore> {
+        let mut sums = GradStore::default();
+        sums.insert(loss, loss.ones_like()?);
+        for (node, step) in self.0.into_iter().rev() {
+            // It lives through the step, since it may keep deferred sums alive.
+            let held = sums.remove(node).context("a node has no gradient")?;
+            let dy = held.detach().contiguous()?;
+            let (inputs, terms) = match step {
+                Step::Node(rule, inputs) => (inputs.clone(), rule.gradients(&inputs, node, &dy)?),
+                Step::Reshape(owner) => (vec![owner], vec![Some(dy.reshape(owner.shape())?)]),
+            };
+            for (input, term) in inputs.into_iter().zip(terms) {
+                let Some(term) = term else { continue };
+                let sum = sums.remove(input).map_or(Ok(term.clone()), |earlier| add(&earlier, &term))?;
+                sums.insert(input, sum);
+            }
+        }
+        Ok(sums)
+    }
+}

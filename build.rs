@@ -1,5 +1,5 @@
-//! Finds out whether `cargo fused` has patched candle-core, and compiles `cuda/*/*.cu` to PTX when
-//! the `cuda` feature is on.
+//! Finds out whether `cargo fused` has patched candle-core, and compiles `cuda/*/*.cu` when the
+//! `cuda` feature is on.
 
 /// `SEAMS_VERSION` in cargo-fused/src/edits.rs.
 const SEAMS_VERSION: &str = "2";
@@ -27,7 +27,8 @@ mod cuda {
     use std::error::Error;
     use std::path::{Path, PathBuf};
     use std::process::Command;
-    use std::{env, fs, iter};
+    use std::sync::Mutex;
+    use std::{env, fs, iter, thread};
 
     type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -42,7 +43,7 @@ mod cuda {
         ("bf16", "-DDTYPE_BF16"),
     ];
 
-    /// Writes `<dtype>/<kernel file>.ptx`, `abi/<kernel file>.rs` and `capability` in `$OUT_DIR`.
+    /// Writes `<dtype>/<kernel file>.ptx` and `.fatbin`, `abi/<kernel file>.rs` and `capability` in `$OUT_DIR`.
     pub fn compile() -> Result<()> {
         println!("cargo::rerun-if-changed=cuda");
         println!("cargo::rerun-if-env-changed=CUDA_COMPUTE_CAP");
@@ -96,10 +97,47 @@ mod cuda {
                 .build_ptx()
                 .map_err(|error| format!("nvcc failed: {error:?}"))?;
         }
+        let names = kernels.iter().filter_map(|source| source.file_name());
+        let files = names.flat_map(|name| DTYPES.map(|(dtype, _)| out.join(dtype).join(name)));
+        assemble(files.collect(), &format!("{capability}{suffix}"))?;
         fs::create_dir_all(out.join("abi"))?;
         kernels
             .iter()
             .try_for_each(|source| write_abi(source, &out))
+    }
+
+    /// Packs each file's PTX with its machine code for `target`, which spares such a GPU's driver from compiling it.
+    fn assemble(files: Vec<PathBuf>, target: &str) -> Result<()> {
+        let codes =
+            format!("--generate-code=arch=compute_{target},code=[sm_{target},compute_{target}]");
+        let left = Mutex::new(files);
+        let work = || {
+            while let Some(file) = left.lock().map_or(None, |mut files| files.pop()) {
+                let mut nvcc = Command::new("nvcc");
+                nvcc.args([
+                    "--fatbin",
+                    "-Xfatbin=-compress-all",
+                    &codes,
+                    "--output-file",
+                ]);
+                nvcc.args(["fatbin", "ptx"].map(|extension| file.with_extension(extension)));
+                let output = nvcc.output().map_err(|error| error.to_string())?;
+                if !output.status.success() {
+                    let complaint = String::from_utf8_lossy(&output.stderr).replace('\n', " ");
+                    return Err(format!(
+                        "nvcc cannot assemble {}: {complaint}",
+                        file.display()
+                    ));
+                }
+            }
+            Ok(())
+        };
+        let jobs = env::var("NUM_JOBS").map_or(Ok(1), |jobs| jobs.parse())?;
+        thread::scope(|scope| {
+            let workers = Vec::from_iter((0..jobs).map(|_: usize| scope.spawn(work)));
+            (workers.into_iter())
+                .try_for_each(|worker| Ok(worker.join().map_err(|_| "a job has panicked")??))
+        })
     }
 
     /// Lists the sizes that src/backend/cuda/ptx.rs holds the host's structs to: those of each kernel's

@@ -73,11 +73,17 @@ def speeds_table(records: list[Record], rows: dict[str, str], cell: str) -> str:
 
 
 def rounds_table(records: list[Record]) -> str:
-    def row(by: str) -> list[str]:
-        times = [record["ms"] / 1e3 for record in matching(records, by=by)]
-        return [RIVALS[by], ", ".join(map(number, times)), number(median(times))]
+    def row(workload: str) -> list[str]:
+        rounds = [
+            [record["ms"] / 1e3 for record in matching(records, workload=workload, by=by)]
+            for by in ("fused", "eager")
+        ]
+        ratio = median(rounds[1]) / median(rounds[0])
+        cells = (", ".join(map(number, times)) for times in rounds)
+        return [workload.split()[-1], *cells, f"{ratio:.2f}x"]
 
-    return table(["", "Each round", "Median"], map(row, distinct(records, "by")))
+    header = ["", RIVALS["fused"], RIVALS["eager"], "Speed, by the medians"]
+    return table(header, map(row, distinct(records, "workload")))
 
 
 def part_of(kernel: str) -> str:

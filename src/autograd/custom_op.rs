@@ -128,28 +128,35 @@ impl Branch {
 
 /// A custom op whose forward only hands over the finished output.
 struct Node {
-    name: &'static str,
     output: Mutex<Option<Output>>,
+    rule: Arc<Rule>,
+}
+
+/// A node's backward pass.
+pub(super) struct Rule {
+    name: &'static str,
     backward: Backward,
 }
 
 impl Node {
     fn new(name: &'static str, output: Output, backward: Backward) -> Self {
         Self {
-            name,
             output: Mutex::new(Some(output)),
-            backward,
+            rule: Arc::new(Rule { name, backward }),
         }
     }
 
     /// On one to three edges.
     #[cfg(not(patched))]
     fn apply(self, edges: &[&Tensor]) -> Result<Tensor> {
-        match *edges {
+        let rule = Arc::downgrade(&self.rule);
+        let node = match *edges {
             [a] => a.apply_op1(self),
             [a, b] => a.apply_op2(b, self),
             _ => edges[0].apply_op3(edges[1], edges[2], self),
-        }
+        }?;
+        super::own_walk::register(&node, rule, edges);
+        Ok(node)
     }
 
     /// On one to three edges. They keep no values, since `backward` holds those that it reads.
@@ -174,7 +181,15 @@ impl Node {
         y: &Tensor,
         dy: &Tensor,
     ) -> Result<[Option<Tensor>; N]> {
-        let mut left = [const { None }; N];
+        let mut left = self.rule.gradients(&inputs, y, dy)?;
+        Ok(std::array::from_fn(|i| left[i].take()))
+    }
+}
+
+impl Rule {
+    /// What the engine must add to the gradient of each of the `inputs`.
+    pub fn gradients(&self, inputs: &[&Tensor], y: &Tensor, dy: &Tensor) -> Result<Gradients> {
+        let mut left = vec![None; inputs.len()];
         if leaf_grads::defers(y, dy)? {
             // The engine cannot be stopped, and needs a gradient for every edge but those to variables.
             for (left, input) in left.iter_mut().zip(inputs) {
@@ -205,7 +220,7 @@ impl Node {
 macro_rules! forward_methods {
     ($($input:ident),+) => {
         fn name(&self) -> &'static str {
-            self.name
+            self.rule.name
         }
         forward_methods!(@on cpu_fwd Cpu CpuStorage: $($input),+);
         forward_methods!(@on cuda_fwd Cuda CudaStorage: $($input),+);
@@ -215,7 +230,7 @@ macro_rules! forward_methods {
         fn $method(&self, $($input: &$storage, _: &Layout),+) -> Result<($storage, Shape)> {
             match lock(&self.output).take().map(Output::into_parts) {
                 Some((Storage::$device(storage), shape)) => Ok((storage, shape)),
-                _ => Err(Error::msg(format!("{}: inputs are on different devices", self.name))),
+                _ => Err(Error::msg(format!("{}: inputs are on different devices", self.rule.name))),
             }
         }
     };

@@ -10,6 +10,7 @@ use candle_core::{Context, DType, Result, Tensor, TensorId};
 
 use super::deferred::{self, Sum};
 use super::dispatch::keeps_graph_of_gradients;
+use super::own_walk::Walk;
 use super::{early_grads, versions};
 use crate::backend::clock::{Time, created_at};
 
@@ -76,6 +77,7 @@ fn collect(loss: &Tensor, start: Time) -> Result<(GradStore, Vec<Arc<Sum>>)> {
     if keeps_graph_of_gradients() {
         return Ok((loss.backward()?, Vec::new()));
     }
+    let walk = Walk::of(&nodes);
     let collection = Collection {
         nodes: nodes.into_iter().map(Tensor::id).collect(),
         start,
@@ -83,7 +85,7 @@ fn collect(loss: &Tensor, start: Time) -> Result<(GradStore, Vec<Arc<Sum>>)> {
     };
     let _depth = Depth(RUNNING.with_borrow(Vec::len));
     RUNNING.with_borrow_mut(|running| running.push(collection));
-    let mut gradients = loss.backward()?;
+    let mut gradients = walk.map_or_else(|| loss.backward(), |walk| walk.run(loss))?;
     let collection = RUNNING.with_borrow_mut(Vec::pop).unwrap_or_default();
     let mut found = GradStore::default();
     for (variable, (gradient, dtype)) in collection.found {
@@ -116,10 +118,14 @@ pub(super) fn defers(node: &Tensor, dy: &Tensor) -> Result<bool> {
     with_collection(node, defer).unwrap_or(Ok(false))
 }
 
-/// candle's own kernel takes four times as long, which shows for a tied embedding.
-fn add(first: &Tensor, second: &Tensor) -> Result<Tensor> {
+/// candle's own kernel takes four times as long, and its first launch several seconds.
+pub(crate) fn add(first: &Tensor, second: &Tensor) -> Result<Tensor> {
     #[cfg(feature = "cuda")]
-    if first.device().is_cuda() && first.elem_count() > 1 && !super::dispatch::lacks_kernel(first) {
+    if first.device().is_cuda()
+        && first.elem_count() > 1
+        && !super::dispatch::lacks_kernel(first)
+        && !(first.track_op() || second.track_op())
+    {
         return crate::backend::cuda::add(first, second);
     }
     first.add(second)

@@ -12,4 +12,5 @@ pub(crate) mod leaf_grads;
 pub(crate) mod mode;
 pub(crate) mod node;
 pub(crate) mod operator;
+mod own_walk;
 pub(crate) mod versions;

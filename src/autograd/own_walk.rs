@@ -28,7 +28,10 @@ pub(super) fn register(node: &Tensor, rule: Weak<Rule>, edges: &[&Tensor]) {
         let left = known.len();
         known.reserve(left);
     }
-    known.insert(node.id(), (rule, edges.iter().map(|edge| edge.id()).collect()));
+    known.insert(
+        node.id(),
+        (rule, edges.iter().map(|edge| edge.id()).collect()),
+    );
 }
 
 enum Step<'g> {
@@ -48,11 +51,19 @@ impl<'g> Walk<'g> {
         for (&node, address) in nodes.iter().zip(addresses).rev() {
             by_id.insert(node.id(), node);
             if let Some((rule, edges)) = known.get(&node.id()) {
-                let edges = edges.iter().map(|id| by_id.get(id).copied()).collect::<Option<_>>()?;
+                let edges = edges
+                    .iter()
+                    .map(|id| by_id.get(id).copied())
+                    .collect::<Option<_>>()?;
                 steps.push((node, Step::Node(rule.upgrade()?, edges)));
             } else if !node.is_variable() {
-                let is_whole = |owner: &&Tensor| node.is_contiguous() && node.elem_count() == owner.elem_count();
-                steps.push((node, Step::Reshape(owners.get(&address).copied().filter(is_whole)?)));
+                let is_whole = |owner: &&Tensor| {
+                    node.is_contiguous() && node.elem_count() == owner.elem_count()
+                };
+                steps.push((
+                    node,
+                    Step::Reshape(owners.get(&address).copied().filter(is_whole)?),
+                ));
                 continue;
             }
             owners.insert(address, node);
@@ -74,10 +85,58 @@ impl<'g> Walk<'g> {
             };
             for (input, term) in inputs.into_iter().zip(terms) {
                 let Some(term) = term else { continue };
-                let sum = sums.remove(input).map_or(Ok(term.clone()), |earlier| add(&earlier, &term))?;
+                let sum = sums
+                    .remove(input)
+                    .map_or(Ok(term.clone()), |earlier| add(&earlier, &term))?;
                 sums.insert(input, sum);
             }
         }
         Ok(sums)
+    }
+}
+
+#[cfg(not(patched))]
+#[cfg(test)]
+mod tests {
+    use candle_core::Var;
+
+    use super::*;
+    use crate::backend::test_devices;
+    use crate::{gradients, loss, ops};
+
+    #[test]
+    fn it_takes_only_what_it_can_and_gives_what_the_engine_gives() -> Result<()> {
+        type View = fn(&Tensor) -> Result<Tensor>;
+        let views: [(View, bool); 6] = [
+            (|x| Ok(x.clone()), true),
+            (|x| x.unsqueeze(0)?.flatten_all()?.reshape((2, 2)), true),
+            (|x| x.t()?.t(), false),
+            (|x| x.t(), false),
+            (|x| x.narrow(0, 1, 1)?.broadcast_as((2, 2)), false),
+            (|x| x.affine(2.0, 0.0), false),
+        ];
+        for device in test_devices() {
+            for (view, is_own) in views {
+                let x = Var::new(&[[1f32, -2.], [3., 0.5]], &device)?;
+                let weight = Var::new(&[[0.5f32, 1.], [-1., 2.]], &device)?;
+                // `hidden` has three uses, and each variable is reached directly and through the view.
+                let hidden = ops::linear(&view(&x)?, &weight, None)?;
+                let gated = ops::silu_mul(&view(&hidden)?, &hidden)?;
+                let y = ops::linear(&ops::silu_mul(&gated, &x)?, &view(&weight)?, None)?;
+                let loss = loss::mse(&y, &hidden)?;
+                assert_eq!(Walk::of(&loss.sorted_nodes()).is_some(), is_own);
+                let (got, expected) = (gradients(&loss)?, loss.backward()?);
+                for variable in [&x, &weight] {
+                    let [got, expected] =
+                        [&got, &expected].map(|store| store.get(variable).unwrap());
+                    let error = ((got - expected)? / expected)?
+                        .abs()?
+                        .max_all()?
+                        .to_scalar::<f32>()?;
+                    assert!(error < 1e-6, "{got} is not {expected}");
+                }
+            }
+        }
+        Ok(())
     }
 }

@@ -108,7 +108,7 @@ pub fn driver_memory(device: &Device) -> Result<Option<DriverMemory>> {
 
 /// The driver's pool, from which candle allocates.
 #[cfg(feature = "cuda")]
-mod pool {
+pub(super) mod pool {
     use candle_core::cuda::WrapErr;
     use candle_core::cuda::cudarc::driver::sys::{self, CUmemPool_attribute as Attribute};
     use candle_core::{CudaDevice, Result};
@@ -128,6 +128,19 @@ mod pool {
             .result()
             .w()?;
         Ok(Some(pool))
+    }
+
+    /// Gives back what has been freed, and says whether the GPU has a pool.
+    pub fn trim(device: &CudaDevice) -> Result<bool> {
+        let Some(pool) = of(device)? else {
+            return Ok(false);
+        };
+        device.cuda_stream().synchronize().w()?;
+        // SAFETY: the pool is the GPU's own.
+        unsafe { sys::cuMemPoolTrimTo(pool, 0) }
+            .result()
+            .w()
+            .map(|()| true)
     }
 
     pub fn set(device: &CudaDevice, attribute: Attribute, mut value: u64) -> Result<()> {

@@ -13,6 +13,7 @@ use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 use serde::de::DeserializeOwned;
 
 use crate::backend::lock;
+use crate::kernels::elementwise_loss::mse;
 
 pub(crate) fn fail_on<T>(path: &Path, cause: impl Display) -> Result<T> {
     Err(Error::Msg(format!("{} {cause}", path.display())).bt())
@@ -164,7 +165,9 @@ pub(crate) fn replace(path: &Path, write: impl FnOnce(&Path) -> io::Result<()>) 
         write(&draft)?;
         File::options().write(true).open(&draft)?.sync_all()?;
         fs::set_permissions(&draft, permissions)?;
-        draft.persist(&path)?;
+        // Unlike tempfile's `persist`, this also replaces a file that is open on Windows, as the source of a merge is.
+        fs::rename(&draft, &path)?;
+        draft.keep()?;
         // Makes the new name last too, where a folder can be opened.
         drop(File::open(folder).and_then(|folder| folder.sync_all()));
         Ok(())
@@ -181,12 +184,9 @@ pub(crate) fn check_finite(path: &Path, name: &str, tensor: &Tensor) -> Result<(
     {
         return Ok(());
     }
-    // Zeros sum to zero in any dtype, and what is not finite becomes NaN.
-    let mut zeros = tensor.detach().affine(0.0, 0.0)?;
-    if zeros.rank() > 1 {
-        zeros = zeros.flatten_from(1)?.sum(1)?;
-    }
-    let sum = zeros.sum_all()?.to_device(&Device::Cpu)?;
+    // The difference of a value from itself is NaN unless it is finite.
+    let values = tensor.detach();
+    let sum = mse(&values, &values)?.to_device(&Device::Cpu)?;
     match sum.to_dtype(DType::F64)?.to_scalar::<f64>()?.is_nan() {
         true => fail_on(path, format!("was not written: {name} is not finite")),
         false => Ok(()),

@@ -85,6 +85,12 @@ impl Repository {
         let seconds =
             |text: String| Some(Duration::from_secs(text.trim().parse::<u32>().ok()?.into()));
         let timeout = env::var(TIMEOUT).map_or(Some(USUAL_TIMEOUT), seconds);
+        ensure!(
+            ["HF_HOME", "XDG_CACHE_HOME", "HOME"]
+                .iter()
+                .any(|name| env::var(name).is_ok()),
+            "this user has no home folder: set HF_HOME to one for the downloads"
+        );
         let (owner, name) = split_id(model);
         Ok(Self {
             name: model.into(),

@@ -25,6 +25,7 @@ mod trainer;
 mod vocabulary;
 mod weights;
 
+use std::env;
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -48,7 +49,12 @@ use vocabulary::Vocabulary;
 use weights::Weights;
 
 fn main() -> ExitCode {
-    let joined = Invocation::parse(std::env::args_os().collect())
+    // Without `HOME`, which Windows lacks, hf-hub would keep its cache and look for a token in /tmp.
+    if let (None, Some(home)) = (env::var_os("HOME"), env::home_dir()) {
+        // SAFETY: no other thread has been started.
+        unsafe { env::set_var("HOME", home) };
+    }
+    let joined = Invocation::parse(env::args_os().collect())
         .and_then(|invocation| Ok((hardware::world(&invocation.options)?, invocation)));
     let Ok((world, invocation)) = joined.inspect_err(|error| console::error("", error)) else {
         return ExitCode::FAILURE;

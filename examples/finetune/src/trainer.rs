@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Tensor};
+use candle_core::{DType, Device, Tensor};
 use candle_fused::decoder::{Decoder, DecoderInputs};
 use candle_fused::optim::{Algorithm, DeferredReport, FusedOptimizer};
 use candle_fused::{
@@ -279,11 +279,10 @@ impl<'a, P: Algorithm> Trainer<'a, P> {
     /// A step's loss comes before its update, so it cannot tell.
     pub fn check_finite(&self) -> Result<()> {
         for variable in self.weights.variables.all_vars() {
-            let sum = variable
-                .as_detached_tensor()
-                .to_dtype(DType::F32)?
-                .sum_all()?;
-            let is_finite = sum.to_scalar::<f32>()?.is_finite();
+            // The difference of a value from itself is NaN unless it is finite.
+            let values = variable.as_detached_tensor();
+            let error = candle_fused::loss::mse(&values, &values)?.to_device(&Device::Cpu)?;
+            let is_finite = error.to_dtype(DType::F32)?.to_scalar::<f32>()?.is_finite();
             ensure!(
                 is_finite,
                 "the weights are no longer finite; try a lower --lr"

@@ -4,11 +4,14 @@ use std::mem::MaybeUninit;
 use std::ptr;
 
 use candle_core::cuda::WrapErr;
-use candle_core::cuda::cudarc::driver::{CudaGraph, CudaStream, DriverError, sys};
+use candle_core::cuda::cudarc::driver::{CudaGraph, DriverError, sys};
 use candle_core::{Context, Device, Result};
 
+use crate::backend::memory::pool;
+
 /// Records what `run` launches, in place of running it. `None` if it uploads values, which a launch
-/// would look for in freed memory.
+/// would look for in freed memory, or if the GPU has no memory pools, without which nothing can be
+/// allocated during a capture.
 pub(crate) fn capture<R>(
     device: &Device,
     run: impl FnOnce() -> Result<R>,
@@ -16,7 +19,10 @@ pub(crate) fn capture<R>(
     use sys::CUgraphInstantiate_flags as Flags;
 
     let stream = device.as_cuda_device()?.cuda_stream();
-    release_freed_memory(&stream).w()?;
+    // A graph has memory of its own, so the pool's would lie idle.
+    if !pool::trim(device.as_cuda_device()?)? {
+        return Ok(None);
+    }
     stream
         .begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
         .w()?;
@@ -30,17 +36,6 @@ pub(crate) fn capture<R>(
 
 pub(crate) fn launch(graph: &CudaGraph) -> Result<()> {
     graph.launch().w()
-}
-
-/// A graph has memory of its own, so the pool's would lie idle.
-fn release_freed_memory(stream: &CudaStream) -> std::result::Result<(), DriverError> {
-    stream.synchronize()?;
-    let mut pool = ptr::null_mut();
-    // SAFETY: the first call fills the handle that the second takes.
-    unsafe {
-        sys::cuDeviceGetMemPool(&mut pool, stream.context().cu_device()).result()?;
-        sys::cuMemPoolTrimTo(pool, 0).result()
-    }
 }
 
 fn uploads(graph: &CudaGraph) -> std::result::Result<bool, DriverError> {

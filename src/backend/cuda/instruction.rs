@@ -1,14 +1,16 @@
 //! Chooses among the kernels that multiply matrices.
 
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 
 use candle_core::{Error, Result};
 
-use super::CAPABILITY;
+use super::Gpu;
 use super::launch::allowed_shared_memory;
 
+const SETTING: &str = "CANDLE_FUSED_GEMM";
+
 /// The instruction that a kernel multiplies with, from the slowest.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub(crate) enum Instruction {
     Fma,
     Mma,
@@ -27,34 +29,50 @@ impl Instruction {
         }
     }
 
-    /// The fastest that was built, unless the environment names another.
-    pub fn chosen() -> Result<Self> {
-        const SETTING: &str = "CANDLE_FUSED_GEMM";
-        static CHOSEN: LazyLock<std::result::Result<Instruction, String>> = LazyLock::new(|| {
-            let all = [
-                #[cfg(hopper)]
-                ("wgmma", Instruction::Wgmma),
-                ("mma", Instruction::Mma),
-                ("fma", Instruction::Fma),
-            ];
-            let room = allowed_shared_memory().map_err(|error| error.to_string())?;
-            let fits = |(_, instruction): &&(_, Instruction)| instruction.shared_memory() <= room;
-            let built: Vec<_> = all[usize::from(CAPABILITY < 80)..]
-                .iter()
-                .filter(fits)
-                .collect();
-            let name = std::env::var(SETTING).unwrap_or_default();
-            let found = built
-                .iter()
-                .find(|(known, _)| name.is_empty() || *known == name);
-            found.map(|(_, instruction)| *instruction).ok_or_else(|| {
-                let names: Vec<_> = built.iter().map(|(name, _)| *name).collect();
-                format!(
-                    "{SETTING} must be one of {} in this build, got {name}",
-                    names.join(", ")
-                )
-            })
-        });
-        CHOSEN.clone().map_err(Error::Msg)
+    /// The fastest that was built and that the driver serves, unless the environment names another.
+    pub fn chosen(_gpu: &Gpu) -> Result<Self> {
+        static CHOSEN: OnceLock<Instruction> = OnceLock::new();
+        if let Some(&known) = CHOSEN.get() {
+            return Ok(known);
+        }
+        #[cfg(hopper)]
+        let fastest = if _gpu.takes_tensor_maps()? {
+            Self::Wgmma
+        } else {
+            Self::Mma
+        };
+        #[cfg(not(hopper))]
+        let fastest = if super::CAPABILITY < 80 {
+            Self::Fma
+        } else {
+            Self::Mma
+        };
+        let chosen = fastest.or_slower(
+            allowed_shared_memory()?,
+            &std::env::var(SETTING).unwrap_or_default(),
+        )?;
+        Ok(*CHOSEN.get_or_init(|| chosen))
+    }
+
+    /// The fastest up to this one that fits in `room`, or the one of those that has this `name`.
+    fn or_slower(self, room: usize, name: &str) -> Result<Self> {
+        let all = [
+            #[cfg(hopper)]
+            ("wgmma", Self::Wgmma),
+            ("mma", Self::Mma),
+            ("fma", Self::Fma),
+        ];
+        let usable = all
+            .into_iter()
+            .filter(|(_, other)| *other <= self && other.shared_memory() <= room);
+        let found = usable
+            .clone()
+            .find(|(known, _)| name.is_empty() || *known == name);
+        found.map(|(_, instruction)| instruction).ok_or_else(|| {
+            let names = Vec::from_iter(usable.map(|(name, _)| name)).join(", ");
+            Error::msg(format!(
+                "{SETTING} must be one of {names} in this build, got {name}"
+            ))
+        })
     }
 }

@@ -104,18 +104,21 @@ impl Gpu<'_> {
     ) -> Result<CudaFunction> {
         use CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES as DYNAMIC;
 
-        let (name, ptx) = match self.dtype {
-            DType::F16 => module.f16,
-            DType::BF16 => module.bf16,
-            _ => module.f32,
+        let code = match self.dtype {
+            DType::F16 => &module.f16,
+            DType::BF16 => &module.bf16,
+            _ => &module.f32,
         };
-        let function = self.device.get_or_load_custom_func(kernel, name, ptx)?;
+        let function = code
+            .load(self.stream.context())?
+            .load_function(kernel)
+            .w()?;
         if shared_bytes + MOST_STATIC_SHARED_MEMORY > DEFAULT_SHARED_MEMORY {
             // Always the limit, so that threads that launch other shapes cannot lower it.
             let limit = self.shared_memory_limit()? as i32 - function.shared_size_bytes().w()?;
             function.set_attribute(DYNAMIC, limit).w()?;
         }
-        Ok(function.into_cuda_function())
+        Ok(function)
     }
 
     /// # Safety

@@ -1,20 +1,53 @@
-//! The kernels' PTX, and a compile-time check of the host-to-kernel ABI.
+//! The kernels' code, and a compile-time check of the host-to-kernel ABI.
 //!
 //! Every kernel takes two arguments, which `#[repr(C)]` structs mirror by hand. build.rs reads their
 //! sizes from the PTX, and [`ptx_module`] compares them with the mirrors'.
 
-/// One `.cu` file's PTX, by dtype, each with a name for candle's module cache.
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use candle_core::Result;
+use candle_core::cuda::WrapErr;
+use candle_core::cuda::cudarc::driver::{CudaContext, CudaModule};
+use candle_core::cuda::cudarc::nvrtc::Ptx;
+
+use crate::backend::lock;
+
+/// One `.cu` file, by dtype.
 pub(crate) struct PtxModule {
-    pub f32: (&'static str, &'static str),
-    pub f16: (&'static str, &'static str),
-    pub bf16: (&'static str, &'static str),
+    pub f32: Fatbin,
+    pub f16: Fatbin,
+    pub bf16: Fatbin,
+}
+
+/// Machine code for the build's capability, and PTX that the driver compiles for a later one.
+pub(crate) struct Fatbin {
+    pub name: &'static str,
+    pub bytes: &'static [u8],
+}
+
+impl Fatbin {
+    /// It stays loaded, for all devices on that GPU. candle's own cache takes PTX alone.
+    pub fn load(&self, context: &Arc<CudaContext>) -> Result<Arc<CudaModule>> {
+        static LOADED: Mutex<BTreeMap<(usize, &str), Arc<CudaModule>>> =
+            Mutex::new(BTreeMap::new());
+        let key = (context.cu_ctx().addr(), self.name);
+        if let Some(module) = lock(&LOADED).get(&key) {
+            return Ok(module.clone());
+        }
+        // Loading may wait for the GPU, so other threads' launches must not wait for the lock meanwhile.
+        let module = context
+            .load_module(Ptx::from_binary(self.bytes.to_vec()))
+            .w()?;
+        Ok(lock(&LOADED).entry(key).or_insert(module).clone())
+    }
 }
 
 /// A name, and the sizes in bytes of two arguments. A struct that kernels reach through a pointer
 /// has its own size, and 0.
 pub(crate) type Signature = (&'static str, [usize; 2]);
 
-/// Includes the PTX of a `.cu` file, and states what the host passes to its kernels.
+/// Includes the code of a `.cu` file, and states what the host passes to its kernels.
 ///
 /// Each kernel belongs to the first rule whose text is part of its name. Compilation fails for one
 /// that has no rule, or whose arguments differ in size from its rule's types.
@@ -36,10 +69,10 @@ macro_rules! ptx_module {
         }
     }};
     (@include $file:literal, $dtype:literal $(, $unused:literal)?) => {
-        (
-            concat!("candle-fused/", env!("CARGO_PKG_VERSION"), "/", $dtype, "/", $file),
-            include_str!(concat!(env!("OUT_DIR"), "/", $dtype, "/", $file, ".ptx")),
-        )
+        $crate::backend::cuda::ptx::Fatbin {
+            name: concat!($dtype, "/", $file),
+            bytes: include_bytes!(concat!(env!("OUT_DIR"), "/", $dtype, "/", $file, ".fatbin")),
+        }
     };
 }
 pub(crate) use ptx_module;

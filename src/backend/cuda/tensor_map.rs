@@ -19,6 +19,15 @@ pub(crate) struct TensorMap {
 }
 
 impl Gpu<'_> {
+    /// These maps' strides do not grow from axis to axis, as `cuda.h` asks. TMA does not need that, and no driver
+    /// is known to check it, but one that did would get the kernels that do without.
+    pub fn takes_tensor_maps(&self) -> Result<bool> {
+        let origin = self.scratch(4 * super::ORIGIN_WORDS)?;
+        Ok([8, 1 << 20]
+            .into_iter()
+            .all(|stride| self.tensor_map(stride, BOX, false, origin).is_ok()))
+    }
+
     /// A tensor map for boxes of `rows` in half-precision matrices with this `stride`. An operand
     /// that is `read_along_rows` gets 256-byte L2 promotion.
     ///

@@ -43,7 +43,7 @@ pub(crate) fn applies(input: &Tensor, width: usize, rank: usize) -> Result<bool>
         && [width, k, rank]
             .iter()
             .all(|&size| size < 1 << 30 && size.is_multiple_of(8))
-        && Instruction::chosen()? == Instruction::Wgmma)
+        && Instruction::chosen(&Gpu::of(input)?)? == Instruction::Wgmma)
 }
 
 /// Returns the gate and up projections side by side, and their gated product. The weights are gate's

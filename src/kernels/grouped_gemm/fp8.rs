@@ -21,15 +21,15 @@ pub(crate) fn applying(
     // The padded rows, and the lines of the transposed weights, must fit the kernel's 32 bits.
     let fits = x.dim(0)?.max(groups * outputs) < 1 << 30;
     let applies = options.applies(x.dim(0)?.div_ceil(groups.max(1)), inputs, outputs);
-    Ok((applies && fits && (x.device().is_cpu() || gpu_has_kernel()?)).then_some(options))
+    Ok((applies && fits && (x.device().is_cpu() || gpu_has_kernel(x)?)).then_some(options))
 }
 
 /// cuBLASLt would need the groups' ends on the host.
-fn gpu_has_kernel() -> Result<bool> {
+fn gpu_has_kernel(_x: &Tensor) -> Result<bool> {
     #[cfg(hopper)]
     {
-        use crate::backend::cuda::Instruction;
-        Ok(Instruction::chosen()? == Instruction::Wgmma)
+        use crate::backend::cuda::{Gpu, Instruction};
+        Ok(Instruction::chosen(&Gpu::of(_x)?)? == Instruction::Wgmma)
     }
     #[cfg(not(hopper))]
     Ok(false)

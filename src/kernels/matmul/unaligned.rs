@@ -60,7 +60,7 @@ pub(crate) fn suits(
         && rows.min(columns) >= TILE / 4
         && (FEWEST_TILES..1 << 31).contains(&tiles)
         && rows.max(columns).max(k) < 1 << 30
-        && Instruction::chosen()? >= Instruction::Mma)
+        && Instruction::chosen(&Gpu::of(x)?)? >= Instruction::Mma)
 }
 
 /// Of `[batch, rows, k]` and `[batch, k, columns]`, whose matrices are dense.

@@ -9,6 +9,7 @@ use candle_core::{Context, D, Module, Result, Tensor};
 
 use super::kind::{Backward, Call, SublayerKind, Wanted};
 use super::projection::Projection;
+use crate::autograd::leaf_grads::add;
 use crate::autograd::mode::detach_under_no_grad;
 use crate::autograd::node::carries_gradient;
 use crate::autograd::operator::{AffineInputs, Operator};
@@ -141,7 +142,7 @@ impl Sublayer {
         if let Some(norm) = &self.post_norm {
             output = norm.forward(&output)?;
         }
-        (x + output).map(detach_under_no_grad)
+        add(x, &output).map(detach_under_no_grad)
     }
 
     pub fn forward(&self, x: &Tensor, call: &mut Call) -> Result<(Output, Saved)> {

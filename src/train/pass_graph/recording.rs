@@ -23,7 +23,7 @@ pub(super) enum Recorder {
     /// Passes on inputs like these have just run, and could be repeated.
     Ready(Signature),
     Recorded(Recording),
-    /// The passes upload values.
+    /// The passes upload values, or the GPU has no memory pools.
     Unable,
 }
 
@@ -99,7 +99,7 @@ impl Recorder {
 }
 
 impl Recording {
-    /// It has been launched once. `None` if the passes upload values.
+    /// It has been launched once. `None` if the passes cannot be recorded.
     fn new<I: GraphInputs>(
         mut inputs: I,
         run: impl Fn(&I) -> Result<Passes>,

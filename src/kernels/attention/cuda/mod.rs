@@ -75,7 +75,8 @@ struct Launcher<'a> {
 
 impl<'a> Launcher<'a> {
     fn new(call: &'a AttentionOp) -> Result<Self> {
-        let (gpu, fastest) = (Gpu::of(&call.views[0])?, Instruction::chosen()?);
+        let gpu = Gpu::of(&call.views[0])?;
+        let fastest = Instruction::chosen(&gpu)?;
         Ok(Self {
             call,
             job: Job::new(&gpu, call)?,

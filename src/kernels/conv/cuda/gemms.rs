@@ -103,7 +103,7 @@ impl Chunk<'_> {
         if columns.max(depth) > 1 << 30 {
             bail!("a convolution's GEMM of {rows} x {depth} by {depth} x {columns} is too large");
         }
-        let (module, stages) = match Instruction::chosen()? {
+        let (module, stages) = match Instruction::chosen(gpu)? {
             _ if gpu.dtype() == DType::F32 => (&FMA, 2),
             Instruction::Fma => (&FMA, 2),
             Instruction::Mma => (&MMA, 3),

@@ -46,7 +46,7 @@ impl ExpEpilogue {
             }
             _ => false,
         };
-        Ok(Instruction::chosen()? > Instruction::Mma
+        Ok(Instruction::chosen(&Gpu::of(x)?)? > Instruction::Mma
             && x.dtype() == DType::BF16
             && weight.dim(0)?.is_multiple_of(8)
             && is_in_pieces(x)

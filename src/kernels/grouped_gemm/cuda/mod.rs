@@ -240,7 +240,7 @@ fn multiply(gpu: &Gpu, call: GroupedGemm, job: &Job, kernel: Option<&str>) -> Re
         && [job.a, job.b, job.result, job.before_gelu]
             .iter()
             .all(Matrices::is_in_whole_pieces);
-    let instruction = match Instruction::chosen()? {
+    let instruction = match Instruction::chosen(gpu)? {
         fastest if suits_tensor_cores => fastest,
         _ => Instruction::Fma,
     };

@@ -204,7 +204,7 @@ impl Batch {
             gemm
         };
         #[cfg(hopper)]
-        if product.result >= RECTANGLES && super::symmetric::applies(self.shape)? {
+        if product.result >= RECTANGLES && super::symmetric::applies(gpu, self.shape)? {
             let (whole, result) = (gemm_of(0, [rows; 2]), from_row(product.result, false, 0));
             // SAFETY: the program's shapes agree, and the sums of squares have the room of an origin.
             return unsafe {

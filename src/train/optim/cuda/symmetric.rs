@@ -35,9 +35,9 @@ struct SymmetricGemm {
 
 /// Whether the kernel takes the products of a matrix of this shape. With few tiles a side, most of
 /// them lie on the diagonal, and nothing is saved.
-pub(super) fn applies(shape: [usize; 2]) -> Result<bool> {
+pub(super) fn applies(gpu: &Gpu, shape: [usize; 2]) -> Result<bool> {
     let suits = |size: usize| (2 * SIDE..1 << 20).contains(&size) && size.is_multiple_of(8);
-    Ok(shape.into_iter().all(suits) && Instruction::chosen()? == Instruction::Wgmma)
+    Ok(shape.into_iter().all(suits) && Instruction::chosen(gpu)? == Instruction::Wgmma)
 }
 
 /// [`Gpu::gemms`] in f16, for contiguous results that are symmetric.

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::{self, ThreadId};
 
 use candle_core::{
@@ -11,6 +11,7 @@ use candle_core::{
 };
 
 use super::mode::Mode;
+use super::own_walk::Registration;
 use super::{deferred, leaf_grads};
 use crate::backend::check::fail;
 use crate::backend::lock;
@@ -136,26 +137,33 @@ struct Node {
 pub(super) struct Rule {
     name: &'static str,
     backward: Backward,
+    #[cfg_attr(patched, expect(dead_code))]
+    registration: OnceLock<Registration>,
 }
 
 impl Node {
     fn new(name: &'static str, output: Output, backward: Backward) -> Self {
         Self {
             output: Mutex::new(Some(output)),
-            rule: Arc::new(Rule { name, backward }),
+            rule: Arc::new(Rule {
+                name,
+                backward,
+                registration: OnceLock::new(),
+            }),
         }
     }
 
     /// On one to three edges.
     #[cfg(not(patched))]
     fn apply(self, edges: &[&Tensor]) -> Result<Tensor> {
-        let rule = Arc::downgrade(&self.rule);
+        let rule = Arc::clone(&self.rule);
         let node = match *edges {
             [a] => a.apply_op1(self),
             [a, b] => a.apply_op2(b, self),
             _ => edges[0].apply_op3(edges[1], edges[2], self),
         }?;
-        super::own_walk::register(&node, rule, edges);
+        rule.registration
+            .get_or_init(|| Registration::new(&node, &rule, edges));
         Ok(node)
     }
 

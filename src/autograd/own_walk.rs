@@ -19,19 +19,22 @@ type Known = HashMap<TensorId, (Weak<Rule>, Vec<TensorId>)>;
 
 static KNOWN: LazyLock<Mutex<Known>> = LazyLock::new(Mutex::default);
 
-#[cfg_attr(patched, expect(dead_code))]
-pub(super) fn register(node: &Tensor, rule: Weak<Rule>, edges: &[&Tensor]) {
-    let mut known = lock(&KNOWN);
-    // Nodes that are gone make room, in place of growing the map.
-    if known.len() == known.capacity() {
-        known.retain(|_, (rule, _)| rule.strong_count() > 0);
-        let left = known.len();
-        known.reserve(left);
+/// A node's entry in [`KNOWN`], which its rule holds.
+pub(super) struct Registration(TensorId);
+
+impl Registration {
+    #[cfg_attr(patched, expect(dead_code))]
+    pub fn new(node: &Tensor, rule: &Arc<Rule>, edges: &[&Tensor]) -> Self {
+        let edges = edges.iter().map(|edge| edge.id()).collect();
+        lock(&KNOWN).insert(node.id(), (Arc::downgrade(rule), edges));
+        Self(node.id())
     }
-    known.insert(
-        node.id(),
-        (rule, edges.iter().map(|edge| edge.id()).collect()),
-    );
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        lock(&KNOWN).remove(&self.0);
+    }
 }
 
 enum Step<'g> {

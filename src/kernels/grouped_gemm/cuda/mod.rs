@@ -304,7 +304,7 @@ fn multiply(gpu: &Gpu, call: GroupedGemm, job: &Job, kernel: Option<&str>) -> Re
         match instruction {
             Instruction::Fma => gpu.launch(&FMA, "any_layout", config, (job, &0i32)),
             Instruction::Mma => {
-                config.shared_mem_bytes = 96 << 10;
+                (config.block_dim.0, config.shared_mem_bytes) = (128, 96 << 10);
                 gpu.launch(&MMA, name, config, (job, &0i32))
             }
             #[cfg(hopper)]

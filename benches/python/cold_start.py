@@ -28,7 +28,9 @@ def main() -> None:
             environment = {**os.environ, "CUDA_CACHE_PATH": cache}
             for name in ("cold", "warm"):
                 start = time.perf_counter()
-                subprocess.run([*command, "--steps=1"], check=True, capture_output=True, env=environment)
+                subprocess.run(
+                    [*command, "--steps=1"], check=True, capture_output=True, env=environment
+                )
                 ms = 1e3 * (time.perf_counter() - start)
                 records.append(measured("smollm2-135m", "fused", name, ms))
     save(records, arguments.output)

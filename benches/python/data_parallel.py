@@ -36,7 +36,12 @@ def environments(size: int) -> list[dict[str, str]]:
     """Ranks share a GPU if each claims a host of its own. They talk over loopback."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    shared = {**os.environ, "NCCL_COMM_ID": address, "NCCL_IB_DISABLE": "1", "WORLD_SIZE": str(size)}
+    shared = {
+        **os.environ,
+        "NCCL_COMM_ID": address,
+        "NCCL_IB_DISABLE": "1",
+        "WORLD_SIZE": str(size),
+    }
     names = ("RANK", "LOCAL_RANK", "NCCL_HOSTID")
     return [shared | dict.fromkeys(names, str(rank)) for rank in range(size)]
 
@@ -76,7 +81,7 @@ def timeline(workload: Workload, step: list[Span]) -> list[Record]:
 
 
 def overlap(workload: Workload, step: list[Span]) -> list[Record]:
-    """Each bucket's transfer, with the kernels of the backward pass that begin during it and after."""
+    """Each bucket's transfer, with the backward pass's kernels that begin during it and after."""
     packs = [span for span in step if span.name == "accumulate"]
     others = ("nccl", "accumulate", "memcpy", "memset")
     earlier = (span for span in step if span.start < packs[-1].start)
@@ -121,7 +126,10 @@ def main() -> None:
     records = costs(arguments.plain, program, MEDIUM)
     with tempfile.TemporaryDirectory() as folder:
         trace = Path(folder, "trace.txt")
-        tracing = {"CUDA_INJECTION64_PATH": str(build_tracer(Path(folder))), "TRACE_FILE": str(trace)}
+        tracing = {
+            "CUDA_INJECTION64_PATH": str(build_tracer(Path(folder))),
+            "TRACE_FILE": str(trace),
+        }
         run_ranks(program, replace(MEDIUM, steps=3), 1, tracing)
         records += timeline(MEDIUM, last_step(trace))
         records.append(run_finetune(program, LARGE, "alone", flags=FLAGS[LARGE.shape][0]))

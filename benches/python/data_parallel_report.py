@@ -45,20 +45,29 @@ def estimated_ms(timeline: list[Record], ranks: int, rate: float) -> float:
 def estimate_table(records: list[Record]) -> str:
     def row(workload: str) -> list[str]:
         timeline = matching(records, workload=workload, by="timeline")
-        alone, traced = (matching(records, workload=workload, by=by)[0] for by in ("alone", "1 ranks"))
+        alone, traced = (
+            matching(records, workload=workload, by=by)[0] for by in ("alone", "1 ranks")
+        )
         # A trace's one step may be faster than the mean.
         excess = max(traced["ms"] - timeline[-1]["ms"], 0)
         times = (estimated_ms(timeline, *cluster) + excess for cluster in CLUSTERS.values())
         return [MODELS[workload], *(f"{number(ms)} / {alone['ms'] / ms:.0%}" for ms in times)]
 
-    return table(["GPUs", *CLUSTERS], map(row, distinct(matching(records, by="timeline"), "workload")))
+    return table(
+        ["GPUs", *CLUSTERS], map(row, distinct(matching(records, by="timeline"), "workload"))
+    )
 
 
 def runs_table(records: list[Record]) -> str:
     def row(record: Record) -> list[str]:
         is_shared = record["by"] in ("2 ranks", "3 ranks")
         ms = "" if is_shared else f"{record['ms']:.1f}"
-        return [MODELS[record["workload"]], RUNS[record["by"]], ms, number(record["peak_bytes"] / 1e9)]
+        return [
+            MODELS[record["workload"]],
+            RUNS[record["by"]],
+            ms,
+            number(record["peak_bytes"] / 1e9),
+        ]
 
     ordered = (r for name in MODELS for by in RUNS for r in matching(records, workload=name, by=by))
     return table(["Model and batch", "Run", "ms", "Peak GB"], map(row, ordered))
@@ -67,7 +76,10 @@ def runs_table(records: list[Record]) -> str:
 def overlap_table(records: list[Record]) -> str:
     sends = matching(records, by="overlap")
     header = ["Transfer", *(str(i + 1) for i in range(len(sends)))]
-    rows = (("Kernels that begin while it runs", "during"), ("Kernels that begin after its start", "after"))
+    rows = (
+        ("Kernels that begin while it runs", "during"),
+        ("Kernels that begin after its start", "after"),
+    )
     return table(header, ([title, *(str(send[key]) for send in sends)] for title, key in rows))
 
 

@@ -46,7 +46,9 @@ def build_tracer(folder: Path) -> Path:
 
 def read_spans(trace: Path) -> list[Span]:
     lines = (line.split(maxsplit=3) for line in trace.read_text().splitlines())
-    return sorted(Span(int(start), int(end), int(blocks), name) for start, end, blocks, name in lines)
+    return sorted(
+        Span(int(start), int(end), int(blocks), name) for start, end, blocks, name in lines
+    )
 
 
 def read_steps(trace: Path) -> list[list[Span]]:

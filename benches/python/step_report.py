@@ -80,10 +80,18 @@ def rounds_table(records: list[Record]) -> str:
         ]
         ratio = median(rounds[1]) / median(rounds[0])
         cells = (", ".join(map(number, times)) for times in rounds)
-        return [workload.split()[-1], *cells, f"{ratio:.2f}x"]
+        return [workload.rsplit(maxsplit=1)[-1], *cells, f"{ratio:.2f}x"]
 
     header = ["", RIVALS["fused"], RIVALS["eager"], "Speed, by the medians"]
     return table(header, map(row, distinct(records, "workload")))
+
+
+def cold_start_table(records: list[Record]) -> str:
+    def row(name: str) -> list[str]:
+        times = [record["ms"] / 1e3 for record in records if record["pass"] == name]
+        return [name.capitalize(), ", ".join(map(number, times)), number(median(times))]
+
+    return table(["", "Each round", "Median"], map(row, distinct(records, "pass")))
 
 
 def part_of(kernel: str) -> str:
@@ -138,6 +146,7 @@ def step_tables() -> dict[str, str]:
         "h100-families": speeds_table(load("h100-families"), RIVALS, "{ms} / {peak}"),
         "h100-step-profile": profile_table(load("h100-step-profile")),
         "cpu-step": rounds_table(load("cpu-step")),
+        "cold-start": cold_start_table(load("h200-cold-start")),
         "proof": proof_table(),
     }
 

@@ -102,7 +102,9 @@ def run_finetune(
 ) -> Record:
     """By default with the variant's flags, and from new weights."""
     with tempfile.TemporaryDirectory() as folder:
-        command = finetune_command(program, workload, Path(folder), flags or VARIANTS[variant], start)
+        command = finetune_command(
+            program, workload, Path(folder), flags or VARIANTS[variant], start
+        )
         done = subprocess.run(command, capture_output=True, text=True, env=environment)
         if done.returncode:
             raise RuntimeError(f"{workload.name}, {variant}: {done.stderr}")

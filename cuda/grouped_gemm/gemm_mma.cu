@@ -27,9 +27,11 @@ struct Copier {
     char* own = boxes + chunk_offset(threadIdx.x / 8, threadIdx.x % 8);
     const Element* row = next;
     repeat<2 * PER_BOX>([&](int i) {
-      const int box = TRANSPOSED ? i % 2 : i / PER_BOX, down = (TRANSPOSED ? i / 2 : i % PER_BOX) * APART;
+      const int box = TRANSPOSED ? i % 2 : i / PER_BOX,
+                down = (TRANSPOSED ? i / 2 : i % PER_BOX) * APART;
       const bool exists = TRANSPOSED ? box * BOX < lines && down < k : i * APART < lines && 0 < k;
-      copy_chunk_if(exists, own + box * BOX_BYTES + down * BOX_ROW_BYTES, row + TRANSPOSED * box * BOX);
+      copy_chunk_if(exists, own + box * BOX_BYTES + down * BOX_ROW_BYTES,
+                    row + TRANSPOSED * box * BOX);
       if (!TRANSPOSED || box) row += APART * stride;
     });
     next = TRANSPOSED ? row : next + BOX, k -= BOX;
@@ -60,7 +62,8 @@ DEVICE void run(const Job& job, int) {
   const auto load = [&](const char* stage, int k) {
     repeat<FRAGMENTS>([&](int i) {
       lines[k % 2][i] = load_fragment<A_TRANSPOSED>(stage + warp / 2 * BOX_BYTES, 16 * i, 16 * k);
-      across[k % 2][i] = load_fragment<B_TRANSPOSED, true>(stage + (2 + warp % 2) * BOX_BYTES, 16 * i, 16 * k);
+      across[k % 2][i] =
+          load_fragment<B_TRANSPOSED, true>(stage + (2 + warp % 2) * BOX_BYTES, 16 * i, 16 * k);
     });
   };
   char *stage = memory, *vacant = memory + (STAGES - 1) * STAGE_BYTES;
@@ -97,8 +100,9 @@ DEVICE void run(const Job& job, int) {
           [&](int line, float sum) { job.store_line_sum(tile, row + 16 * i + line, sum); });
     });
   }
-  finish_fragments<FRAGMENTS>(job, tile, products, memory + warp * STRIP_BYTES,
-                              [&](int strip) { return make_int2(row + strip * STRIP_ROWS, column); });
+  finish_fragments<FRAGMENTS>(job, tile, products, memory + warp * STRIP_BYTES, [&](int strip) {
+    return make_int2(row + strip * STRIP_ROWS, column);
+  });
 }
 
 KERNEL(neither_transposed, THREADS, (run<false, false>), Job, int)

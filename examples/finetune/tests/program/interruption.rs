@@ -1,11 +1,11 @@
 //! Signals, closed pipes, and a second run beside the first.
 
 use std::io::{BufRead, BufReader, Read};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 use std::thread::sleep;
 use std::time::Duration;
 
-use crate::support::Desk;
+use crate::support::{Desk, send_signal};
 
 const ENDLESS: &str =
     "--steps 100000000 --warmup 0 --schedule constant --lr 0.001 --save-every 100000000";
@@ -34,14 +34,7 @@ impl Running {
 
     /// Its exit code and standard error.
     fn end(mut self, signal: &str) -> (Option<i32>, String) {
-        let kill = format!("kill -{signal} {}", self.0.id());
-        assert!(
-            Command::new("sh")
-                .args(["-c", &kill])
-                .status()
-                .unwrap()
-                .success()
-        );
+        send_signal(&self.0, signal);
         let mut log = String::new();
         self.0
             .stderr

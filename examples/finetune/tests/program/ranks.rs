@@ -29,7 +29,7 @@ mod on_nccl {
 
     use candle_core::{DType, Device};
 
-    use crate::support::{Desk, Report, assert_close, pairs};
+    use crate::support::{Desk, Report, assert_close, pairs, send_signal};
 
     const STATE: &str = "training-state.safetensors";
     const ENDLESS: &str =
@@ -87,17 +87,6 @@ mod on_nccl {
                 sleep(Duration::from_millis(5));
             }
             ranks
-        }
-
-        fn signal(&self, rank: usize, signal: &str) {
-            let kill = format!("kill -{signal} {}", self.0[rank].id());
-            assert!(
-                Command::new("sh")
-                    .args(["-c", &kill])
-                    .status()
-                    .unwrap()
-                    .success()
-            );
         }
 
         /// Its exit code, and all that it has printed.
@@ -321,7 +310,7 @@ mod on_nccl {
         ] {
             let desk = desk();
             let mut ranks = Ranks::running(&desk, timeout);
-            ranks.signal(rank, signal);
+            send_signal(&ranks.0[rank], signal);
             (0..3)
                 .filter(|&other| other != rank)
                 .for_each(|other| ranks.assert_fails(other, expected));
@@ -338,7 +327,7 @@ mod on_nccl {
     fn a_signal_to_one_rank_has_all_save() {
         let desk = desk();
         let mut ranks = Ranks::running(&desk, 120);
-        ranks.signal(2, "TERM");
+        send_signal(&ranks.0[2], "TERM");
         let ends = [0, 1, 2].map(|rank| ranks.end(rank));
         assert!(
             ends.iter().all(|end| end.0 == Some(143)) && ends[0].1.contains("saved after step"),

@@ -199,6 +199,18 @@ impl Desk {
     }
 }
 
+#[cfg(unix)]
+pub fn send_signal(process: &std::process::Child, signal: &str) {
+    let kill = format!("kill -{signal} {}", process.id());
+    assert!(
+        Command::new("sh")
+            .args(["-c", &kill])
+            .status()
+            .unwrap()
+            .success()
+    );
+}
+
 /// As proof/compare.py runs it. At the usual rate, transformers' own bf16 strays by over 1%.
 pub const AS_IN_TRANSFORMERS: &str = "--steps 20 --lr 0.003 --validation 4 --in-order";
 

@@ -1,7 +1,7 @@
 //! The micro-kernel of AMX: two by two tiles of sums. Stable Rust has no intrinsics for it.
 
 use std::arch::asm;
-use std::arch::x86_64::__cpuid_count;
+use std::arch::x86_64::{__cpuid_count, _MM_HINT_T1, _mm_prefetch};
 
 use super::pack::{Block, SIDE};
 use super::packed::Corner;
@@ -63,6 +63,15 @@ pub(super) unsafe fn multiply(a: &[Block], b: &[Block], depth: usize, c: Corner)
                 &b[column / SIDE * depth..][..2 * depth],
             );
             let c = c.from(row, column);
+            // A tile's loads and stores would wait for each of its lines, so the next one's are asked for now.
+            for line in 0..2 * SPAN {
+                let ahead = c
+                    .from(line / 2, 0)
+                    .first
+                    .wrapping_add(SPAN + line % 2 * SIDE);
+                // SAFETY: a prefetch takes any address.
+                unsafe { _mm_prefetch::<_MM_HINT_T1>(ahead.cast()) };
+            }
             if c.rows.min(c.columns) >= SPAN {
                 // SAFETY: the caller vouches for it.
                 unsafe { tile(a, b, c) };

@@ -80,7 +80,11 @@ impl<'g> Walk<'g> {
         sums.insert(loss, loss.ones_like()?);
         for (node, step) in self.0.into_iter().rev() {
             // It lives through the step, since it may keep deferred sums alive.
-            let held = sums.remove(node).context("a node has no gradient")?;
+            let held = match (sums.remove(node), &step) {
+                // A view of this view has passed its gradient straight to the owner.
+                (None, Step::Reshape(_)) => continue,
+                (held, _) => held.context("a node has no gradient")?,
+            };
             let dy = held.detach().contiguous()?;
             let (inputs, terms) = match step {
                 Step::Node(rule, inputs) => (inputs.clone(), rule.gradients(&inputs, node, &dy)?),

@@ -11,7 +11,7 @@ use candle_core::{Context, DType, Result, Tensor};
 use candle_nn::ParamsAdamW;
 use serde::{Deserialize, Serialize};
 
-use super::reduction::{Entry, Reduction};
+use super::reduction::{Entry, Forecast, Reduction};
 use super::{Sharding, from_first_rank};
 use crate::autograd::early_grads::listening;
 use crate::autograd::leaf_grads::gradients;
@@ -19,7 +19,7 @@ use crate::autograd::versions::mark_updated;
 use crate::backend::lock;
 use crate::train::optim::FusedOptimizer;
 use crate::train::optim::algorithm::{Algorithm, Method};
-use crate::train::optim::shell::{DeviceState, ParamState};
+use crate::train::optim::shell::{DeviceState, Gradients, ParamState};
 use crate::train::optim::state::State;
 use crate::train::optim::step::{self, Term, Update};
 
@@ -34,12 +34,12 @@ struct Report {
 type Shared = Arc<Mutex<Reduction>>;
 
 impl<P: Algorithm> FusedOptimizer<P> {
-    fn parts(&mut self) -> Result<(&mut Sharding, &mut DeviceState)> {
+    fn parts(&mut self) -> Result<(&mut Sharding, &mut [ParamState])> {
         let sharding = self
             .sharding
             .as_mut()
             .context("the optimizer is not distributed")?;
-        Ok((sharding, &mut self.device_states[0]))
+        Ok((sharding, &mut self.device_states[0].param_states))
     }
 
     /// The backward pass of a scaled loss, during which the buckets leave.
@@ -61,16 +61,10 @@ impl<P: Algorithm> FusedOptimizer<P> {
     fn reduce(
         &mut self,
         weight: f64,
-        pass: impl FnOnce(&Self, Shared) -> Result<Vec<Vec<Option<Tensor>>>>,
-    ) -> Result<Vec<super::Forecast>> {
+        pass: impl FnOnce(&Self, Shared) -> Result<Gradients>,
+    ) -> Result<Vec<Forecast>> {
         let ((weight, noise), precision) = (self.weighing(weight), self.options.state);
-        let (
-            sharding,
-            DeviceState {
-                param_states: params,
-                ..
-            },
-        ) = self.parts()?;
+        let (sharding, params) = self.parts()?;
         let (world, order) = (sharding.world.clone(), sharding.order.clone());
         world.all_gather("taking a step", ())?;
         let entries = order
@@ -112,13 +106,7 @@ impl<P: Algorithm> FusedOptimizer<P> {
             true => self.accumulate(grads, 1.0)?,
             false => drop(self.reduce(1.0, |optimizer, _| optimizer.gradients(grads))?),
         }
-        let (
-            sharding,
-            DeviceState {
-                param_states: params,
-                ..
-            },
-        ) = self.parts()?;
+        let (sharding, params) = self.parts()?;
         let (world, order) = (sharding.world.clone(), sharding.order.clone());
         let reduction = sharding.reduction.take().context("no reduction is open")?;
         let is_late = |place: &usize| params[order[*place]].sum.is_some();
@@ -174,13 +162,7 @@ impl<P: Algorithm> FusedOptimizer<P> {
         reduced: &mut [Option<Tensor>],
     ) -> Result<()> {
         let ((_, noise), precision) = (self.weighing(1.0), self.options.state);
-        let (
-            sharding,
-            DeviceState {
-                param_states: params,
-                ..
-            },
-        ) = self.parts()?;
+        let (sharding, params) = self.parts()?;
         for place in late {
             let ParamState {
                 variable,
@@ -221,13 +203,11 @@ impl<P: Algorithm> FusedOptimizer<P> {
             Vec::from_iter(self.param_states().map(|param| self.method(param))),
             self.options,
         );
-        let (
-            Sharding { world, .. },
-            DeviceState {
-                param_states,
-                status,
-            },
-        ) = self.parts()?;
+        let world = &self.parts()?.0.world.clone();
+        let DeviceState {
+            param_states,
+            status,
+        } = &mut self.device_states[0];
         let all = param_states.iter_mut().zip(own).zip(methods);
         let mut updates = Vec::from_iter(
             all.filter_map(|((param, gradient), method)| param.update(gradient?, method)),
@@ -250,13 +230,7 @@ impl<P: Algorithm> FusedOptimizer<P> {
     }
 
     fn gather(&mut self, updated: impl Iterator<Item = usize>) -> Result<()> {
-        let (
-            sharding,
-            DeviceState {
-                param_states: params,
-                ..
-            },
-        ) = self.parts()?;
+        let (sharding, params) = self.parts()?;
         let updated = Vec::from_iter(updated.map(|i| &params[i]));
         let mut transfers = from_first_rank(&sharding.running_statistics)?;
         for param in &updated {

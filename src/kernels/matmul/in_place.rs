@@ -10,7 +10,7 @@ use gemm::Parallelism;
 use super::tile::{Tile, cut, even_ranges};
 use super::{Operand, Product};
 use crate::backend::cpu::buffers::{Buffer, Rows};
-use crate::backend::cpu::gemm::Strided;
+use crate::backend::cpu::gemm::{Strided, multiply_f32};
 use crate::backend::cpu::{Grain, parallel_for};
 
 fn strided<'a>(rows: Rows<'a, f32>, operand: &Operand) -> Strided<'a> {
@@ -25,15 +25,8 @@ fn strided<'a>(rows: Rows<'a, f32>, operand: &Operand) -> Strided<'a> {
     )
 }
 
-fn corner(
-    Strided(values, [down, across]): Strided,
-    row: usize,
-    column: usize,
-) -> (*const f32, [isize; 2]) {
-    (
-        values[row * down + column * across..].as_ptr(),
-        [down as isize, across as isize],
-    )
+fn corner(Strided(values, strides): Strided, row: usize, column: usize) -> Strided {
+    Strided(&values[row * strides[0] + column * strides[1]..], strides)
 }
 
 /// # Safety
@@ -58,19 +51,14 @@ pub(super) unsafe fn multiply(
     let run = |[rows, columns]: &Tile, parallelism| {
         let line = |row: usize| result.part(row * width + columns.start, columns.len());
         for Range { start, end } in even_ranges(k, longest_step) {
-            let (left, [a_down, a_across]) = corner(a, rows.start, start);
-            let (right, [b_down, b_across]) = corner(b, start, columns.start);
+            let shape = [rows.len(), columns.len(), end - start];
+            let factors = [
+                corner(a, rows.start, start),
+                corner(b, start, columns.start),
+            ];
+            let (result, adds) = ((line(rows.start), width), adds || start > 0);
             // SAFETY: the caller vouches for the shapes, and tiles do not overlap.
-            #[rustfmt::skip]
-            unsafe {
-                gemm::gemm(
-                    rows.len(), columns.len(), end - start,
-                    line(rows.start), 1, width as isize, adds || start > 0,
-                    left, a_across, a_down,
-                    right, b_across, b_down,
-                    1.0, scale, false, false, false, parallelism,
-                );
-            };
+            unsafe { multiply_f32(shape, factors, result, adds, scale, parallelism) };
         }
         let Some(bias) = bias.get(columns.clone()) else {
             return;

@@ -12,6 +12,7 @@ mod pack;
 #[cfg(target_arch = "x86_64")]
 mod packed;
 
+use gemm::Parallelism;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use packed::Bf16Kernel;
 
@@ -36,25 +37,42 @@ fn check<T>([m, n, k]: [usize; 3], [a, b]: &[Strided<T>; 2], result: &[f32], str
 /// Sets or `adds` to a `result` whose rows are `stride` apart. Factors `in_bf16` were widened from
 /// that.
 pub(crate) fn multiply(
-    shape @ [m, n, k]: [usize; 3],
-    factors @ [a, b]: [Strided; 2],
+    shape: [usize; 3],
+    factors: [Strided; 2],
     (result, stride): (&mut [f32], usize),
     adds: bool,
     in_bf16: bool,
 ) {
-    if let Some(kernel) = Bf16Kernel::for_shape(shape).filter(|_| in_bf16) {
+    if in_bf16 && let Some(kernel) = Bf16Kernel::for_shape(shape) {
         return kernel.multiply(shape, factors, (result, stride), adds);
     }
     check(shape, &factors, result, stride);
+    let result = (result.as_mut_ptr(), stride);
     // SAFETY: the three have these shapes.
+    unsafe { multiply_f32(shape, factors, result, adds, 1.0, Parallelism::None) };
+}
+
+/// The same with a `scale` on the product, into memory that other threads may be writing beside.
+///
+/// # Safety
+/// The three must have these shapes, and `result` must hold values if it `adds`.
+pub(crate) unsafe fn multiply_f32(
+    [m, n, k]: [usize; 3],
+    [a, b]: [Strided; 2],
+    (result, stride): (*mut f32, usize),
+    adds: bool,
+    scale: f32,
+    parallelism: Parallelism,
+) {
+    // SAFETY: the caller vouches for the shapes.
     #[rustfmt::skip]
     unsafe {
         gemm::gemm(
             m, n, k,
-            result.as_mut_ptr(), 1, stride as isize, adds,
+            result, 1, stride as isize, adds,
             a.0.as_ptr(), a.1[1] as isize, a.1[0] as isize,
             b.0.as_ptr(), b.1[1] as isize, b.1[0] as isize,
-            1.0, 1.0, false, false, false, gemm::Parallelism::None,
+            1.0, scale, false, false, false, parallelism,
         );
     };
 }

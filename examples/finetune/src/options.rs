@@ -331,6 +331,18 @@ impl Options {
         Ok(())
     }
 
+    /// Ranks that shared a pipe would each get a part of it.
+    pub fn check_rereadable(&self) -> Result<()> {
+        for path in self.data.iter().chain(&self.eval_data) {
+            ensure!(
+                path != Path::new(STDIN) && path.is_file(),
+                "every rank reads all the data, so {} must be a file, not a pipe",
+                path.display()
+            );
+        }
+        Ok(())
+    }
+
     pub fn check_step(&self, size: usize, sequence: usize) -> Result<()> {
         let tokens = [sequence, self.accumulate.get()]
             .into_iter()

@@ -1,13 +1,11 @@
 //! What the ranks of a data-parallel run must settle before they start, and how they share a step.
 
-use std::path::Path;
-
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use candle_fused::World;
 
 use crate::console;
 use crate::flags::Invocation;
-use crate::options::{Options, STDIN};
+use crate::options::Options;
 
 /// Makes sure that all ranks mean the same run, and fixes the number of batches in its steps.
 pub fn settle(
@@ -18,15 +16,9 @@ pub fn settle(
     }: &mut Invocation,
     world: &World,
 ) -> Result<()> {
-    let is_piped = options
-        .data
-        .iter()
-        .chain(&options.eval_data)
-        .any(|path| path == Path::new(STDIN));
-    ensure!(
-        world.size() == 1 || !is_piped,
-        "every rank reads all the data, so it cannot come from standard input"
-    );
+    if world.size() > 1 {
+        options.check_rereadable()?;
+    }
     // The ranks' clocks differ.
     let date = world.on_first_rank(|| anyhow::Ok(options.date.map(|date| date.to_string())))?;
     options.date = date.map(|date| date.parse()).transpose()?;

@@ -191,7 +191,12 @@ fn ranks_that_disagree_or_fail_all_end_with_the_cause() {
         ),
         (&format!("{USUAL} --until 1#"), "their flags"),
         (&format!("{USUAL} --output @/model1"), "is not empty"),
-        ("--model @/model0 --data -", "standard input"),
+        ("--model @/model0 --data -", "not a pipe"),
+        #[cfg(unix)]
+        (
+            &format!("{USUAL} --eval-data /dev/null").replace("--validation 13", ""),
+            "not a pipe",
+        ),
         (
             "--model @/model0/#/.. --data @/data0.jsonl",
             "neither a folder nor",

@@ -62,7 +62,8 @@ impl World {
     /// Opens the GPU of this process's local rank, and waits until all ranks have come. Call it once, early.
     /// A process that is alone gets the CPU in a build without CUDA.
     ///
-    /// More than one rank needs the `nccl` feature. Each rank's dropout masks differ from here on.
+    /// More than one rank needs the `nccl` feature. Each rank's dropout masks and `Tensor::rand`
+    /// differ from here on.
     pub fn join() -> Result<Self> {
         Self::join_on(Device::cuda_if_available)
     }
@@ -82,6 +83,10 @@ impl World {
         let link = connect(&launch, &device)?
             .map(|collectives| Link::new(collectives, rank, launch.timeout));
         crate::backend::rng::set_rank(rank);
+        // candle starts every GPU from one seed, which would give all ranks the same noise.
+        if rank > 0 && device.is_cuda() {
+            device.set_seed(device.get_current_seed()?.wrapping_add(rank as u64))?;
+        }
         Ok(Self {
             rank,
             size,
@@ -212,8 +217,11 @@ impl World {
 
 /// A scheduler may show each rank its own GPU alone.
 fn ordinal(local_rank: usize) -> usize {
+    // Counting starts the driver, which a lone process on the CPU does without.
     #[cfg(feature = "cuda")]
-    if let Ok(count @ 1..) = candle_core::cuda::cudarc::driver::CudaContext::device_count() {
+    if local_rank > 0
+        && let Ok(count @ 1..) = candle_core::cuda::cudarc::driver::CudaContext::device_count()
+    {
         return local_rank % count as usize;
     }
     local_rank

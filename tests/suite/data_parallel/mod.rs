@@ -91,6 +91,10 @@ fn on_nccl() -> Result<()> {
     const FOLDER: &str = "CANDLE_FUSED_TEST_RANKS_FOLDER";
     if let Some(folder) = std::env::var_os(FOLDER) {
         let world = World::join()?;
+        let noise = values(&Tensor::rand(0f32, 1.0, 1000, world.device())?);
+        let is_shared = |(own, sum): &(&f64, f64)| (sum / world.size() as f64 - *own).abs() < 1e-6;
+        let shared = noise.iter().zip(world.sum(&noise)?).filter(is_shared);
+        assert!(shared.count() < 5, "the ranks draw the same numbers");
         SCENARIOS
             .iter()
             .try_for_each(|scenario| scenario(&world, folder.as_ref()))?;

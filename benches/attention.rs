@@ -22,6 +22,7 @@ const ON_GPU: &[Workload] = &[
     ("causal", DType::BF16, [4, 4096, 8, 4, 256]),
     ("full", DType::BF16, [8, 2048, 16, 16, 128]),
     ("full", DType::BF16, [32, 512, 12, 12, 64]),
+    ("causal", DType::F16, SMALL),
     ("causal", DType::F32, SMALL),
     ("window", DType::BF16, LARGE),
     ("capped", DType::BF16, LARGE),

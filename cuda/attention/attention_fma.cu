@@ -1,5 +1,5 @@
-// Attention in f32 arithmetic, for f32 and for GPUs before capability 8.0. Each lane has the scores
-// and sums that tensor cores would give it.
+// Attention in f32 arithmetic, for f32, and for bf16 before capability 8.0. Each lane has the
+// scores and sums that tensor cores would give it.
 #include "blocks.cuh"
 
 struct Engine {

@@ -113,7 +113,7 @@ DEVICE void round_dq(const Job& job, int) {
   const int warp = threadIdx.x / WARP, row = warp % 4 * STRIP, column = warp / 4 * 64;
   if (row >= rows.tokens.length()) return;
   float sums[32] = {};
-  const DqSums& tile = reinterpret_cast<const DqSums*>(job.dq_sums)[index];
+  DqSums& tile = reinterpret_cast<DqSums*>(job.dq_sums)[index];
   if (job.dq_turns[index] > 0 && job.rope.cos) {
     // A pair's columns belong to two warps, and each turns both.
     float head[64];
@@ -158,5 +158,5 @@ DEVICE void sum_parts(const Job& job, int) {
 
 KERNEL(plan_attention, PLAN_THREADS, make_plan, Job, Offsets)
 KERNEL(row_stats, STATS_THREADS, make_stats, Job, int)
-KERNEL(finish_dq, DqSums::WARPS* WARP, round_dq, Job, int)
+KERNEL(finish_dq, DqSums::STRIPS* WARP, round_dq, Job, int)
 KERNEL(sum_key_parts, SUM_THREADS, sum_parts, Job, int)

@@ -5,22 +5,8 @@
 //   add_weighted(sums, weights, streamed, column)                 sums += weights streamed
 #pragma once
 #include "../common/kernel.cuh"
-#include "../tile/box.cuh"
 #include "results.cuh"
-
-// Rows in shared memory: their first 128 bytes in a box's layout, then their next.
-template <int ROWS>
-struct RowTile {
-  char* memory;
-
-  DEVICE char* box(int column) const {
-    return memory + column * sizeof(Element) / BOX_ROW_BYTES * (ROWS * BOX_ROW_BYTES);
-  }
-
-  DEVICE char* pack(int row, int column) const {
-    return box(column) + chunk_offset(row, column / PACK % 8);
-  }
-};
+#include "row_tile.cuh"
 
 // Heads are padded to WIDTH with zeros. Each of the WARPS has a strip.
 template <class Engine, int WIDTH, int WARPS, int STEP, int STAGES>
@@ -120,22 +106,11 @@ struct Block {
     repeat<STEP / 16>([&](int i) { to[i] = Engine::weights_of(from + 8 * i); });
   }
 
-  // Rows past the end of the sequence are zeros.
   template <int COUNT>
   static DEVICE void start_copy(RowTile<COUNT> to, const Job& job, const Heads& from, int sample,
                                 Range tokens, int first_row, int head) {
-    constexpr int PACKS = WIDTH / PACK, LANES = PACKS < THREADS ? PACKS : THREADS;
-    static_assert(COUNT % (THREADS / LANES) == 0);
-    const int own = threadIdx.x / LANES, rows = tokens.length() - first_row;
-    const Element* source = from.at(sample, tokens.from + first_row + own, head);
-    repeat<COUNT / (THREADS / LANES)>([&](int i) {
-      const int row = own + i * (THREADS / LANES);
-      repeat<PACKS / LANES>([&](int j) {
-        const int column = (threadIdx.x % LANES + j * LANES) * PACK;
-        copy_chunk_if(row < rows && column < job.head_size, to.pack(row, column), source + column);
-      });
-      source += THREADS / LANES * from.token_stride;
-    });
+    constexpr int LANES = WIDTH / PACK < THREADS ? WIDTH / PACK : THREADS;
+    start_rows_copy<WIDTH, THREADS, LANES>(to, rows_of(job, from, sample, tokens, first_row, head));
   }
 
   // Calls `body(column, head, first tile, second tile)` in the warps that see any of a step.

@@ -1,7 +1,4 @@
-// Accumulates dq in the dk/dv pass, which spares recomputing the scores. Every tile of keys adds a
-// term to a tile of dq, in f32, by a TMA reduction. They take turns in the order of the keys, so
-// the result is deterministic. An item waits only for one that was claimed before it, and is as a
-// rule ahead of it already.
+// Adds the terms of dq_sums.cuh on Hopper, by TMA reductions that warps of their own start.
 #pragma once
 #include "dq_sums.cuh"
 #include "producer.cuh"
@@ -46,9 +43,7 @@ struct DqAccumulator {
   DEVICE void add_terms(const Job& job, const Schedule& schedule, Producer<S>& producer, int slot) {
     Turn turn;
     producer.for_each_work([&](const Work& work, int steps) {
-      const int tile = work.first_row / schedule.rows;
-      const int reached =
-          work.bounds.seen_by_any({work.first_row - schedule.rows, work.first_row}).to;
+      const DqTurn order(work, schedule.rows);
 #pragma unroll 1
       for (int step = 0; step < steps; ++step) {
 #pragma unroll 1
@@ -56,7 +51,7 @@ struct DqAccumulator {
           if (turn.slot() != slot) continue;
           const int column = S::column(work, step);
           const size_t index = work.stats_index(job, work.head + head, column);
-          if (is_elected()) add_term(job, producer.staging, turn, index, tile, column >= reached);
+          if (is_elected()) add_term(job, producer.staging, turn, index, order, column);
           __syncwarp();
         }
       }
@@ -64,20 +59,17 @@ struct DqAccumulator {
   }
 
  private:
-  DEVICE void add_term(const Job& job, Staging& staging, Turn turn, size_t index, int tile,
-                       bool is_first) {
-    int* turns = job.dq_turns + index;
-    for (int added = -1; !is_first && added != tile;) {
-      asm volatile("ld.acquire.gpu.b32 %0, [%1];" : "=r"(added) : "l"(turns) : "memory");
-    }
+  DEVICE void add_term(const Job& job, Staging& staging, Turn turn, size_t index, DqTurn order,
+                       int column) {
+    order.await(job.dq_turns + index, column);
     fence_global_for_tma();
     staging.await_full(turn);
     start_floats_store(job.dq_sums + index * DqSums::ELEMENTS, terms + turn.slot(), sizeof(DqSums),
-                       !is_first);
+                       !order.is_first(column));
     await_box_stores<0>();
     staging.free[turn.slot()].arrive();
     await_stored();
     fence_global_for_tma();
-    asm volatile("st.release.gpu.b32 [%0], %1;" ::"l"(turns), "r"(tile + 1) : "memory");
+    order.pass(job.dq_turns + index);
   }
 };

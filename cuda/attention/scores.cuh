@@ -49,10 +49,22 @@ struct OnlineSoftmax {
   float sum[2] = {};  // of the lane's own columns
   float decay[2];     // what the last step did to the weights before it
 
+  // A weight is `e^(factor score - shift)`.
+  struct Exponents {
+    float factor, shift[2];
+  };
+
   // Replaces the scores with `e^(logit - largest)`.
   template <int STEP>
   DEVICE void take(float (&scores)[STEP / 2], Logits logits, const Mask<false, STEP>& mask,
                    int column) {
+    exponentiate(scores, find_largest(scores, logits, mask, column));
+  }
+
+  // The first half of `take`, which has all its branches.
+  template <int STEP>
+  DEVICE Exponents find_largest(float (&scores)[STEP / 2], Logits logits,
+                                const Mask<false, STEP>& mask, int column) {
     float factor = logits.scale, shift[2];
     if (!logits.are_plain()) {
       logits.with_formula([&](auto logit_of) {
@@ -74,14 +86,22 @@ struct OnlineSoftmax {
       repeat<STEP / 2>([&](int i) { scores[i] = __fmul_rn(scores[i], factor) - shift[i / 2 % 2]; });
       factor = 1.f, shift[0] = shift[1] = 0.f;
     }
-    factor *= LOG2_E, shift[0] *= LOG2_E, shift[1] *= LOG2_E;
-    repeat<STEP / 2>(
-        [&](int i) { scores[i] = power_of_two(fmaf(scores[i], factor, -shift[i / 2 % 2])); });
+    return {factor, {shift[0], shift[1]}};
+  }
+
+  template <int N>
+  DEVICE void exponentiate(float (&scores)[N], Exponents exponents) {
+    const float factor = exponents.factor * LOG2_E;
+    const float shift[] = {exponents.shift[0] * LOG2_E, exponents.shift[1] * LOG2_E};
+    repeat<N>([&](int i) { scores[i] = power_of_two(fmaf(scores[i], factor, -shift[i / 2 % 2])); });
     repeat<2>([&](int which) {
       const float added = along_row(scores, which, [](float a, float b) { return a + b; });
       sum[which] = fmaf(sum[which], decay[which], added);
     });
   }
+
+  // Whether the last step has raised the largest logit of any of the warp's rows.
+  DEVICE bool has_grown() const { return __any_sync(~0u, decay[0] != 1.f || decay[1] != 1.f); }
 
   template <int N>
   DEVICE void rescale(float (&weighted)[N]) const {

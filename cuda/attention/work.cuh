@@ -30,14 +30,17 @@ struct MaskBounds {
 //
 // Items of a line that start together read the same columns together, and the L2 cache serves all
 // but one. So most lines go whole. The last ones go abreast, their longest slots first, so that no
-// long item is left to the end: a `band` of each line at a time, and then singly.
+// long item is left to the end: a `band` of each line at a time, and then singly. Where an item
+// waits for the one before it in its line, a `bundle` of whole lines take turns, which keeps them
+// apart.
 struct Schedule {
   unsigned items, lines, slots;
   int rows, heads;  // of an item; by keys, `heads` counts those that it walks through
-  unsigned whole_lines, band, banded_slots;
+  unsigned whole_lines, bundle, band, banded_slots;
 
   DEVICE uint2 line_and_slot(unsigned item) const {
-    if (item < whole_lines * slots) return {item / slots, item % slots};
+    if (item < whole_lines * slots)
+      return {item / bundle / slots * bundle + item % bundle, item / bundle % slots};
     const unsigned rest = item - whole_lines * slots, abreast = lines - whole_lines;
     const unsigned width = rest < banded_slots * abreast ? band : 1, bunch = rest / width;
     return {whole_lines + bunch % abreast, bunch / abreast * width + rest % width};

@@ -86,15 +86,23 @@ DEVICE Fragment load_fragment(const char* box, int line, int k) {
                                    row * BOX_ROW_BYTES);
 }
 
-// Writes a fragment whose lines are the box's first 16 rows. From capability 9.0 on.
+// Writes a fragment whose lines are the box's first 16 rows.
 DEVICE void store_fragment(char* box, int column, const Fragment& fragment) {
   const int lane = threadIdx.x % WARP;
   const auto& w = fragment.words;
+#if __CUDA_ARCH__ >= 900
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                :
                : "r"(shared_address(box + chunk_offset(lane % 16, column / 8 + lane / 16))),
                  "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
                : "memory");
+#else
+  const unsigned own = chunk_offset(lane / 4, 0) + lane % 4 * 4;
+  repeat<4>([&](int i) {
+    char* row = box + i % 2 * 8 * BOX_ROW_BYTES;
+    *reinterpret_cast<unsigned*>(row + (own ^ (column + i / 2 * 8) * sizeof(Element))) = w[i];
+  });
+#endif
 }
 
 // Eight products that belong together as a fragment's elements do, in its order.

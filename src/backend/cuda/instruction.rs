@@ -54,6 +54,11 @@ impl Instruction {
         Ok(*CHOSEN.get_or_init(|| chosen))
     }
 
+    /// Whether the environment has made the choice.
+    pub fn is_named() -> bool {
+        std::env::var_os(SETTING).is_some_and(|name| !name.is_empty())
+    }
+
     /// The fastest up to this one that fits in `room`, or the one of those that has this `name`.
     fn or_slower(self, room: usize, name: &str) -> Result<Self> {
         let all = [

@@ -7,6 +7,8 @@ mod hard_inputs;
 mod reference;
 mod stock;
 
+use std::ops::Range;
+
 use approx::abs_diff_eq;
 use candle_core::{DType, Device, Tensor};
 use rand::rngs::SmallRng;
@@ -163,12 +165,12 @@ fn grouped_heads_and_frozen_inputs() {
     }
 }
 
-fn random_spec(rng: &mut SmallRng, sizes: &[usize]) -> Spec {
-    let (is_packed, queries) = (rng.random_bool(0.4), rng.random_range(1..400));
+fn random_spec(rng: &mut SmallRng, sizes: &[usize], tokens: Range<usize>) -> Spec {
+    let (is_packed, queries) = (rng.random_bool(0.4), rng.random_range(tokens.clone()));
     let keys = if rng.random() {
         queries
     } else {
-        rng.random_range(1..400)
+        rng.random_range(tokens)
     };
     let (batch, kv_heads) = (
         if is_packed { 1 } else { rng.random_range(1..3) },
@@ -239,7 +241,32 @@ fn options_in_any_combination() {
             false => (40, &[8]),
         };
         for _ in 0..cases {
-            random_spec(&mut rng, sizes).case(dtype, &device).check(ALL);
+            random_spec(&mut rng, sizes, 1..400)
+                .case(dtype, &device)
+                .check(ALL);
+        }
+    }
+}
+
+/// With mma.sync these have tiles of 128 rows, and make dq in the pass by keys.
+#[test]
+fn wide_heads_over_several_tiles() {
+    for (seed, device) in (0..).zip(gpus()) {
+        let mut rng = SmallRng::seed_from_u64(seed);
+        for dtype in [DType::BF16, DType::F16] {
+            let packed = Spec {
+                offsets: Some([vec![7, 300, 300, 330, 1100], vec![0, 420, 500, 500, 1090]]),
+                ..Spec::new([1, 1120, 1100], [2, 1, 128])
+            };
+            let drawn = (0..by_size([20, 20, 6])).map(|_| {
+                let mut spec = random_spec(&mut rng, &[72, 128], 256..640);
+                let widen = |(before, after): (usize, usize)| (before.max(256), after);
+                spec.window = spec.window.map(widen);
+                spec
+            });
+            for spec in [packed].into_iter().chain(drawn) {
+                spec.case(dtype, device).check(ALL);
+            }
         }
     }
 }
@@ -287,7 +314,7 @@ fn more_items_than_the_gpu_holds_at_once() {
     }
 }
 
-/// On Hopper these make dq in the pass by keys.
+/// These make dq in the pass by keys.
 fn long_cases(device: &Device) -> Vec<Case> {
     if is_small() {
         return vec![Spec::new([1, 4096, 4096], [5, 1, 72]).case(DType::F16, device)];
@@ -296,6 +323,8 @@ fn long_cases(device: &Device) -> Vec<Case> {
     vec![
         Spec::new([3, 4100, 4100], [4, 2, 72]).case(DType::F16, device),
         Spec::new([1, 4700, 4096], [6, 2, 128]).case(DType::BF16, device),
+        // With mma.sync, enough for the lines to go in bundles.
+        Spec::new([5, 520, 520], [23, 23, 72]).case(DType::BF16, device),
         Spec {
             window: Some((4095, 0)),
             ..Spec::new([1, 5000, 5300], [4, 4, 72])
@@ -337,7 +366,10 @@ fn one_pass_gives_the_gradients_of_two() {
         };
         let (together, dq) = (gradients(ALL), gradients([true, false, false]).remove(0));
         if !is_small() {
-            assert!(together[1..] == gradients([false, true, true]));
+            // mma.sync's one pass has its own order for dk and dv, which the reference checks.
+            if cfg!(hopper) && std::env::var_os("CANDLE_FUSED_GEMM").is_none() {
+                assert!(together[1..] == gradients([false, true, true]));
+            }
             assert!(together[..2] == gradients([true, true, false]) && together == gradients(ALL));
         }
         // The same terms, added in another order, and rounded.
@@ -377,6 +409,8 @@ fn the_kernels_of_older_gpus() {
         "attention::every_head_size",
         "attention::grouped_heads_and_frozen_inputs",
         "attention::options_in_any_combination",
+        "attention::wide_heads_over_several_tiles",
+        "attention::one_pass_gives_the_gradients_of_two",
         "attention::more_items_than_the_gpu_holds_at_once",
         "attention::hard_inputs::large_logits",
         "attention::hard_inputs::a_huge_logit_takes_the_whole_weight",

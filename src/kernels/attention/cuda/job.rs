@@ -175,6 +175,12 @@ impl Job {
         self.tokens[0].offsets != 0
     }
 
+    /// A guess at how many of a sample's `tokens` a sequence has, without reading the offsets. Most
+    /// of the work is in those above the mean, and a batch of fixed size has empty ones.
+    pub fn per_sequence(&self, tokens: usize) -> usize {
+        2 * tokens / self.sequences.max(2) as usize
+    }
+
     /// The slots of one head's `tokens`, in tiles of `rows`.
     pub fn slots(&self, tokens: usize, rows: usize) -> usize {
         if self.is_packed() {

@@ -7,7 +7,7 @@ use candle_core::{DType, Result};
 
 use super::call::{AttentionOp, Saved};
 use crate::backend::cuda::{
-    Address, Buffer, Gpu, Ids, Instruction, ORIGIN_WORDS, PtxModule, config, ptx_module,
+    Address, Buffer, CAPABILITY, Gpu, Ids, Instruction, ORIGIN_WORDS, PtxModule, config, ptx_module,
 };
 use crate::backend::output::Output;
 use job::{Heads, Job, PADDED_STATS_ROWS, STATS_ROWS, STATS_WORDS};
@@ -30,7 +30,7 @@ pub(super) fn forward(call: &AttentionOp, saves_lse: bool) -> Result<(Output, Op
     launcher.job.y = Heads::write(&y, &place.view);
     launcher.job.lse = Buffer::address_of(&lse);
     launcher.plan()?;
-    launcher.run(AttentionPass::Forward)?;
+    launcher.run(launcher.forward_pass())?;
     Ok((y.finish()?, Buffer::finish_optional(lse)?))
 }
 
@@ -82,6 +82,7 @@ impl<'a> Launcher<'a> {
             job: Job::new(&gpu, call)?,
             instruction: match call.views[0].dtype() {
                 DType::F32 => Instruction::Fma,
+                DType::F16 if CAPABILITY < 80 && !Instruction::is_named() => Instruction::Mma,
                 _ => fastest,
             },
             sms: gpu.sm_count()?,
@@ -104,6 +105,22 @@ impl<'a> Launcher<'a> {
             self.gpu.scratch(4 * (ORIGIN_WORDS + 3 + 3 * samples))? + 4 * ORIGIN_WORDS as Address;
         let offsets = self.job.offsets(&self.gpu, self.call.name)?;
         self.launch("plan_attention", [samples.max(1), 1], 256, &offsets)
+    }
+
+    /// Whether the two kernels of mma.sync that have tiles of 128 rows apply.
+    fn has_tall_tiles(&self) -> bool {
+        self.instruction == Instruction::Mma
+            && CAPABILITY >= 80
+            && padded_width(self.call.sizes.head_size) == 128
+    }
+
+    /// A tall tile would be mostly empty for short sequences, as in generation.
+    fn forward_pass(&self) -> AttentionPass {
+        if self.has_tall_tiles() && self.job.per_sequence(self.call.sizes.queries) >= 128 {
+            AttentionPass::TallForward
+        } else {
+            AttentionPass::Forward
+        }
     }
 
     fn differentiate(&mut self) -> Result<()> {
@@ -166,16 +183,21 @@ impl<'a> Launcher<'a> {
     }
 
     /// Accumulating dq in the dk/dv pass spares two GEMMs of seven, but sends dq through memory in
-    /// f32. That pays for long sequences with wide heads.
+    /// f32. That pays with wide heads, for long sequences: the faster the GEMMs, the longer.
     fn suits_dq_accumulator(&self) -> bool {
-        const LONG: usize = 4096;
         let (sizes, window) = (self.call.sizes, self.call.window);
+        let shortest = self.job.per_sequence(sizes.queries.min(sizes.keys)) as i64;
+        let seen = shortest.min(window.before + window.after + 1);
+        let fills_gpu = self.key_tiles() * self.job.parts as usize >= self.sms;
+        if self.has_tall_tiles() {
+            // A pass by queries has more blocks only if there are far more queries than keys.
+            return seen >= 256 && (fills_gpu || sizes.queries <= 2 * sizes.keys);
+        }
         self.instruction > Instruction::Mma
             && padded_width(sizes.head_size) == 128
             && !self.job.is_packed()
-            && sizes.queries.min(sizes.keys) >= LONG
-            && window.before + window.after + 1 >= LONG as i64
-            && self.key_tiles() * self.job.parts as usize >= self.sms
+            && seen >= 4096
+            && fills_gpu
     }
 
     fn run(&self, pass: AttentionPass) -> Result<()> {

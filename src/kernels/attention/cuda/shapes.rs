@@ -3,15 +3,17 @@
 use candle_core::Result;
 
 use super::job::Job;
-use crate::backend::cuda::{Instruction, config};
+use crate::backend::cuda::{CAPABILITY, Instruction, config};
 use crate::kernels::attention::call::Sizes;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum AttentionPass {
     Forward,
+    /// With twice the rows for each warp; see cuda/attention/tall_forward.cuh.
+    TallForward,
     Dq,
     Dkv,
-    /// Makes dq too; see cuda/attention/dq_accumulator.cuh.
+    /// Makes dq too; see cuda/attention/dq_sums.cuh.
     Dqkv,
 }
 
@@ -32,6 +34,8 @@ pub(super) struct Shape {
     rows: usize,
     /// The parts of the rows that may instead be the same rows of several heads.
     groups: usize,
+    /// How many heads' items must start between two that add to the same sums.
+    heads_apart: usize,
 }
 
 /// What kernels pad a head to.
@@ -49,14 +53,28 @@ impl Shape {
         let width = padded_width(head_size);
         let name = format!(
             "{}_{width}",
-            ["forward", "dq", "dkv", "dqkv"][pass as usize]
+            ["forward", "tall_forward", "dq", "dkv", "dqkv"][pass as usize]
         );
         let splits_width = pass.is_by_keys() && width > 128;
+        let stages = if CAPABILITY < 80 { 1 } else { 2 };
+        let tall = |warps: usize, kilobytes: usize, heads_apart| Self {
+            name: name.clone(),
+            threads: 32 * warps,
+            shared_bytes: kilobytes << 10,
+            halves: 1,
+            step: 64,
+            rows: 128,
+            groups: 1,
+            heads_apart,
+        };
         let [warps, step, stages] = match (instruction, pass, width) {
             (Instruction::Fma, _, 64) => [4, 32, 1],
             (Instruction::Fma, ..) => [256 / width, 16, 1],
-            (Instruction::Mma, AttentionPass::Forward, _) => [4, (8192 / width).min(64), 2],
-            (Instruction::Mma, ..) => [4, 4096 / width, 2],
+            (Instruction::Mma, AttentionPass::TallForward, _) => return tall(4, 64, 1),
+            (Instruction::Mma, AttentionPass::Dqkv, _) => return tall(8, 98, 8),
+            (Instruction::Mma, AttentionPass::Forward, _) => [4, (8192 / width).min(64), stages],
+            (Instruction::Mma, _, 256) if CAPABILITY < 80 => [2, 16, stages],
+            (Instruction::Mma, ..) => [4, 4096 / width, stages],
             #[cfg(hopper)]
             (Instruction::Wgmma, ..) => {
                 let (groups, step) = match (pass, width) {
@@ -75,6 +93,7 @@ impl Shape {
                     step,
                     rows: if splits_width { 64 } else { 64 * groups },
                     groups,
+                    heads_apart: 1,
                 };
             }
         };
@@ -90,6 +109,7 @@ impl Shape {
             step,
             rows,
             groups: 1,
+            heads_apart: 1,
         }
     }
 }
@@ -103,6 +123,7 @@ pub(super) struct Schedule {
     rows: u32,
     heads: u32,
     whole_lines: u32,
+    bundle: u32,
     band: u32,
     banded_slots: u32,
 }
@@ -125,13 +146,15 @@ impl Schedule {
         let (lines, slots) = (sizes.batch * sizes.heads / heads, job.slots(tokens, rows));
         let abreast = (3 * sms * (128 / shape.rows).max(1)).div_ceil(slots);
         let band = (slots / 8).clamp(1, 4);
+        let bundle = shape.heads_apart.div_ceil(heads);
         Ok(Self {
             items: config(lines.saturating_mul(slots), (1, 1))?.grid_dim.0,
             lines: lines as u32,
             slots: slots as u32,
             rows: rows as u32,
             heads: heads as u32,
-            whole_lines: lines.saturating_sub(abreast) as u32,
+            whole_lines: (lines.saturating_sub(abreast) / bundle * bundle) as u32,
+            bundle: bundle as u32,
             band: band as u32,
             banded_slots: ((slots / band - 1) * band) as u32,
         })

@@ -1,0 +1,45 @@
+// Rows of one head in shared memory, and their copy by cp.async.
+#pragma once
+#include "../tile/box.cuh"
+#include "job.cuh"
+
+// The rows' first 128 bytes in a box's layout, then their next.
+template <int ROWS>
+struct RowTile {
+  char* memory;
+
+  DEVICE char* box(int column) const {
+    return memory + column * sizeof(Element) / BOX_ROW_BYTES * (ROWS * BOX_ROW_BYTES);
+  }
+
+  DEVICE char* pack(int row, int column) const {
+    return box(column) + chunk_offset(row, column / PACK % 8);
+  }
+};
+
+// A head's rows from `first_row` of a sequence's `tokens` on.
+DEVICE Window rows_of(const Job& job, const Heads& from, int sample, Range tokens, int first_row,
+                      int head) {
+  return {from.at(sample, tokens.from + first_row, head), from.token_stride,
+          tokens.length() - first_row, job.head_size};
+}
+
+// THREADS neighbours call it, of which LANES take a row. With the eight of a box's row, a lane's
+// chunks of a row are at constant offsets from one address.
+template <int WIDTH, int THREADS, int LANES = 8, int ROWS>
+DEVICE void start_rows_copy(RowTile<ROWS> to, const Window& from) {
+  constexpr int ABREAST = THREADS / LANES;
+  static_assert(ROWS % ABREAST == 0);
+  const int own = threadIdx.x % THREADS / LANES, column = threadIdx.x % LANES * PACK;
+  const Element* source = from.first + own * from.stride + column;
+  repeat<ROWS / ABREAST>([&](int i) {
+    const int rows = i * ABREAST;
+    const int offset = chunk_offset(own + rows % 8, threadIdx.x % 8) + rows / 8 * BOX_ALIGNMENT;
+    repeat<WIDTH / PACK / LANES>([&](int j) {
+      const int columns = j * LANES * PACK;
+      copy_chunk_if(own < from.rows - rows && column < from.columns - columns,
+                    to.box(column + columns) + offset, source + columns);
+    });
+    source += ABREAST * from.stride;
+  });
+}

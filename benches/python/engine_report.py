@@ -57,6 +57,7 @@ def inference_table() -> str:
 
 def engine_tables() -> dict[str, str]:
     return {
+        "h200-models": steps_table("h200"),
         "h100-models": steps_table("h100"),
         "cpu-models": steps_table("cpu"),
         "methods": methods_table(),

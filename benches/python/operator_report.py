@@ -29,7 +29,7 @@ class Results:
     peers: list[Record]
 
     @staticmethod
-    def load(name: str, dtype: str) -> "Results":
+    def load(name: str, dtype: str, has_peers: bool = True) -> "Results":
         def labelled(name: str) -> list[Record]:
             labels = ("section", "dtype", "shape", "operator")
             rows = load(name)
@@ -37,7 +37,7 @@ class Results:
                 row.update(zip(labels, row["workload"].split("/"), strict=True))
             return matching(rows, dtype=dtype)
 
-        return Results(labelled(name), labelled(f"{name}-peers"))
+        return Results(labelled(name), labelled(f"{name}-peers") if has_peers else [])
 
     def find(self, operator: str, pass_name: str, section: str = "main", **more: object) -> Record:
         labels = {"operator": operator, "pass": pass_name, "section": section}
@@ -104,7 +104,7 @@ class Results:
 
 def load_machines() -> dict[str, Results]:
     return {
-        "H100, bf16": Results.load("h100-operators", "bf16"),
+        "H200, bf16": Results.load("h200-operators", "bf16"),
         "CPU, f32": Results.load("cpu-operators", "f32"),
         "CPU, bf16": Results.load("cpu-operators", "bf16"),
     }
@@ -195,10 +195,12 @@ def ranges_table(machines: dict[str, Results]) -> str:
 
 def operator_tables() -> dict[str, str]:
     machines = load_machines()
-    h100, cpu_f32, cpu_bf16 = machines.values()
+    h200, cpu_f32, cpu_bf16 = machines.values()
+    h100 = Results.load("h100-operators", "bf16", has_peers=False)
+    in_full = {"H100, bf16": h100, "CPU, f32": cpu_f32, "CPU, bf16": cpu_bf16}
     tables = {"h100-widths": h100.widths_table(), "h100-shapes": shapes_table({"bf16": h100})}
     tables |= {"cpu-shapes": shapes_table({"f32": cpu_f32, "bf16": cpu_bf16})}
-    tables |= {"skew": skew_table(machines), "one-row": one_row_table(machines)}
-    for key, results in {"h100": h100, "cpu-f32": cpu_f32, "cpu-bf16": cpu_bf16}.items():
+    tables |= {"skew": skew_table(in_full), "one-row": one_row_table(in_full)}
+    for key, results in {"h200": h200, "cpu-f32": cpu_f32, "cpu-bf16": cpu_bf16}.items():
         tables |= {key: results.passes_table(), f"{key}-peers": results.peers_table()}
     return tables | {"h100-rare": rare_table("h100"), "headline-operators": ranges_table(machines)}

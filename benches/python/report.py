@@ -14,25 +14,21 @@ from step_report import plot_step, step_tables
 from tables import DOCS, fill, load, number, table, times
 from training_report import training_tables
 
-# Each has its file, its workload, and the peers to choose the best from.
+# Each has its workload, and the peers to choose the best from.
 KERNELS = {
     "Causal attention, 4 x 4096 tokens, 32 heads of 128": (
-        "attention",
         "causal bf16 4x4096x32x8x128",
         {"cudnn": "cuDNN", "flash": "FlashAttention-2"},
     ),
     "Cross entropy, 8192 x 49152 logits": (
-        "training",
         "cross_entropy 8192x49152",
         {"compile": "`torch.compile`", "liger": "Liger-Kernel"},
     ),
     "LM head and its loss, 16384 tokens, a vocabulary of 128256": (
-        "training",
         "linear_cross_entropy 16384x2048x128256",
         {"compile": "`torch.compile`", "liger": "Liger-Kernel"},
     ),
     "Grouped GEMM, 64 experts": (
-        "grouped",
         "256 or 768 rows",
         {"grouped_mm": "`torch._grouped_mm`", "replayed loop": "cuBLAS"},
     ),
@@ -40,10 +36,11 @@ KERNELS = {
 
 
 def kernels_table() -> str:
+    ms = times(load("h200-kernels") + load("h200-kernels-peers"))
+
     def row(title: str) -> list[str]:
-        kind, workload, peers = KERNELS[title]
-        ms = times(load(f"h100-{kind}") + load(f"h100-{kind}-peers"))
-        ours = ms[workload, "bf16" if kind == "grouped" else "fused", "both"]
+        workload, peers = KERNELS[title]
+        ours = ms[workload, "bf16" if "grouped_mm" in peers else "fused", "both"]
         graph = ms.get((workload, "fused", "graph"))
         best = min(peers, key=lambda peer: ms[workload, peer, "both"])
         theirs = f"{number(ms[workload, best, 'both'])}, {peers[best]}"

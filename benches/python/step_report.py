@@ -138,11 +138,9 @@ def proof_table() -> str:
 
 
 def step_tables() -> dict[str, str]:
-    h100 = load("h100-step")
-    leanest = {"checkpointing": VARIANTS["checkpointing"]}
     return {
-        "headline": speeds_table(h100, RIVALS | leanest, "{speed} / {peak}"),
-        "h100-step": speeds_table(h100, RIVALS | VARIANTS, "{ms} / {peak}"),
+        "headline": speeds_table(load("h200-step"), RIVALS | VARIANTS, "{speed} / {peak}"),
+        "h100-step": speeds_table(load("h100-step"), RIVALS | VARIANTS, "{ms} / {peak}"),
         "h100-families": speeds_table(load("h100-families"), RIVALS, "{ms} / {peak}"),
         "h100-step-profile": profile_table(load("h100-step-profile")),
         "cpu-step": rounds_table(load("cpu-step")),
@@ -152,7 +150,7 @@ def step_tables() -> dict[str, str]:
 
 
 def plot_step(path: Path) -> None:
-    records = load("h100-step")
+    records = load("h200-step")
     workloads = distinct(records, "workload")
     measures = {
         "thousand tokens/s (more is better)": ("tokens_per_second", 1e3),

@@ -109,8 +109,7 @@ struct Block {
   template <int COUNT>
   static DEVICE void start_copy(RowTile<COUNT> to, const Job& job, const Heads& from, int sample,
                                 Range tokens, int first_row, int head) {
-    constexpr int LANES = WIDTH / PACK < THREADS ? WIDTH / PACK : THREADS;
-    start_rows_copy<WIDTH, THREADS, LANES>(to, rows_of(job, from, sample, tokens, first_row, head));
+    start_rows_copy<WIDTH, THREADS>(to, rows_of(job, from, sample, tokens, 0, head), first_row);
   }
 
   // Calls `body(column, head, first tile, second tile)` in the warps that see any of a step.

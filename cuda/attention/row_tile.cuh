@@ -24,20 +24,20 @@ DEVICE Window rows_of(const Job& job, const Heads& from, int sample, Range token
           tokens.length() - first_row, job.head_size};
 }
 
-// THREADS neighbours call it, of which LANES take a row. With the eight of a box's row, a lane's
-// chunks of a row are at constant offsets from one address.
-template <int WIDTH, int THREADS, int LANES = 8, int ROWS>
-DEVICE void start_rows_copy(RowTile<ROWS> to, const Window& from) {
-  constexpr int ABREAST = THREADS / LANES;
+// Copies the rows from `first_row` on, with zeros outside the window. THREADS neighbours call it.
+// Eight take a row, so a lane's chunks of that row are at constant offsets from one address.
+template <int WIDTH, int THREADS, int ROWS>
+DEVICE void start_rows_copy(RowTile<ROWS> to, const Window& from, int first_row = 0) {
+  constexpr int LANES = 8, ABREAST = THREADS / LANES;
   static_assert(ROWS % ABREAST == 0);
   const int own = threadIdx.x % THREADS / LANES, column = threadIdx.x % LANES * PACK;
-  const Element* source = from.first + own * from.stride + column;
+  const Element* source = from.first + (first_row + own) * from.stride + column;
   repeat<ROWS / ABREAST>([&](int i) {
     const int rows = i * ABREAST;
-    const int offset = chunk_offset(own + rows % 8, threadIdx.x % 8) + rows / 8 * BOX_ALIGNMENT;
+    const int offset = chunk_offset(own + rows % 8, threadIdx.x % LANES) + rows / 8 * BOX_ALIGNMENT;
     repeat<WIDTH / PACK / LANES>([&](int j) {
       const int columns = j * LANES * PACK;
-      copy_chunk_if(own < from.rows - rows && column < from.columns - columns,
+      copy_chunk_if(own < from.rows - first_row - rows && column < from.columns - columns,
                     to.box(column + columns) + offset, source + columns);
     });
     source += ABREAST * from.stride;

@@ -29,9 +29,23 @@ DEVICE void start_later_kernel() {
 #define KERNEL(name, max_threads, body, First, Second) \
   KERNEL_WITH(name, __launch_bounds__(max_threads), , body, First, Second)
 
-// A kernel with few enough registers for `blocks` on an SM.
-#define MIN_BLOCKS_KERNEL(name, threads, blocks, body, First, Second) \
-  KERNEL_WITH(name, __launch_bounds__(threads, blocks), , body, First, Second)
+// ptxas ignores a bound that asks for more threads than an SM has.
+__host__ __device__ constexpr int resident_blocks(int threads, int wanted) {
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ / 100 == 9 || __CUDA_ARCH__ == 1000 || \
+    __CUDA_ARCH__ == 1030
+  constexpr int SM_THREADS = 2048;
+#elif __CUDA_ARCH__ > 800
+  constexpr int SM_THREADS = 1536;
+#else
+  constexpr int SM_THREADS = 1024;
+#endif
+  return wanted * threads <= SM_THREADS ? wanted : SM_THREADS / threads;
+}
+
+// A kernel with few enough registers for `blocks` on an SM, or for as many as the SM takes.
+#define MIN_BLOCKS_KERNEL(name, threads, blocks, body, First, Second)                            \
+  KERNEL_WITH(name, __launch_bounds__(threads, resident_blocks(threads, blocks)), , body, First, \
+              Second)
 
 // A persistent kernel, whose blocks have an SM each. `prepare` gets the second argument ahead of
 // the wait, and must leave global memory alone.

@@ -25,6 +25,29 @@ pub fn rerun(tests: &[&str], settings: &[(&str, &str)]) {
     assert!(report.contains(&all_passed), "with {settings:?}:\n{report}");
 }
 
+#[cfg(feature = "cuda")]
+const CAPABILITY: Option<usize> = Some(include!(concat!(env!("OUT_DIR"), "/capability")));
+#[cfg(not(feature = "cuda"))]
+const CAPABILITY: Option<usize> = None;
+
+fn allows_shared_memory(kilobytes: usize) -> bool {
+    let limit = std::env::var("CANDLE_FUSED_SHARED_MEMORY_KB").ok();
+    limit
+        .and_then(|kb| kb.parse().ok())
+        .is_none_or(|kb: usize| kb >= kilobytes)
+}
+
+fn has_ampere_kernels() -> bool {
+    CAPABILITY >= Some(80) && allows_shared_memory(99)
+}
+
+/// Whether half precision runs the `mma.sync` kernels of capability 8.0.
+pub fn runs_ampere_kernels() -> bool {
+    let named = std::env::var("CANDLE_FUSED_GEMM").unwrap_or_default();
+    let has_wgmma = cfg!(hopper) && allows_shared_memory(227);
+    has_ampere_kernels() && (named == "mma" || named.is_empty() && !has_wgmma)
+}
+
 /// With the CUDA kernels that this GPU would not choose by itself.
 #[cfg(feature = "cuda")]
 pub fn rerun_on_older_kernels(tests: &[&str]) {
@@ -33,13 +56,8 @@ pub fn rerun_on_older_kernels(tests: &[&str]) {
 
 #[cfg(feature = "cuda")]
 pub fn rerun_on_older_kernels_with(tests: &[&str], settings: &[(&str, &str)]) {
-    const CAPABILITY: usize = include!(concat!(env!("OUT_DIR"), "/capability"));
     let tests = &tests[..crate::sampling::by_size([tests.len(), tests.len(), 2])];
-    let limit = std::env::var("CANDLE_FUSED_SHARED_MEMORY_KB").ok();
-    let lacks_room = limit
-        .and_then(|kb| kb.parse().ok())
-        .is_some_and(|kb: usize| kb < 99);
-    for instruction in &["mma", "fma"][usize::from(CAPABILITY < 80 || lacks_room)..] {
+    for instruction in &["mma", "fma"][usize::from(!has_ampere_kernels())..] {
         rerun(
             tests,
             &[settings, &[("CANDLE_FUSED_GEMM", instruction)]].concat(),

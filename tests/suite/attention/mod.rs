@@ -367,7 +367,7 @@ fn one_pass_gives_the_gradients_of_two() {
         let (together, dq) = (gradients(ALL), gradients([true, false, false]).remove(0));
         if !is_small() {
             // mma.sync's one pass has its own order for dk and dv, which the reference checks.
-            if cfg!(hopper) && std::env::var_os("CANDLE_FUSED_GEMM").is_none() {
+            if !crate::environment::runs_ampere_kernels() {
                 assert!(together[1..] == gradients([false, true, true]));
             }
             assert!(together[..2] == gradients([true, true, false]) && together == gradients(ALL));

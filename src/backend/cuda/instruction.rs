@@ -1,6 +1,6 @@
 //! Chooses among the kernels that multiply matrices.
 
-use std::sync::OnceLock;
+use std::sync::{LazyLock, OnceLock};
 
 use candle_core::{Error, Result};
 
@@ -8,6 +8,7 @@ use super::Gpu;
 use super::launch::allowed_shared_memory;
 
 const SETTING: &str = "CANDLE_FUSED_GEMM";
+static NAMED: LazyLock<String> = LazyLock::new(|| std::env::var(SETTING).unwrap_or_default());
 
 /// The instruction that a kernel multiplies with, from the slowest.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
@@ -47,16 +48,13 @@ impl Instruction {
         } else {
             Self::Mma
         };
-        let chosen = fastest.or_slower(
-            allowed_shared_memory()?,
-            &std::env::var(SETTING).unwrap_or_default(),
-        )?;
+        let chosen = fastest.or_slower(allowed_shared_memory()?, &NAMED)?;
         Ok(*CHOSEN.get_or_init(|| chosen))
     }
 
     /// Whether the environment has made the choice.
     pub fn is_named() -> bool {
-        std::env::var_os(SETTING).is_some_and(|name| !name.is_empty())
+        !NAMED.is_empty()
     }
 
     /// The fastest up to this one that fits in `room`, or the one of those that has this `name`.

@@ -1,7 +1,7 @@
 // Accumulating dq in the dk/dv pass spares recomputing the scores. Every tile of keys adds a term
-// to a tile of dq, in f32. They take turns in the order of the keys, so the result is
-// deterministic. An item waits only for one that was claimed before it, and is as a rule ahead of
-// it already.
+// to a tile of dq, in f32. A semaphore has them take turns in the order of the keys, so the result
+// is deterministic. An item waits only for one that was claimed before it, and is as a rule ahead
+// of it already.
 #pragma once
 #include "work.cuh"
 

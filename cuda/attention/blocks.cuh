@@ -5,8 +5,8 @@
 //   add_weighted(sums, weights, streamed, column)                 sums += weights streamed
 #pragma once
 #include "../common/kernel.cuh"
+#include "../tile/row_tile.cuh"
 #include "results.cuh"
-#include "row_tile.cuh"
 
 // Heads are padded to WIDTH with zeros. Each of the WARPS has a strip.
 template <class Engine, int WIDTH, int WARPS, int STEP, int STAGES>

@@ -67,18 +67,6 @@ struct DqTurn {
     }
   }
 
-  static DEVICE int peek(const int* turns) {
-    int added;
-    asm volatile("ld.relaxed.gpu.b32 %0, [%1];" : "=r"(added) : "l"(turns) : "memory");
-    return added;
-  }
-
-  // For `DqSums::add`, after a `peek` that gave `added`. Reductions are done in the L2 cache and
-  // are never issued ahead of a branch, so this needs no acquire, which would stall for its load.
-  DEVICE void await_as_warp(const int* turns, int added) const {
-    while (__any_sync(~0u, added != tile)) added = peek(turns);
-  }
-
   DEVICE void pass(int* turns) const {
     asm volatile("st.release.gpu.b32 [%0], %1;" ::"l"(turns), "r"(tile + 1) : "memory");
   }

@@ -1,6 +1,7 @@
 // One call of attention. src/kernels/attention/cuda/job.rs mirrors the structs.
 #pragma once
 #include "../fp8/amax.cuh"
+#include "../tile/box.cuh"
 
 struct Range {
   int from, to;
@@ -115,3 +116,10 @@ struct Job {
     return (size_t(sample) * queries.heads + head) * stats_tiles + tile;
   }
 };
+
+// A head's rows from `first_row` of a sequence's `tokens` on.
+DEVICE Window rows_of(const Job& job, const Heads& from, int sample, Range tokens, int first_row,
+                      int head) {
+  return {from.at(sample, tokens.from + first_row, head), from.token_stride,
+          tokens.length() - first_row, job.head_size};
+}

@@ -13,6 +13,8 @@ DEVICE int lane_row(int which) { return threadIdx.x % WARP / 4 + 8 * which; }
 struct Seen {
   unsigned bits[2];
 
+  static DEVICE Seen all() { return {{~0u, ~0u}}; }
+
   DEVICE bool operator[](int i) const { return bits[i / 2 % 2] >> (i / 4 * 2 + i % 2) & 1; }
 };
 

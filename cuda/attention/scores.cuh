@@ -151,31 +151,42 @@ struct StatsByColumn {
   }
 };
 
+// `recover_weights` where nothing is left to hide, and the statistics do not subtract.
+template <int N, class Stats, class Keep>
+DEVICE void recover_plain_weights(float (&scores)[N], float scale, const Stats& stats, Keep keep) {
+  const float factor = scale * LOG2_E;
+  repeat<N>([&](int i) { scores[i] = power_of_two(fmaf(scores[i], factor, -stats.lse(i))); });
+  repeat<N / 8>([&](int fragment) { keep(fragment, scores + 8 * fragment); });
+}
+
+// `recover_weights` where the statistics subtract.
+template <int N, class Formula, class Stats, class Keep>
+DEVICE void recover_weights_from_logits(float (&scores)[N], Formula logit_of, const Stats& stats,
+                                        Seen seen, Keep keep) {
+  repeat<N / 8>([&](int fragment) {
+    float weights[8];
+    repeat<8>([&](int within) {
+      const int i = 8 * fragment + within;
+      const Curve logit = logit_of(scores[i]);
+      weights[within] = exponential(seen[i] ? logit.value - stats.lse(i) : -INFINITY);
+      scores[i] = weights[within] * logit.slope;
+    });
+    keep(fragment, weights);
+  });
+}
+
 // Hands the weights to `keep(fragment, its eight)`, and replaces the scores with the weights times
 // their logits' slopes.
 template <bool BY_KEYS, int STEP, class Stats, class Keep>
 DEVICE void recover_weights(float (&scores)[STEP / 2], Logits logits, const Stats& stats,
                             const Mask<BY_KEYS, STEP>& mask, int column, Keep keep) {
   if (ALWAYS_SUBTRACTS || stats.subtracts()) {
-    const Seen seen = mask.hides_any(column) ? mask.seen(column) : Seen{{~0u, ~0u}};
-    logits.with_formula([&](auto logit_of) {
-      repeat<STEP / 16>([&](int fragment) {
-        float weights[8];
-        repeat<8>([&](int within) {
-          const int i = 8 * fragment + within;
-          const Curve logit = logit_of(scores[i]);
-          weights[within] = exponential(seen[i] ? logit.value - stats.lse(i) : -INFINITY);
-          scores[i] = weights[within] * logit.slope;
-        });
-        keep(fragment, weights);
-      });
-    });
+    const Seen seen = mask.hides_any(column) ? mask.seen(column) : Seen::all();
+    logits.with_formula(
+        [&](auto logit_of) { recover_weights_from_logits(scores, logit_of, stats, seen, keep); });
   } else {
     mask.hide(scores, column);
-    const float factor = logits.scale * LOG2_E;
-    repeat<STEP / 2>(
-        [&](int i) { scores[i] = power_of_two(fmaf(scores[i], factor, -stats.lse(i))); });
-    repeat<STEP / 16>([&](int fragment) { keep(fragment, scores + 8 * fragment); });
+    recover_plain_weights(scores, logits.scale, stats, keep);
   }
 }
 

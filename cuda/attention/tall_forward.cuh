@@ -1,14 +1,13 @@
-// The forward pass on mma.sync for heads of 128. A warp has two strips, so each fragment of k and v
-// that it reads from shared memory feeds twice the products. k and v have one stage each, and each
-// is copied while the other is read: at 64 KB, two blocks fit an A100's SM.
+// The forward pass on mma.sync for heads of 128, with two strips for each warp. k and v have one
+// stage each, and each is copied while the other is read: at 64 KB, two blocks fit an A100's SM.
 #pragma once
-#include "../tile/mma.cuh"
+#include "../tile/barrier.cuh"
+#include "mma_engine.cuh"
 #include "results.cuh"
-#include "row_tile.cuh"
 
 // src/kernels/attention/cuda/shapes.rs mirrors the numbers.
 struct TallForward {
-  static constexpr int WIDTH = 128, STEP = 64, WARPS = 4, STRIPS = 2;
+  static constexpr int WIDTH = 128, STEP = 64, WARPS = 4, STRIPS = TallEngine::STRIPS;
   static constexpr int THREADS = WARPS * WARP, ROWS = WARPS * STRIPS * STRIP;
 
   static DEVICE void run(const Job& job, const Schedule& schedule) {
@@ -38,9 +37,7 @@ struct TallForward {
       start_keys(v, job.v, column);
       const bool sees_any = seen.within({column, column + STEP}).length() > 0;
       const auto turn_to_values = [&] {
-        await_own_copies();
-        // The warps get here on two paths, which `__syncthreads` does not allow.
-        asm volatile("barrier.sync 0;" ::: "memory");
+        await_own_copies(), sync_from_branches();
         if (step + 1 < work.steps) start_keys(k, job.k, column + STEP);
       };
       if (!sees_any) {
@@ -48,7 +45,8 @@ struct TallForward {
         continue;
       }
       float scores[STRIPS][STEP / 2] = {};
-      find_scores(scores, q, own, k);
+      TallEngine::find_scores<WIDTH>(
+          scores, k, [&](int i, int s) { return TallEngine::fragment_of(q, own + s * STRIP, i); });
       turn_to_values();
 
       // The branches come first, so that the exponentials can run between the products.
@@ -58,7 +56,8 @@ struct TallForward {
         if (softmax[s].has_grown()) softmax[s].rescale(weighted[s]);
       });
       repeat<STRIPS>([&](int s) { softmax[s].exponentiate(scores[s], exponents[s]); });
-      add_weighted(weighted, scores, v);
+      TallEngine::add_weighted(weighted, v,
+                               [&](int i, int s) { return round_fragment(scores[s] + 8 * i); });
     }
     await_own_copies();
     repeat<STRIPS>([&](int s) {
@@ -74,31 +73,5 @@ struct TallForward {
     } else {
       start_rows_copy<WIDTH, THREADS>(to, from);
     }
-  }
-
-  static DEVICE void find_scores(float (&scores)[STRIPS][STEP / 2], RowTile<ROWS> q, int row,
-                                 RowTile<STEP> k) {
-    repeat<WIDTH / 16>([&](int i) {
-      Fragment left[STRIPS];
-      repeat<STRIPS>([&](int s) {
-        left[s] = load_fragment<false>(q.box(16 * i), row + s * STRIP, 16 * i % BOX);
-      });
-      repeat<STEP / 16>([&](int j) {
-        const Fragment right = load_fragment<false, true>(k.box(16 * i), 16 * j, 16 * i % BOX);
-        repeat<STRIPS>([&](int s) { multiply_fragments(scores[s] + 8 * j, left[s], right); });
-      });
-    });
-  }
-
-  static DEVICE void add_weighted(float (&sums)[STRIPS][WIDTH / 2],
-                                  const float (&weights)[STRIPS][STEP / 2], RowTile<STEP> v) {
-    repeat<STEP / 16>([&](int i) {
-      Fragment left[STRIPS];
-      repeat<STRIPS>([&](int s) { left[s] = round_fragment(weights[s] + 8 * i); });
-      repeat<WIDTH / 16>([&](int j) {
-        const Fragment right = load_fragment<true, true>(v.box(16 * j), 16 * j % BOX, 16 * i);
-        repeat<STRIPS>([&](int s) { multiply_fragments(sums[s] + 8 * j, left[s], right); });
-      });
-    });
   }
 };

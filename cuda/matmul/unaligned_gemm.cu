@@ -5,6 +5,7 @@
 #include "../common/divisor.cuh"
 #include "../common/kernel.cuh"
 #include "../tile/mma.cuh"
+#include "../tile/row_tile.cuh"
 
 // Dense matrices, `step` elements apart.
 struct Matrices {
@@ -64,8 +65,10 @@ DEVICE void multiply(const Batch& batch, const Tiles& tiles) {
 
   float products[2][2][8] = {};
   for (int step = 0; step * BOX < tiles.k; ++step) {
-    if (batch.a.is_aligned) start_box_copy<THREADS>(boxes[0], a.window(down, step));
-    if (batch.b.is_aligned) start_box_copy<THREADS>(boxes[1], b.window(across, step));
+    if (batch.a.is_aligned)
+      start_rows_copy<BOX, THREADS>(RowTile<BOX>{boxes[0]}, a.window(down, step));
+    if (batch.b.is_aligned)
+      start_rows_copy<BOX, THREADS>(RowTile<BOX>{boxes[1]}, b.window(across, step));
     if (!batch.a.is_aligned) copy_elements(boxes[0], a.window(down, step));
     if (!batch.b.is_aligned) copy_elements(boxes[1], b.window(across, step));
     await_own_copies();

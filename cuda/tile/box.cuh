@@ -37,18 +37,6 @@ struct Operand {
   }
 };
 
-// Starts copying a box with all THREADS of a block.
-template <int THREADS>
-DEVICE void start_box_copy(char* box, const Window& from) {
-  const int chunk = threadIdx.x % 8;
-#pragma unroll
-  for (int i = 0; i < BOX * 8 / THREADS; ++i) {
-    const int row = threadIdx.x / 8 + i * (THREADS / 8);
-    copy_chunk_if(row < from.rows && chunk * PACK < from.columns, box + chunk_offset(row, chunk),
-                  from.first + row * from.stride + chunk * PACK);
-  }
-}
-
 // 16 x 16 elements of a box in a warp's registers. Lane `l` has two neighbours along K in each
 // word, from `2 (l % 4)` on, in line `l / 4`. Odd words are 8 lines on, the last two 8 deeper.
 struct Fragment {

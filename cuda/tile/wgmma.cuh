@@ -1,13 +1,9 @@
 // wgmma, a warpgroup's asynchronous matrix multiply, on Hopper alone.
 #pragma once
+#include "barrier.cuh"
 #include "box.cuh"
 
 constexpr int WARPGROUP = 4 * WARP;
-
-template <int THREADS>
-DEVICE void sync_threads(int barrier) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREADS) : "memory");
-}
 
 // Each warpgroup needs a `barrier` of its own, from 1 on.
 DEVICE void sync_warpgroup(int barrier) { sync_threads<WARPGROUP>(barrier); }

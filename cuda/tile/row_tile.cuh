@@ -1,7 +1,6 @@
-// Rows of one head in shared memory, and their copy by cp.async.
+// Rows of a matrix in shared memory, and their copy by cp.async.
 #pragma once
-#include "../tile/box.cuh"
-#include "job.cuh"
+#include "box.cuh"
 
 // The rows' first 128 bytes in a box's layout, then their next.
 template <int ROWS>
@@ -16,13 +15,6 @@ struct RowTile {
     return box(column) + chunk_offset(row, column / PACK % 8);
   }
 };
-
-// A head's rows from `first_row` of a sequence's `tokens` on.
-DEVICE Window rows_of(const Job& job, const Heads& from, int sample, Range tokens, int first_row,
-                      int head) {
-  return {from.at(sample, tokens.from + first_row, head), from.token_stride,
-          tokens.length() - first_row, job.head_size};
-}
 
 // Copies the rows from `first_row` on, with zeros outside the window. THREADS neighbours call it.
 // Eight take a row, so a lane's chunks of that row are at constant offsets from one address.

@@ -3,31 +3,34 @@
 //! candle's engine adds every gradient to a tensor of zeros. On a GPU that costs two launches an edge, and on a
 //! first run several seconds, in which the driver compiles all of candle's binary kernels.
 
-use std::collections::HashMap;
-use std::sync::{Arc, LazyLock, Mutex, Weak};
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex, Weak};
 
 use candle_core::backprop::GradStore;
 use candle_core::{Context, Result, Tensor, TensorId};
 
 use super::custom_op::Rule;
 use super::leaf_grads::add;
+use crate::backend::clock::{Time, created_at};
 use crate::backend::in_place::storage_address;
 use crate::backend::lock;
 
-/// The rule and the edges of each of this crate's nodes, which candle does not show.
-type Known = HashMap<TensorId, (Weak<Rule>, Vec<TensorId>)>;
+/// The rule and the edges of each of this crate's nodes, which candle does not show. A hash map
+/// would grow at a random step, as removals fill it with tombstones.
+type Known = BTreeMap<Time, (Weak<Rule>, Vec<TensorId>)>;
 
-static KNOWN: LazyLock<Mutex<Known>> = LazyLock::new(Mutex::default);
+static KNOWN: Mutex<Known> = Mutex::new(BTreeMap::new());
 
 /// A node's entry in [`KNOWN`], which its rule holds.
-pub(super) struct Registration(TensorId);
+pub(super) struct Registration(Time);
 
 impl Registration {
     #[cfg_attr(patched, expect(dead_code))]
     pub fn new(node: &Tensor, rule: &Arc<Rule>, edges: &[&Tensor]) -> Self {
         let edges = edges.iter().map(|edge| edge.id()).collect();
-        lock(&KNOWN).insert(node.id(), (Arc::downgrade(rule), edges));
-        Self(node.id())
+        let time = created_at(node);
+        lock(&KNOWN).insert(time, (Arc::downgrade(rule), edges));
+        Self(time)
     }
 }
 
@@ -53,7 +56,7 @@ impl<'g> Walk<'g> {
         let (mut by_id, mut owners) = (HashMap::new(), HashMap::new());
         for (&node, address) in nodes.iter().zip(addresses).rev() {
             by_id.insert(node.id(), node);
-            if let Some((rule, edges)) = known.get(&node.id()) {
+            if let Some((rule, edges)) = known.get(&created_at(node)) {
                 let edges = edges
                     .iter()
                     .map(|id| by_id.get(id).copied())
